@@ -1,0 +1,28 @@
+"""Checks of options, with errors that name the option."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+def check_count(name: str, value: object, *, minimum: int = 1) -> None:
+    """Raises unless `value` is an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+
+
+def check_interval(name: str, value: object, interval: str) -> None:
+    """Raises unless `value` is a number in an interval written like "(0, 1]" or "[0, inf)"."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
+    above = number > low if interval[0] == "(" else number >= low
+    below = number < high if interval[-1] == ")" else number <= high
+    if not (above and below):
+        raise ValueError(f"{name} must be a number in {interval}, got {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raises unless `value` is one of `choices`."""
+    if value not in choices:
+        raise ValueError(f"Unknown {name} {value!r}; choose from {', '.join(choices)}.")

@@ -1,0 +1,57 @@
+"""Trust Region Gradient Projection."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl.layers.layout import PerLayer
+from jaxcl.layers.rules import check_energy
+from jaxcl.methods.base import Method
+from jaxcl.methods.regimes import RegimeOptions
+from jaxcl.methods.stored import Candidates, Columns
+from jaxcl.methods.transfer import transfer_method
+from jaxcl.subspaces.basis import Subspace, bucket, resize
+from jaxcl.subspaces.energy import moment_of, pick_task_columns
+
+
+def find_task_space(
+    key: Array, protected: Subspace, rows: Array, *, energy: float
+) -> tuple[Subspace, Candidates, Array]:
+    """One space for the whole task, made of columns of the protected basis."""
+    square = resize(protected, capacity=protected.width)
+    extended, mask = pick_task_columns(square, moment_of(rows).gram, energy=energy)
+    columns = np.flatnonzero(mask)
+    padding = bucket(max(len(columns), 1), protected.width) - len(columns)
+    indices = np.pad(columns, (0, padding), constant_values=Columns.padding)
+    spaces = Columns(jnp.asarray(indices[None], jnp.int32))
+    return extended, Candidates(spaces), jnp.ones((1, len(rows)), jnp.float32)
+
+
+def trgp(
+    *,
+    energy: PerLayer[float] = 0.97,
+    samples: int = 300,
+    top_k: int = 2,
+    projection_threshold: float = 0.5,
+    scaling_rate: float = 1.0,
+) -> Method:
+    """GPM, with a full scaling matrix Q on the spaces of the most similar old tasks.
+
+    From Lin et al., "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
+
+    Args:
+        energy: The share of each layer's input energy in a task's space, as in
+            `principal_subspaces`.
+        samples: The number of examples from which spaces and gradients are measured.
+        top_k: The most old tasks that a layer scales.
+        projection_threshold: ε₁, the share of the gradient's norm that their spaces must hold.
+        scaling_rate: Q's step as a multiple of the weights'.
+    """
+    check_energy(energy)
+    options = RegimeOptions(
+        samples=samples,
+        top_k=top_k,
+        projection_threshold=projection_threshold,
+        scaling_rate=scaling_rate,
+    )
+    return transfer_method(find_task_space, options, energy=energy)

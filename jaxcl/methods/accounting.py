@@ -1,0 +1,78 @@
+"""Counts what TRGP, CUBER and LMSP store, and how often each regime was chosen."""
+
+from statistics import fmean
+
+import numpy as np
+
+from jaxcl.methods.base import Report
+from jaxcl.methods.stored import Choice, Columns, LearntTask, Memory
+
+_BYTES_PER_NUMBER = 4  # Everything stored is float32 or int32.
+
+
+def _scaling_numbers(task: LearntTask) -> int:
+    return sum(
+        int(np.sum(choice.scaled.ranks ** (task.scalings[path].ndim - 1)))
+        for path, choice in task.choices.items()
+        if choice.scaled is not None
+    )
+
+
+def _candidate_numbers(task: LearntTask) -> int:
+    total = 0
+    for group in task.candidates.values():
+        outputs = 0 if group.gradients is None else group.gradients.shape[-1]
+        total += group.spaces.size + int(group.spaces.ranks.sum()) * outputs
+    return total
+
+
+def _shared_column_numbers(choices: list[Choice], width: int) -> int:
+    """The size of the protected columns that prediction refers to by index."""
+    used = {
+        index
+        for choice in choices
+        if isinstance(choice.scaled, Columns)
+        for index in np.ravel(choice.scaled.array).tolist()
+    }
+    return width * len(used - {Columns.padding})
+
+
+def report_memory(memory: Memory) -> Report:
+    """Stored bytes, with ranks, regime counts and LMSP's diagnostics for each layer."""
+    subspaces = memory.protected()
+    choices = {
+        path: [task.choices[path] for task in memory.tasks if path in task.choices]
+        for path in subspaces.layout.layers
+    }
+    scaling_numbers = [_scaling_numbers(task) for task in memory.tasks]
+    scaled = sum(c.scaled.size for layer in choices.values() for c in layer if c.scaled is not None)
+    shared = sum(_shared_column_numbers(choices[p], subspaces.layers[p].width) for p in choices)
+    candidates = sum(_candidate_numbers(task) for task in memory.tasks)
+
+    ratios = {
+        path: [c.orthogonality for c in layer if c.orthogonality is not None]
+        for path, layer in choices.items()
+    }
+    errors = {
+        path: [float(group.error) for group in memory.candidates(path) if group.error is not None]
+        for path in choices
+    }
+    diagnostics = {
+        "ranks": subspaces.ranks,
+        "scaling_numbers": scaling_numbers,
+        "regimes": {
+            path: [sum(int(np.sum(c.regimes == regime)) for c in layer) for regime in (1, 2, 3)]
+            for path, layer in choices.items()
+        },
+        "degenerated": {
+            path: sum(int(np.sum((c.regimes == 3) & ~c.released)) for c in layer)
+            for path, layer in choices.items()
+        },
+        "relative_orthogonality": {path: fmean(v) for path, v in ratios.items() if v},
+        "reconstruction_error": {path: fmean(v) for path, v in errors.items() if v},
+    }
+    return Report(
+        predict_bytes=_BYTES_PER_NUMBER * (sum(scaling_numbers) + scaled + shared),
+        learn_bytes=subspaces.nbytes + _BYTES_PER_NUMBER * (candidates - shared),
+        diagnostics=diagnostics,
+    )

@@ -1,0 +1,166 @@
+"""What a continual-learning method is: a record of pure functions, like an optax transformation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from jaxcl.layers.layout import PyTree
+from jaxcl.layers.tracing import ApplyFn
+
+LossFn = Callable[[PyTree, Array], Array]
+
+
+class Task(struct.PyTreeNode):
+    """The task being learnt. It is the only data that a method is shown.
+
+    Attributes:
+        apply_fn: `apply_fn(params, inputs)` gives this task's outputs. It must be pure: compiled
+            code is reused for as long as the same function is passed.
+        loss_fn: `loss_fn(outputs, labels)` gives the mean loss of a batch.
+        inputs: Training inputs, with examples on the first axis.
+        labels: Their labels.
+    """
+
+    apply_fn: ApplyFn = struct.field(pytree_node=False)
+    loss_fn: LossFn = struct.field(pytree_node=False)
+    inputs: PyTree
+    labels: Array
+
+    @property
+    def size(self) -> int:
+        """The number of examples."""
+        return len(self.labels)
+
+    def take(self, indices: Array) -> "Task":
+        """The task with only the examples at `indices`."""
+        return jax.tree.map(lambda array: jnp.asarray(array)[indices], self)
+
+    def loss(self, params: PyTree) -> Array:
+        """The mean loss on all the examples."""
+        return self.loss_fn(self.apply_fn(params, self.inputs), self.labels)
+
+
+class Variables(NamedTuple):
+    """All that a step trains: the model's parameters, and the method's extra leaves."""
+
+    params: PyTree
+    extra: PyTree
+
+
+class Step(NamedTuple):
+    """One training step's random key, and its batch as a small task."""
+
+    key: Array
+    batch: Task
+
+
+class MethodState(struct.PyTreeNode):
+    """All that a method holds.
+
+    Attributes:
+        memory: What it keeps between tasks. Steps do not see it, so its shape may grow freely.
+        plan: What the current task's steps read. A step is compiled again when its shape changes.
+        extra: The current task's extra trainable leaves, such as scaling matrices.
+    """
+
+    memory: PyTree = None
+    plan: PyTree = None
+    extra: PyTree = None
+
+
+class StepRule(NamedTuple):
+    """A method's part in a training step. The defaults are plain training.
+
+    Attributes:
+        task_params: `(plan, variables) -> params`, as the current task sees them.
+        penalty: `(plan, variables, step) -> scalar`, added to the loss.
+        optimizer: Wraps the user's optimizer into a transformation of `Variables`. Its `update`
+            is given `plan=` and `step=`, so that it never holds a plan that is out of date.
+        after_step: `(plan, variables, step) -> plan`, for state that changes with every step.
+    """
+
+    task_params: Callable[[PyTree, Variables], PyTree] = lambda plan, variables: variables.params
+    penalty: Callable[[PyTree, Variables, Step], Array | float] = lambda plan, variables, step: 0.0
+    optimizer: Callable[[optax.GradientTransformation], optax.GradientTransformationExtraArgs] = (
+        optax.with_extra_args_support
+    )
+    after_step: Callable[[PyTree, Variables, Step], PyTree] = lambda plan, variables, step: plan
+
+    def take_step(
+        self,
+        optimizer: optax.GradientTransformation,
+        plan: PyTree,
+        variables: Variables,
+        opt_state: optax.OptState,
+        step: Step,
+    ) -> tuple[PyTree, Variables, optax.OptState, Array]:
+        """One training step, from `opt_state = self.optimizer(optimizer).init(variables)`.
+
+        Returns:
+            The new plan, variables and optimizer state, and the batch's loss without the penalty.
+        """
+
+        def objective(variables: Variables) -> tuple[Array, Array]:
+            loss = step.batch.loss(self.task_params(plan, variables))
+            return loss + self.penalty(plan, variables, step), loss
+
+        gradients, loss = jax.grad(objective, has_aux=True)(variables)
+        updates, opt_state = self.optimizer(optimizer).update(
+            gradients, opt_state, variables, plan=plan, step=step
+        )
+        variables = optax.apply_updates(variables, updates)
+        return self.after_step(plan, variables, step), variables, opt_state, loss
+
+
+class Report(NamedTuple):
+    """What a method holds after its last task. Padding is not counted.
+
+    Attributes:
+        predict_bytes: What is needed beside the network to serve all tasks.
+        learn_bytes: What else is kept to go on learning.
+        diagnostics: Anything else worth knowing, as JSON data.
+    """
+
+    predict_bytes: int
+    learn_bytes: int
+    diagnostics: Mapping[str, Any]
+
+
+# (key, state, params, task) -> state. Hooks run between compiled steps, and may change shapes.
+Hook = Callable[[Array, MethodState, PyTree, Task], MethodState]
+
+
+def _unchanged(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+    return state
+
+
+class Method(NamedTuple):
+    """A continual-learning method. The defaults are plain fine-tuning.
+
+    Attributes:
+        init: `(params, task) -> state`, given the first task. Raises if the options do not suit
+            the model.
+        before_task: Prepares the plan and the extra leaves.
+        later_stages: One hook for each further stage. After each the task is trained again.
+        step: What happens in each step.
+        after_epoch: May revise the plan. If it returns a new state, the optimizer starts afresh.
+        after_task: Adds the task to the memory.
+        task_params: `(state, params, index) -> params`, as the finished task `index` sees them.
+        needs_task_id: Whether `task_params` depends on the index.
+        report: `state -> Report`.
+    """
+
+    init: Callable[[PyTree, Task], MethodState] = lambda params, task: MethodState()
+    before_task: Hook = _unchanged
+    later_stages: tuple[Hook, ...] = ()
+    step: StepRule = StepRule()
+    after_epoch: Hook = _unchanged
+    after_task: Hook = _unchanged
+    task_params: Callable[[MethodState, PyTree, int], PyTree] = lambda state, params, index: params
+    needs_task_id: bool = False
+    report: Callable[[MethodState], Report] = lambda state: Report(0, 0, {})

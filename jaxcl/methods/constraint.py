@@ -1,0 +1,122 @@
+"""The training step that GPM, TRGP, CUBER and LMSP share: LMSP's Eq. 7.
+
+The loss is taken at the scaled weights W̃, a penalty holds the released directions, and the
+gradient of W is projected off what is protected. GPM is the case with nothing scaled or released.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+from flax import struct
+from jax import Array
+
+from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.rules import Subspaces
+from jaxcl.methods.base import Step, StepRule, Variables
+from jaxcl.subspaces.basis import Subspace
+from jaxcl.subspaces.linalg import einsum, frobenius_norms
+from jaxcl.subspaces.scaling import scale_weights
+from jaxcl.transforms.projection import project_tree
+
+
+class Release(struct.PyTreeNode):
+    """The regime-3 part of one layer.
+
+    Attributes:
+        directions: What was taken out of the protected subspace.
+        held: The bases S (spaces, width, rank) of the penalty θ Σ ‖Sᵀ(W − W_start)‖.
+        start: W_start, (width, outputs).
+    """
+
+    directions: Subspace
+    held: Array
+    start: Array
+
+
+class Constraint(struct.PyTreeNode):
+    """The plan of one task. Its extra leaves are the scalings {path: Q}.
+
+    Attributes:
+        protected: What the gradient is projected off.
+        scaled: {path: (spaces, width, rank)}, the bases that Q scales. They lie within the
+            layer's protected and released directions.
+        released: The layers with spaces in regime 3.
+        penalty_weight: θ.
+        scaling_rate: Q's step, as a multiple of what the optimizer gives.
+    """
+
+    protected: Subspaces
+    scaled: dict[str, Array] = struct.field(default_factory=dict)
+    released: dict[str, Release] = struct.field(default_factory=dict)
+    penalty_weight: float = 0.0
+    scaling_rate: float = 1.0
+
+
+@jax.jit
+def scale_params(
+    params: PyTree, layout: Layout, bases: Mapping[str, Array], scalings: Mapping[str, Array]
+) -> PyTree:
+    """Replaces W by W̃ in the layers that have `bases`."""
+    weights, leaves, scaled = leaves_by_path(params), layout.by_path, {}
+    for path in bases:
+        matrix = scale_weights(leaves[path].to_matrix(weights[path]), bases[path], scalings[path])
+        scaled[path] = leaves[path].from_matrix(matrix).astype(weights[path].dtype)
+    return replace_leaves(params, scaled)
+
+
+def movement_penalty(held: Array, movement: Array) -> Array:
+    """Σ_k ‖S_kᵀ ΔW‖, for bases (spaces, width, rank) and ΔW (width, outputs). It is not squared."""
+    return frobenius_norms(einsum("kdr,do->kro", held, movement)).sum()
+
+
+def _task_params(plan: Constraint | None, variables: Variables) -> PyTree:
+    if plan is None:
+        return variables.params
+    return scale_params(variables.params, plan.protected.layout, plan.scaled, variables.extra)
+
+
+def _penalty(plan: Constraint | None, variables: Variables, step: Step) -> Array | float:
+    if plan is None:
+        return 0.0
+    weights, leaves = leaves_by_path(variables.params), plan.protected.layout.by_path
+    return plan.penalty_weight * sum(
+        movement_penalty(release.held, leaves[path].to_matrix(weights[path]) - release.start)
+        for path, release in plan.released.items()
+    )
+
+
+def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(variables: Variables) -> Variables:
+        return Variables(inner.init(variables.params), inner.init(variables.extra))
+
+    def update(
+        gradients: Variables,
+        state: Variables,
+        variables: Variables,
+        *,
+        plan: Constraint | None,
+        **extra_args: Any,
+    ) -> tuple[Variables, Variables]:
+        def project(updates: PyTree) -> PyTree:
+            return updates if plan is None else project_tree(plan.protected, updates)
+
+        # As in `constrain`: projecting on both sides is exact for any optimizer.
+        updates, params_state = inner.update(
+            project(gradients.params), state.params, variables.params, **extra_args
+        )
+        extra_updates, extra_state = inner.update(
+            gradients.extra, state.extra, variables.extra, **extra_args
+        )
+        if plan is not None:
+            extra_updates = optax.tree.scale(plan.scaling_rate, extra_updates)
+        return Variables(project(updates), extra_updates), Variables(params_state, extra_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+# Its plan is a `Constraint`, or None on the first task.
+CONSTRAINED_STEP = StepRule(task_params=_task_params, penalty=_penalty, optimizer=_optimizer)

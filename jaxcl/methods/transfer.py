@@ -1,0 +1,148 @@
+"""The life of a task under TRGP, CUBER and LMSP, which differ only in how they find spaces."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcl.layers.layout import PerLayer, PyTree, leaves_by_path
+from jaxcl.layers.rules import grow_subspaces, layer_keys
+from jaxcl.methods.accounting import report_memory
+from jaxcl.methods.base import Method, MethodState, Task, Variables
+from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, scale_params
+from jaxcl.methods.probe import probe, task_layout
+from jaxcl.methods.regimes import RegimeOptions, choose, correlate, release
+from jaxcl.methods.stored import Candidates, LearntTask, Memory
+from jaxcl.subspaces.basis import Subspace
+from jaxcl.subspaces.linalg import matmul
+from jaxcl.subspaces.scaling import identity_scalings
+from jaxcl.subspaces.similarity import summarize_gradients
+
+# (key, protected, rows, **per-layer options) -> the layer's new protected subspace, the task's
+# candidates, and the weight (spaces, n) of each row in each candidate's gradient.
+FindSpaces = Callable[..., tuple[Subspace, Candidates, Array]]
+
+
+def transfer_method(
+    find_spaces: FindSpaces, options: RegimeOptions, **per_layer: PerLayer[float]
+) -> Method:
+    """A method with regimes and scaling, whose spaces come from `find_spaces`."""
+
+    def init(params: PyTree, task: Task) -> MethodState:
+        layout = task_layout(params, task)
+        for name, value in {**per_layer, "scaling_rank": options.scaling_rank}.items():
+            layout.per_layer(name, value)
+        return MethodState(Memory())
+
+    def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        memory: Memory = state.memory
+        if not memory.tasks:
+            return state
+        subspaces = memory.protected()
+        signals = probe(key, params, task, samples=options.samples)
+        joint = subspaces.layout.tightened(signals.layout.leaves)
+        if lost := subspaces.layers.keys() - joint.layers.keys():
+            raise ValueError(f"This task uses {sorted(lost)} in another way than earlier tasks.")
+        scaling_ranks = signals.layout.per_layer("scaling_rank", options.scaling_rank)
+        choices = {
+            path: choose(
+                memory.candidates(path),
+                subspaces.layers[path],
+                signals.rows[path],
+                signals.deltas[path],
+                options=options,
+                scaling_rank=scaling_ranks[path],
+            )
+            for path in signals.layout.layers
+            if path in subspaces.layers
+        }
+        memory = memory.replace(choices=choices)
+        weights, leaves = leaves_by_path(params), subspaces.layout.layers
+        starts = {path: leaves[path].to_matrix(weights[path]) for path in choices}
+        plan = _plan(memory, starts, options)
+        diagonal = options.scaling == "diagonal"
+        extra = {path: identity_scalings(s, diagonal=diagonal) for path, s in plan.scaled.items()}
+        return MethodState(memory, plan, extra)
+
+    def after_epoch(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        if not options.degenerate or state.plan is None or not state.plan.released:
+            return state
+        memory: Memory = state.memory
+        signals = probe(key, _current_params(state, params), task, samples=options.samples)
+        choices = dict(memory.choices)
+        for path in state.plan.released:
+            gradient = matmul(signals.rows[path].T, signals.deltas[path])
+            cosines = correlate(memory.candidates(path), memory.protected().layers[path], gradient)
+            still = choices[path].released & (cosines >= options.correlation_threshold)
+            choices[path] = choices[path].replace(released=still)
+        if all(np.array_equal(choices[p].released, memory.choices[p].released) for p in choices):
+            return state
+        memory = memory.replace(choices=choices)
+        starts = {path: part.start for path, part in state.plan.released.items()}
+        return state.replace(memory=memory, plan=_plan(memory, starts, options))
+
+    def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        memory: Memory = state.memory
+        probe_key, spaces_key = jax.random.split(key)
+        # Through W̃, so that the spaces describe the network that serves this task.
+        signals = probe(probe_key, _current_params(state, params), task, samples=options.samples)
+        keys = layer_keys(spaces_key, signals.layout)
+        spread = {name: signals.layout.per_layer(name, value) for name, value in per_layer.items()}
+        offered: dict[str, Candidates] = {}
+
+        def grow(path: str, old: Subspace) -> Subspace:
+            rows, own_options = signals.rows[path], {name: spread[name][path] for name in spread}
+            new, offered[path], row_weights = find_spaces(keys[path], old, rows, **own_options)
+            if options.has_regime_3:
+                bases = offered[path].spaces.bases(new)
+                gradients = summarize_gradients(bases, rows, signals.deltas[path], row_weights)
+                offered[path] = offered[path].replace(gradients=gradients)
+            return new
+
+        subspaces = grow_subspaces(memory.subspaces, signals.layout, grow)
+        learnt = LearntTask(memory.choices, state.extra or {}, offered)
+        return MethodState(Memory(subspaces, (*memory.tasks, learnt)))
+
+    return Method(
+        init=init,
+        before_task=before_task,
+        step=CONSTRAINED_STEP,
+        after_epoch=after_epoch,
+        after_task=after_task,
+        task_params=_finished_params,
+        needs_task_id=options.top_k > 0,
+        report=lambda state: report_memory(state.memory),
+    )
+
+
+def _plan(memory: Memory, starts: Mapping[str, Array], options: RegimeOptions) -> Constraint:
+    subspaces = memory.protected()
+    protected, released = dict(subspaces.layers), {}
+    for path, choice in memory.choices.items():
+        if choice.released.any():
+            # A copy, in case the user's step donates the weights.
+            start = jax.numpy.copy(starts[path])
+            protected[path], released[path] = release(
+                memory.candidates(path), protected[path], choice.released, start, options=options
+            )
+    return Constraint(
+        subspaces.replace(layers=protected),
+        memory.scaled_bases(memory.choices),
+        released,
+        options.penalty_weight,
+        options.scaling_rate,
+    )
+
+
+def _current_params(state: MethodState, params: PyTree) -> PyTree:
+    return CONSTRAINED_STEP.task_params(state.plan, Variables(params, state.extra))
+
+
+def _finished_params(state: MethodState, params: PyTree, index: int) -> PyTree:
+    memory: Memory = state.memory
+    if not 0 <= index < len(memory.tasks):
+        raise ValueError(f"There is no task {index}: {len(memory.tasks)} have been finished.")
+    task = memory.tasks[index]
+    bases = memory.scaled_bases(task.choices)
+    return scale_params(params, memory.protected().layout, bases, task.scalings)

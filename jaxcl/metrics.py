@@ -1,0 +1,51 @@
+"""Metrics on an accuracy matrix.
+
+Row i of the matrix lists the accuracy on tasks 0..i after learning task i. Entries to the right of
+the diagonal may be present and are ignored. Results are in the matrix's own unit.
+"""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+AccuracyMatrix = Sequence[Sequence[float]]
+
+
+def _lower_triangle(accuracy: AccuracyMatrix) -> list[list[float]]:
+    if len(accuracy) == 0:
+        raise ValueError("The accuracy matrix has no rows.")
+    for index, row in enumerate(accuracy):
+        if len(row) <= index:
+            raise ValueError(f"Row {index} of the accuracy matrix needs {index + 1} entries.")
+    return [[float(value) for value in row[: index + 1]] for index, row in enumerate(accuracy)]
+
+
+def average_accuracy(accuracy: AccuracyMatrix) -> float:
+    """ACC: the mean over tasks j of A[T, j], with T the last task."""
+    return fmean(_lower_triangle(accuracy)[-1])
+
+
+def backward_transfer(accuracy: AccuracyMatrix) -> float | None:
+    """BWT: the mean over j < T of A[T, j] − A[j, j], or None for a single task."""
+    *earlier, last = _lower_triangle(accuracy)
+    return fmean(last[j] - row[j] for j, row in enumerate(earlier)) if earlier else None
+
+
+def forgetting(accuracy: AccuracyMatrix) -> float | None:
+    """The mean over j < T of max_{j ≤ i < T} A[i, j] − A[T, j], or None for a single task.
+
+    It equals −BWT only if every task was at its best just after it was learnt.
+    """
+    *earlier, last = _lower_triangle(accuracy)
+    peaks = [max(row[j] for row in earlier[j:]) for j in range(len(earlier))]
+    return fmean(peak - last[j] for j, peak in enumerate(peaks)) if peaks else None
+
+
+def forward_transfer(accuracy: AccuracyMatrix, *, baseline: AccuracyMatrix) -> float:
+    """FWT: the mean over tasks j of A[j, j] − baseline[j, j].
+
+    The CUBER and LMSP papers take GPM on the same tasks as the baseline.
+    """
+    rows, baseline_rows = _lower_triangle(accuracy), _lower_triangle(baseline)
+    if len(rows) != len(baseline_rows):
+        raise ValueError(f"The run has {len(rows)} tasks but its baseline {len(baseline_rows)}.")
+    return fmean(row[-1] - other[-1] for row, other in zip(rows, baseline_rows, strict=True))

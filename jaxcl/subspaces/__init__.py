@@ -1,0 +1,32 @@
+"""Linear algebra on plain arrays. Every function here runs under `jit` and `vmap`."""
+
+from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
+from jaxcl.subspaces.basis import Subspace, project_off, project_onto, union
+from jaxcl.subspaces.energy import Moment, accumulate, cover_energy
+from jaxcl.subspaces.kernels import kernel_weights
+from jaxcl.subspaces.local import (
+    LocalFit,
+    fit_local_models,
+    local_bases,
+    reconstruct,
+    reconstruction_error,
+)
+
+__all__ = [
+    "LocalFit",
+    "LocalModel",
+    "Moment",
+    "Subspace",
+    "accumulate",
+    "altmin",
+    "cover_energy",
+    "fit_local_models",
+    "kernel_weights",
+    "local_bases",
+    "local_basis",
+    "project_off",
+    "project_onto",
+    "reconstruct",
+    "reconstruction_error",
+    "union",
+]

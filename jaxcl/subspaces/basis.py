@@ -1,0 +1,182 @@
+"""A subspace of fixed shape and variable rank, and what can be done with one."""
+
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxcl.subspaces.linalg import divide_or_zero, eigh_descending, matmul
+
+
+class Subspace(struct.PyTreeNode):
+    """A subspace of a layer's inputs.
+
+    Attributes:
+        basis: (width, capacity), float32. The first `rank` columns are orthonormal and the rest
+            are zero, so the rank can grow without a change of shape.
+        rank: (), int32.
+    """
+
+    basis: Array
+    rank: Array
+
+    @classmethod
+    def empty(cls, width: int) -> Self:
+        """The zero subspace of a layer with `width` inputs."""
+        return cls(jnp.zeros((width, 0), jnp.float32), jnp.zeros((), jnp.int32))
+
+    @property
+    def width(self) -> int:
+        """The dimension of the surrounding space."""
+        return self.basis.shape[0]
+
+    @property
+    def capacity(self) -> int:
+        """The largest rank that this shape can hold."""
+        return self.basis.shape[1]
+
+
+def bucket(rank: int, limit: int) -> int:
+    """Rounds a rank up to 0, 32, 64, 128, 192, 256, 384, 512, 768, ..., and at most to `limit`.
+
+    Compiled code is reused for as long as a rank stays in its bucket.
+    """
+    if rank == 0:
+        return 0
+    size = max(32, 1 << (rank - 1).bit_length())
+    if size >= 256 and 4 * rank <= 3 * size:
+        size = 3 * size // 4
+    return min(size, limit)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def resize(subspace: Subspace, *, capacity: int) -> Subspace:
+    """Pads the basis with zero columns, or drops its last columns."""
+    padding = max(0, capacity - subspace.capacity)
+    basis = jnp.pad(subspace.basis[:, :capacity], ((0, 0), (0, padding)))
+    return Subspace(basis, jnp.minimum(subspace.rank, capacity))
+
+
+def shrink_to_bucket(subspace: Subspace) -> Subspace:
+    """Drops spare padding. Under `jit` the rank is unknown, and the shape stays as it is."""
+    if isinstance(subspace.rank, jax.core.Tracer):
+        return subspace
+    return resize(subspace, capacity=bucket(int(subspace.rank), subspace.capacity))
+
+
+def project_onto(subspace: Subspace, vectors: Array) -> Array:
+    """U Uᵀ V, for column vectors V of shape (..., width, n)."""
+    return matmul(subspace.basis, matmul(subspace.basis.T, vectors))
+
+
+def project_off(subspace: Subspace, vectors: Array) -> Array:
+    """V − U Uᵀ V, for column vectors V (..., width, n); exactly zero if U spans everything."""
+    return jnp.where(subspace.rank < subspace.width, vectors - project_onto(subspace, vectors), 0)
+
+
+def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
+    """Appends directions to a basis, whose own columns stay as they are.
+
+    Args:
+        subspace: The subspace so far.
+        directions: (width, n) with n ≤ width, most important first.
+        count: How many of them to append. They must be independent of `subspace`.
+
+    Returns:
+        A subspace of capacity min(width, capacity + n).
+    """
+    offered = directions.shape[1]
+    if offered == 0:
+        return subspace
+    count = jnp.minimum(count, subspace.width - subspace.rank).astype(jnp.int32)
+    wanted = jnp.arange(offered) < count
+    # One pass of Gram-Schmidt loses orthogonality on weak directions; a second restores it.
+    for _ in range(2):
+        directions = jnp.linalg.qr(project_off(subspace, directions * wanted))[0]
+    capacity = min(subspace.width, subspace.capacity + offered)
+    positions = jnp.arange(capacity) - subspace.rank
+    appended = take_columns(directions, jnp.where(positions < count, positions, -1))
+    return Subspace(resize(subspace, capacity=capacity).basis + appended, subspace.rank + count)
+
+
+def take_columns(matrix: Array, indices: Array) -> Array:
+    """Gathers columns (width, *indices.shape). An index out of range gives a zero column."""
+    return matrix.at[:, indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def complete(subspace: Subspace) -> Array:
+    """An orthogonal matrix (width, width) whose first `rank` columns are the basis, up to sign."""
+    square = resize(subspace, capacity=subspace.width).basis
+    return jnp.linalg.qr(square)[0]
+
+
+@jax.jit
+def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
+    """Adds overlapping spaces to a subspace.
+
+    LMSP's Eq. 7 subtracts one projection per local space, which multiplies a direction shared by
+    n spaces by 1 − n. Projecting once, off this union, does not.
+
+    Args:
+        subspace: What is covered already.
+        bases: (spaces, width, rank). Each has orthonormal or zero columns.
+        cut: The bases are stacked, and what `subspace` covers is removed. Directions whose
+            singular value then exceeds `cut` are kept. One that a single space holds has value 1.
+
+    Returns:
+        The extended subspace, with the most widely shared new directions first.
+    """
+    stack = project_off(subspace, jnp.moveaxis(bases, 0, 1).reshape(subspace.width, -1))
+    if stack.shape[1] >= subspace.width:
+        squares, directions = eigh_descending(matmul(stack, stack.T))
+    else:
+        squares, right = eigh_descending(matmul(stack.T, stack))
+        directions = matmul(stack, right)
+    return extend(subspace, directions, jnp.sum(squares > cut**2))
+
+
+@jax.jit
+def contain(subspace: Subspace, bases: Array) -> Array:
+    """Moves each of `bases` (spaces, width, rank) to the nearest orthonormal basis in `subspace`.
+
+    Symmetric orthonormalisation keeps each column close to what it was, which matters to a
+    diagonal scaling. Zero columns stay zero, and a direction almost wholly outside is dropped.
+    """
+
+    def contain_one(basis: Array) -> Array:
+        inside = project_onto(subspace, basis)
+        squares, vectors = jnp.linalg.eigh(matmul(inside.T, inside))
+        inverse_roots = divide_or_zero(1.0, jnp.sqrt(jnp.where(squares > 1e-2, squares, 0)))
+        orthonormal = matmul(inside, matmul(vectors * inverse_roots, vectors.T))
+        return orthonormal * jnp.any(basis != 0, axis=0)
+
+    return jax.vmap(contain_one)(bases)
+
+
+def _leading_part(subspace: Subspace, symmetric: Array, rank: Array) -> Subspace:
+    """The `rank` leading eigenvectors of a matrix in basis coordinates, with spectrum in [0, 1]."""
+    columns = jnp.arange(subspace.capacity)
+    # Padding gets eigenvalue −1, so that it cannot mix with real directions of eigenvalue 0.
+    _, vectors = eigh_descending(symmetric - jnp.diag(columns >= subspace.rank))
+    return Subspace(matmul(subspace.basis, vectors) * (columns < rank), rank)
+
+
+@jax.jit
+def difference(subspace: Subspace, part: Subspace) -> Subspace:
+    """The directions of `subspace` that are orthogonal to `part`, which lies inside it."""
+    overlap = matmul(subspace.basis.T, part.basis)
+    inside = jnp.diag(jnp.arange(subspace.capacity) < subspace.rank)
+    return _leading_part(subspace, inside - matmul(overlap, overlap.T), subspace.rank - part.rank)
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def strongest(subspace: Subspace, rows: Array, *, rank: int) -> Subspace:
+    """The at most `rank` directions of `subspace` that hold most energy of `rows` (n, width)."""
+    coordinates = matmul(rows, subspace.basis)
+    gram = matmul(coordinates.T, coordinates)
+    shares = divide_or_zero(gram, jnp.trace(gram))
+    leading = _leading_part(subspace, shares, jnp.minimum(subspace.rank, rank))
+    return resize(leading, capacity=min(rank, subspace.capacity))

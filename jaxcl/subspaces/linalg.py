@@ -1,0 +1,43 @@
+"""Float32 products at full precision, and the decompositions built on them.
+
+GPUs and TPUs round float32 operands by default, which would leak between 3e-4 and 2e-3 of every
+projected step. So each product asks for full precision, and no global setting is touched.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+PRECISION = jax.lax.Precision.HIGHEST
+
+# Eigenvalues of a float32 Gram matrix below this share of the largest are round-off.
+GRAM_NOISE_FLOOR = 3e-7
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    """`jnp.einsum` in float32 at full precision."""
+    return jnp.einsum(subscripts, *(x.astype(jnp.float32) for x in operands), precision=PRECISION)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """`left @ right` in float32 at full precision."""
+    return jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision=PRECISION)
+
+
+def eigh_descending(symmetric: Array) -> tuple[Array, Array]:
+    """Returns the eigenvalues (n,), largest first, and the eigenvectors (n, n) as columns."""
+    values, vectors = jnp.linalg.eigh(symmetric)
+    return values[::-1], vectors[:, ::-1]
+
+
+def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:
+    """Divides where the denominator is positive, and gives zero elsewhere."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def frobenius_norms(matrices: Array) -> Array:
+    """Norms (...) of matrices (..., m, n), with the zero subgradient at zero instead of NaN."""
+    squares = jnp.sum(jnp.square(matrices), axis=(-2, -1))
+    is_zero = squares == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squares)))

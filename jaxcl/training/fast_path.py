@@ -1,0 +1,214 @@
+"""Rewrites a constrained problem into an equal one whose steps are cheaper.
+
+The optax chain defines the result. Layers for which it pays are moved to the coordinates of
+`reduced_layer`, and all other parameters keep the plain constrained step.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.rules import Subspaces
+from jaxcl.layers.tracing import ApplyFn, Site, TracedModel, trace_model
+from jaxcl.methods.base import Step, StepRule, Task, Variables
+from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
+from jaxcl.subspaces.basis import bucket
+from jaxcl.subspaces.linalg import matmul
+from jaxcl.training.epochs import Problem, start_problem
+from jaxcl.training.reduced_layer import (
+    Coordinates,
+    ReducedLayer,
+    layer_outputs,
+    layer_penalty,
+    reduce_layer,
+    restore_layer,
+)
+from jaxcl.transforms.policies import resolve_policies
+
+# A wide layer of low rank keeps its thin protected basis, and never holds the large complement.
+_MAX_FREE_RANK = 1024
+_MAX_BULK_BYTES = 2**30
+
+
+class _Plan(NamedTuple):
+    rest: Constraint
+    layers: dict[str, ReducedLayer]
+
+
+class _Params(NamedTuple):
+    """The leaves that keep the plain step, by path, and the reduced layers."""
+
+    rest: dict[str, Array]
+    layers: dict[str, ReducedLayer]
+    coordinates: dict[str, Coordinates]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ReducedModel:
+    """The model on `_Params` and (inputs, bulk features). Equal models share compiled code."""
+
+    apply_fn: ApplyFn
+    structure: Any
+    layout: Layout
+
+    def __call__(self, params: _Params, batch: tuple[PyTree, dict[str, Array]]) -> PyTree:
+        inputs, bulk = batch
+        leaves = [
+            params.rest[leaf.path] if leaf.path in params.rest else jnp.zeros(leaf.shape, "float32")
+            for leaf in self.layout.leaves
+        ]
+        whole = jax.tree.unflatten(self.structure, leaves)
+        model = trace_model(self.apply_fn, whole, inputs)
+        for path in params.layers:
+            if not _is_reducible(model, self.layout, path, in_bulk=path in bulk):
+                raise ValueError(f"The model uses {path!r} in a way that depends on batch size.")
+
+        def outputs(site: Site, rows: Array) -> Array | None:
+            if (path := site.leaf.path) not in params.layers:
+                return None
+            layer = params.layers[path]
+            features = bulk[path] if path in bulk else matmul(rows, layer.to_features)
+            return layer_outputs(layer, params.coordinates[path], features)
+
+        return model.run(whole, inputs, outputs)
+
+
+# In the reduced problem `Variables.params` holds the plain variables, and `.extra` the coordinates.
+def _task_params(plan: _Plan, variables: Variables) -> _Params:
+    rest = CONSTRAINED_STEP.task_params(plan.rest, variables.params)
+    return _Params(rest, plan.layers, variables.extra)
+
+
+def _penalty(plan: _Plan, variables: Variables, step: Step) -> Array | float:
+    reduced = sum(layer_penalty(plan.layers[path], variables.extra[path]) for path in plan.layers)
+    rest = CONSTRAINED_STEP.penalty(plan.rest, variables.params, step)
+    return rest + plan.rest.penalty_weight * reduced
+
+
+def _optimizer(sgd: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    plain = CONSTRAINED_STEP.optimizer(sgd)
+
+    def init(variables: Variables) -> Variables:
+        return Variables(plain.init(variables.params), sgd.init(variables.extra))
+
+    def update(
+        gradients: Variables, state: Variables, variables: Variables, *, plan: _Plan, step: Step
+    ) -> tuple[Variables, Variables]:
+        rest, rest_state = plain.update(
+            gradients.params, state.params, variables.params, plan=plan.rest, step=step
+        )
+        updates, own_state = sgd.update(gradients.extra, state.extra)
+        updates = {
+            path: Coordinates(weights, optax.tree.scale(plan.rest.scaling_rate, scalings))
+            for path, (weights, scalings) in updates.items()
+        }
+        return Variables(rest, updates), Variables(rest_state, own_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+_REDUCED_STEP = StepRule(task_params=_task_params, penalty=_penalty, optimizer=_optimizer)
+
+
+def _is_reducible(model: TracedModel, layout: Layout, path: str, *, in_bulk: bool) -> bool:
+    """Whether all uses of a leaf are sites that read it as `layout` does."""
+    sites = model.sites_of(path)
+    return bool(sites) and all(
+        site.leaf.input_axes == layout.by_path[path].input_axes
+        and (site.reads_examples or not in_bulk)
+        for site in sites
+    )
+
+
+def _without(plan: Constraint, paths: set[str]) -> Constraint:
+    def rest(by_path: dict[str, Any]) -> dict[str, Any]:
+        return {path: value for path, value in by_path.items() if path not in paths}
+
+    layout = Layout(tuple(rest(plan.protected.layout.by_path).values()))
+    protected = Subspaces(rest(plan.protected.layers), layout)
+    return plan.replace(protected=protected, scaled=rest(plan.scaled), released=rest(plan.released))
+
+
+@jax.jit
+def _bulk_features(inputs: PyTree, to_features: Array) -> Array:
+    (examples,) = jax.tree.leaves(inputs)
+    return matmul(examples.reshape(len(examples), -1), to_features)
+
+
+def speed_up(
+    problem: Problem, *, batch_size: int
+) -> tuple[Problem, Callable[[Problem], tuple[PyTree, Variables]]]:
+    """Returns a problem that trains alike under SGD, and the way back to a plan and variables.
+
+    A problem whose rule is not the shared constrained step is returned as it is.
+    """
+    task, plan, (params, scalings) = problem.task, problem.plan, problem.variables
+    if problem.rule != CONSTRAINED_STEP or plan is None:
+        return problem, read_problem
+    layout = plan.protected.layout
+    resolve_policies(layout, params, free=None, frozen=None)
+    weights = leaves_by_path(params)
+    batch = jax.eval_shape(task.take, jnp.arange(min(batch_size, task.size)))
+    model = trace_model(task.apply_fn, params, batch.inputs)
+
+    layers, coordinates, frames, bulk = {}, {}, {}, {}
+    for path, leaf in layout.layers.items():
+        protected = plan.protected.layers[path]
+        free_rank = leaf.width - int(protected.rank)
+        in_bulk = _is_reducible(model, layout, path, in_bulk=True)
+        # Multiplying the rows costs less than multiplying the gradient when there are fewer.
+        few_rows = sum(site.product.row_count for site in model.sites_of(path)) <= leaf.outputs
+        if not (
+            _is_reducible(model, layout, path, in_bulk=False)
+            and (in_bulk or few_rows)
+            and free_rank <= max(int(protected.rank), _MAX_FREE_RANK)
+            and weights[path].dtype == jnp.float32
+        ):
+            continue
+        layers[path], coordinates[path], frames[path] = reduce_layer(
+            leaf.to_matrix(weights[path]),
+            protected,
+            plan.scaled.get(path),
+            scalings.get(path),
+            plan.released.get(path),
+            free_capacity=bucket(free_rank, leaf.width),
+        )
+        to_features = layers[path].to_features
+        if in_bulk and task.size * to_features[0].nbytes <= _MAX_BULK_BYTES:
+            bulk[path] = _bulk_features(task.inputs, to_features)
+    if not layers:
+        return problem, read_problem
+
+    def restore(reduced: Problem) -> tuple[PyTree, Variables]:
+        (new_weights, new_scalings), trained = jax.tree.map(lambda x: x, reduced.variables)
+        for path, frame in frames.items():
+            matrix, scaling = restore_layer(frame, trained[path])
+            new_weights[path] = layout.layers[path].from_matrix(matrix)
+            if scaling is not None:
+                new_scalings[path] = scaling
+        return plan, Variables(replace_leaves(params, new_weights), new_scalings)
+
+    in_tree_order = Layout(tuple(layout.by_path[path] for path in weights))
+    apply_fn = _ReducedModel(task.apply_fn, jax.tree.structure(params), in_tree_order)
+    rest = Variables(
+        {path: value for path, value in weights.items() if path not in layers},
+        {path: value for path, value in scalings.items() if path not in layers},
+    )
+    reduced = start_problem(
+        _REDUCED_STEP,
+        Task(apply_fn, task.loss_fn, (task.inputs, bulk), task.labels),
+        _Plan(_without(plan, set(layers)), layers),
+        Variables(rest, coordinates),
+    )
+    return reduced, restore
+
+
+def read_problem(problem: Problem) -> tuple[PyTree, Variables]:
+    """The way back from a problem that was not rewritten."""
+    return problem.plan, problem.variables

@@ -1,0 +1,146 @@
+"""One layer under projected SGD, in coordinates where no projection is needed.
+
+Let N be an orthonormal basis of what the layer may change, with its q released directions N₃
+first. Then two changes of variable keep every SGD step exactly as it is:
+
+    W = W₀ + N Z        because the projected gradient is N Nᵀ G;
+    Q = Q₀ + D Uᵀ       where U spans the columns of T = Sᵀ [W₀ | N₃], which hold the rows of ∇Q.
+
+With x̃ = x + x S (Q₀ − I) Sᵀ and [t | t₃] = (x S) D (Uᵀ T), the layer's output is
+
+    x W̃ = x̃ W₀ + (x̃ N) Z + t + t₃ Z[:q].
+
+A step thus multiplies only the batch's few rows, and never forms a gradient of the size of W or
+Q. The features x [W̃₀ | Ñ | S] are one product with a constant, which a first layer does in bulk.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxcl.methods.constraint import Release, movement_penalty
+from jaxcl.subspaces.basis import Subspace, complete, extend, take_columns
+from jaxcl.subspaces.linalg import einsum, matmul
+from jaxcl.subspaces.scaling import scale_weights
+
+
+class Coordinates(NamedTuple):
+    """What is trained. Both start at zero.
+
+    Attributes:
+        weights: Z, (free, outputs).
+        scalings: D, (spaces, rank, span), or (spaces, rank) for a diagonal Q. None without Q.
+    """
+
+    weights: Array
+    scalings: Array | None
+
+
+class ReducedLayer(struct.PyTreeNode):
+    """The constants that a step reads.
+
+    Attributes:
+        to_features: [W̃₀ | Ñ | S], (width, outputs + free + spaces · rank).
+        readout: Uᵀ T, (spaces, span, outputs + q). None without Q.
+        held: The penalty's bases as N₃ᵀ S, (spaces, q, rank). None without regime 3.
+        moved: N₃ᵀ (W₀ − W_start), (q, outputs). None without regime 3.
+    """
+
+    to_features: Array
+    readout: Array | None
+    held: Array | None
+    moved: Array | None
+
+
+class Frame(NamedTuple):
+    """What leads back to W and Q: W₀, N, Q₀ and U (None unless Q is full)."""
+
+    weights: Array
+    free: Array
+    scalings: Array | None
+    span: Array | None
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _free_basis(protected: Subspace, released: Subspace | None, capacity: int) -> Array:
+    both = protected if released is None else extend(protected, released.basis, released.rank)
+    return take_columns(complete(both), protected.rank + jnp.arange(capacity))
+
+
+@functools.partial(jax.jit, static_argnames="free_capacity")
+def reduce_layer(
+    weights: Array,
+    protected: Subspace,
+    bases: Array | None,
+    scalings: Array | None,
+    release: Release | None,
+    *,
+    free_capacity: int,
+) -> tuple[ReducedLayer, Coordinates, Frame]:
+    """Moves a layer to reduced coordinates.
+
+    Args:
+        weights: W₀, (width, outputs).
+        protected: What its gradient is projected off.
+        bases: S, (spaces, width, rank), within the protected and released directions.
+        scalings: Q₀.
+        release: Its regime-3 part.
+        free_capacity: The number of columns of N, which is at least width − rank.
+    """
+    free = _free_basis(protected, release.directions if release else None, free_capacity)
+    released = free[:, : release.directions.capacity if release else 0]
+    held = moved = readout = span = change = None
+    if release is not None:
+        held = einsum("dq,kdr->kqr", released, release.held)
+        moved = matmul(released.T, weights - release.start)
+
+    to_features = jnp.concatenate([weights, free], axis=1)
+    if bases is not None and scalings is not None:
+        flat_bases = jnp.moveaxis(bases, 0, 1).reshape(len(weights), -1)
+        to_features = jnp.hstack([scale_weights(to_features, bases, scalings), flat_bases])
+        readout = einsum("kdr,do->kro", bases, jnp.hstack([weights, released]))
+        change = jnp.zeros_like(scalings)
+        if scalings.ndim == 3:
+            span, readout = jnp.linalg.qr(readout)
+            change = jnp.zeros_like(span)
+
+    start = Coordinates(jnp.zeros((free_capacity, weights.shape[1]), jnp.float32), change)
+    layer = ReducedLayer(to_features, readout, held, moved)
+    return layer, start, Frame(weights, free, scalings, span)
+
+
+def layer_outputs(layer: ReducedLayer, coordinates: Coordinates, features: Array) -> Array:
+    """x W̃, (n, outputs), from `features = x @ layer.to_features`."""
+    weights, change = coordinates
+    free_count, outputs = weights.shape
+    result, free, scaled = jnp.split(features, [outputs, outputs + free_count], axis=1)
+    result += matmul(free, weights)
+    if change is None or layer.readout is None:
+        return result
+    scaled = scaled.reshape(len(features), *change.shape[:2])
+    scaled = scaled * change if change.ndim == 2 else einsum("nkr,krs->nks", scaled, change)
+    direct, released = jnp.split(einsum("nks,kso->no", scaled, layer.readout), [outputs], axis=1)
+    return result + direct + matmul(released, weights[: released.shape[1]])
+
+
+def layer_penalty(layer: ReducedLayer, coordinates: Coordinates) -> Array | float:
+    """Σ ‖Sᵀ(W − W_start)‖ over the layer's regime-3 spaces."""
+    if layer.held is None or layer.moved is None:
+        return 0.0
+    return movement_penalty(layer.held, layer.moved + coordinates.weights[: len(layer.moved)])
+
+
+@jax.jit
+def restore_layer(frame: Frame, coordinates: Coordinates) -> tuple[Array, Array | None]:
+    """Returns W and Q."""
+    weights = frame.weights + matmul(frame.free, coordinates.weights)
+    change = coordinates.scalings
+    if change is None or frame.scalings is None:
+        return weights, None
+    if frame.span is not None:
+        change = einsum("krs,kts->krt", change, frame.span)
+    return weights, frame.scalings + change

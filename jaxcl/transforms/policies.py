@@ -1,0 +1,82 @@
+"""Matches the leaves that an optimizer sees to the leaves that were traced."""
+
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxcl.layers.layout import Layout, Policy, PyTree, leaves_by_path
+
+# Globs on "/"-joined paths, or an optax-style mask: a prefix tree of bools, or a function to one.
+Selector = str | Sequence[str] | PyTree | Callable[[PyTree], PyTree]
+
+
+def _is_absent(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def _select(name: str, selector: Selector, tree: PyTree, paths: Sequence[str]) -> set[str]:
+    if selector is None:
+        return set()
+    globs = [selector] if isinstance(selector, str) else selector
+    if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
+        matches = {glob: {p for p in paths if fnmatch.fnmatchcase(p, glob)} for glob in globs}
+        for glob, matched in matches.items():
+            if not matched:
+                raise ValueError(f"{name}={glob!r} matches none of the parameters {list(paths)}.")
+        return set().union(*matches.values())
+    # A mask may itself be a model, and so be callable.
+    is_function = callable(selector) and jax.tree_util.all_leaves([selector])
+    mask = selector(tree) if is_function else selector
+    if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(mask)):
+        raise TypeError(f"{name} must be globs or a tree of bools, got {selector!r}.")
+    flags = jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, tree)
+    return {path for path, flag in leaves_by_path(flags).items() if flag}
+
+
+def resolve_policies(
+    layout: Layout, tree: PyTree, *, free: Selector, frozen: Selector
+) -> Mapping[str, Policy]:
+    """The policy of each leaf of `tree`, with the user's overrides.
+
+    Raises:
+        ValueError: If the tree is not the one that was traced, or an override is unclear.
+    """
+    nodes = leaves_by_path(tree, is_leaf=_is_absent)
+    freed = _select("free", free, tree, list(nodes))
+    held = _select("frozen", frozen, tree, list(nodes))
+    if both := freed & held:
+        raise ValueError(f"Parameters {sorted(both)} are declared both free and frozen.")
+
+    # Inside `optax.masked` a leaf may be hidden. One that is simply missing is a mistake.
+    hidden = [path for path, node in nodes.items() if _is_absent(node)]
+    for path in layout.layers:
+        if path not in nodes and not any(path.startswith(f"{parent}/") for parent in hidden):
+            raise ValueError(
+                f"The subspaces protect {path!r}, which is not among the parameters "
+                f"{list(nodes)}. Collect them with the tree that the optimizer sees."
+            )
+
+    traced, policies = layout.by_path, {}
+    for path, node in nodes.items():
+        if _is_absent(node):
+            continue
+        if path in freed or path in held:
+            policies[path] = Policy.FREE if path in freed else Policy.FROZEN
+        elif path not in traced:
+            raise ValueError(
+                f"Parameter {path!r} was not there when the old tasks were traced. If it is new, "
+                f"declare it with free={path!r} or frozen={path!r}."
+            )
+        elif jnp.shape(node) != traced[path].shape:
+            raise ValueError(
+                f"Parameter {path!r} has shape {jnp.shape(node)}, but the subspaces were made for "
+                f"{traced[path].shape}."
+            )
+        else:
+            policies[path] = traced[path].policy
+    return policies
