@@ -72,7 +72,9 @@ def load_mnist(data_dir: Path) -> Dataset:
         if images.shape[1:] != (28, 28) or not len(images):
             raise ValueError(f"{image_path} has shape {images.shape}, not (n, 28, 28).")
         if labels.shape != images.shape[:1] or labels.max() > 9:
-            raise ValueError(f"{label_path} does not hold a digit for each of {len(images)} images.")
+            raise ValueError(
+                f"{label_path} does not hold a digit for each of {len(images)} images."
+            )
         parts.append(Examples(images, labels))
     return Dataset(*parts)
 

@@ -58,7 +58,12 @@ class Run:
     ) -> dict[str, Any]:
         """Trains, and returns the content of `results.json`."""
         outcome = learn_tasks(
-            self.key, self.method, self.params, self.tasks, schedule=self.schedule, on_epoch=on_epoch
+            self.key,
+            self.method,
+            self.params,
+            self.tasks,
+            schedule=self.schedule,
+            on_epoch=on_epoch,
         )
         return summarize(self.identity, self.method, outcome)
 

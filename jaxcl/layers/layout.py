@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ PyTree = Any
 T = TypeVar("T")
 
 # One value for all layers, one for each in the order that the model uses them, or one per path.
-PerLayer = T | Sequence[T] | Mapping[str, T]
+PerLayer: TypeAlias = T | Sequence[T] | Mapping[str, T]
 
 
 class Policy(enum.IntEnum):

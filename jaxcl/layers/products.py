@@ -64,7 +64,9 @@ def _dense(operation: Operation, position: int, axes: Sequence[int]) -> Product 
         return None
     shape = operation.operand_type(1 - position).shape
     # Sorting by the leaf's axes gives all uses of a weight one feature order.
-    pairs = sorted(zip((axes[a] for a in contracted[position]), contracted[1 - position], strict=True))
+    pairs = sorted(
+        zip((axes[a] for a in contracted[position]), contracted[1 - position], strict=True)
+    )
     input_axes, feature_axes = zip(*pairs, strict=True)
     row_axes = tuple(axis for axis in range(len(shape)) if axis not in feature_axes)
     output_axes = [axis for axis in axes if axis not in input_axes]

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcl._checks import check_count, check_interval
 from jaxcl.layers.collect import Moments, Samples, check_finite
 from jaxcl.layers.layout import Layout, PerLayer, option_values
-from jaxcl.subspaces.basis import Subspace, resize, shrink_to_bucket, union
+from jaxcl.subspaces.basis import Subspace, resize, shrink_to_bucket, union, widen
 from jaxcl.subspaces.energy import cover_energy
 from jaxcl.subspaces.local import LocalFit, fit_local_models, local_bases
 
@@ -35,7 +35,9 @@ class Subspaces(struct.PyTreeNode):
     @property
     def nbytes(self) -> int:
         """The size of the bases, without their padding."""
-        return sum(space.basis.itemsize * space.width * int(space.rank) for space in self.layers.values())
+        return sum(
+            space.basis.itemsize * space.width * int(space.rank) for space in self.layers.values()
+        )
 
 
 def check_type(name: str, value: Any, expected: type, source: str) -> None:
@@ -81,7 +83,7 @@ def grow_subspaces(
     joint, layers = previous.layout.tightened(layout.leaves), {}
     for path, leaf in joint.layers.items():
         old = previous.layers.get(path) or Subspace.empty(leaf.width)
-        new = grow(path, old) if path in layout.layers else old
+        new = grow(path, widen(old)) if path in layout.layers else old
         layers[path] = shrink_to_bucket(new) if max_rank is None else _cap(path, old, new, max_rank)
     return Subspaces(layers, joint)
 
@@ -130,8 +132,7 @@ def principal_subspaces(
     energies = moments.layout.per_layer("energy", energy)
 
     def grow(path: str, old: Subspace) -> Subspace:
-        square = resize(old, capacity=old.width)  # One shape, and so one compilation, for all ranks.
-        return cover_energy(square, moments.layers[path].gram, energy=energies[path])
+        return cover_energy(old, moments.layers[path].gram, energy=energies[path])
 
     return grow_subspaces(previous, moments.layout, grow, max_rank=max_rank)
 

@@ -2,10 +2,10 @@
 
 from jaxcl.layers.layout import PerLayer
 from jaxcl.layers.rules import check_energy
+from jaxcl.methods._trgp import find_task_space
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.transfer import transfer_method
-from jaxcl.methods._trgp import find_task_space
 
 
 def cuber(
@@ -16,7 +16,7 @@ def cuber(
     projection_threshold: float = 0.5,
     correlation_threshold: float = 0.0,
     penalty_weight: float = 2.0,
-    scaling_rate: float = 1.0,
+    scaling_rate: PerLayer[float] = 1.0,
 ) -> Method:
     """TRGP, which also updates the spaces of old tasks whose gradient agrees with the new one.
 

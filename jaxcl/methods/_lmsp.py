@@ -29,7 +29,7 @@ def lmsp(
     penalty_weight: float = 2.0,
     scaling: str = "merged",
     scaling_rank: PerLayer[int] = 128,
-    scaling_rate: float = 3.0,
+    scaling_rate: PerLayer[float] = 3.0,
 ) -> Method:
     """Protects the union of local low-rank spaces, and scales or releases the most similar ones.
 
@@ -57,7 +57,7 @@ def lmsp(
             one full Q, and one penalty, on their union.
         scaling_rank: The largest rank of a merged space, for all layers or for each. A larger
             union is cut to the directions that hold most of the new task's input energy.
-        scaling_rate: Q's step as a multiple of the weights'.
+        scaling_rate: Q's step as a multiple of the weights', for all layers or for each.
     """
     fit = LocalFit(
         anchors=anchors,

@@ -10,7 +10,7 @@ from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Columns
 from jaxcl.methods.transfer import transfer_method
-from jaxcl.subspaces.basis import Subspace, bucket, resize
+from jaxcl.subspaces.basis import Subspace, bucket
 from jaxcl.subspaces.energy import moment_of, pick_task_columns
 
 
@@ -18,8 +18,7 @@ def find_task_space(
     key: Array, protected: Subspace, rows: Array, *, energy: float
 ) -> tuple[Subspace, Candidates, Array]:
     """One space for the whole task, made of columns of the protected basis."""
-    square = resize(protected, capacity=protected.width)
-    extended, mask = pick_task_columns(square, moment_of(rows).gram, energy=energy)
+    extended, mask = pick_task_columns(protected, moment_of(rows).gram, energy=energy)
     columns = np.flatnonzero(mask)
     padding = bucket(max(len(columns), 1), protected.width) - len(columns)
     indices = np.pad(columns, (0, padding), constant_values=Columns.padding)
@@ -33,7 +32,7 @@ def trgp(
     samples: int = 300,
     top_k: int = 2,
     projection_threshold: float = 0.5,
-    scaling_rate: float = 1.0,
+    scaling_rate: PerLayer[float] = 1.0,
 ) -> Method:
     """GPM, with a full scaling matrix Q on the spaces of the most similar old tasks.
 
@@ -45,7 +44,7 @@ def trgp(
         samples: The number of examples from which spaces and gradients are measured.
         top_k: The most old tasks that a layer scales.
         projection_threshold: ε₁, the share of the gradient's norm that their spaces must hold.
-        scaling_rate: Q's step as a multiple of the weights'.
+        scaling_rate: Q's step as a multiple of the weights', for all layers or for each.
     """
     check_energy(energy)
     options = RegimeOptions(

@@ -44,14 +44,14 @@ class Constraint(struct.PyTreeNode):
             layer's protected and released directions.
         released: The layers with spaces in regime 3.
         penalty_weight: θ.
-        scaling_rate: Q's step, as a multiple of what the optimizer gives.
+        scaling_rates: {path: Q's step, as a multiple of what the optimizer gives}.
     """
 
     protected: Subspaces
     scaled: dict[str, Array] = struct.field(default_factory=dict)
     released: dict[str, Release] = struct.field(default_factory=dict)
     penalty_weight: float = 0.0
-    scaling_rate: float = 1.0
+    scaling_rates: dict[str, float] = struct.field(default_factory=dict)
 
 
 @jax.jit
@@ -112,7 +112,9 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
             gradients.extra, state.extra, variables.extra, **extra_args
         )
         if plan is not None:
-            extra_updates = optax.tree.scale(plan.scaling_rate, extra_updates)
+            extra_updates = {
+                path: plan.scaling_rates[path] * u for path, u in extra_updates.items()
+            }
         return Variables(project(updates), extra_updates), Variables(params_state, extra_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

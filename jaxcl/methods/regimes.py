@@ -18,7 +18,7 @@ from jaxcl.layers.layout import PerLayer, option_values
 from jaxcl.layers.rules import check_cut
 from jaxcl.methods.constraint import Release
 from jaxcl.methods.stored import Candidates, Choice, Spaces, Vectors, gather
-from jaxcl.subspaces.basis import Subspace, difference, shrink_to_bucket, strongest, union
+from jaxcl.subspaces.basis import Subspace, difference, shrink_to_bucket, strongest, union, widen
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.subspaces.similarity import (
     assign_regimes,
@@ -40,7 +40,7 @@ class RegimeOptions:
     samples: int
     top_k: int
     projection_threshold: float
-    scaling_rate: float
+    scaling_rate: PerLayer[float]
     correlation_threshold: float = 1.0
     penalty_weight: float = 0.0
     scaling: str = "full"
@@ -53,11 +53,12 @@ class RegimeOptions:
         check_count("top_k", self.top_k, minimum=0)
         check_interval("projection_threshold", self.projection_threshold, "[0, 1]")
         check_interval("correlation_threshold", self.correlation_threshold, "[-1, 1]")
-        check_interval("scaling_rate", self.scaling_rate, "[0, inf)")
         check_interval("penalty_weight", self.penalty_weight, "[0, inf)")
         check_choice("scaling", self.scaling, ("diagonal", "full", "merged"))
         for rank in option_values(self.scaling_rank):
             check_count("scaling_rank", rank)
+        for rate in option_values(self.scaling_rate):
+            check_interval("scaling_rate", rate, "[0, inf)")
         check_cut(self.cut)
 
     @property
@@ -97,7 +98,7 @@ def choose(
         options: The method's options.
         scaling_rank: This layer's limit on a merged space.
     """
-    gradient = matmul(rows.T, deltas)
+    protected, gradient = widen(protected), matmul(rows.T, deltas)
     groups = [group.spaces for group in candidates]
     shares = [np.asarray(projection_shares(group.bases(protected), gradient)) for group in groups]
     regimes = np.asarray(
@@ -120,8 +121,8 @@ def choose(
 
     scaled: Spaces = gather(groups, regimes > 1).contained(protected)
     if options.scaling == "merged":
-        merged = _span(scaled.bases(protected), options.cut)
-        scaled = Vectors(strongest(merged, rows, rank=scaling_rank).basis[None])
+        merged = strongest(_span(scaled.bases(protected), options.cut), rows, rank=scaling_rank)
+        scaled = Vectors(shrink_to_bucket(merged).basis[None])
     return choice.replace(scaled=scaled)
 
 
@@ -140,12 +141,13 @@ def release(
     Returns:
         What stays protected, and the layer's penalty, which is measured from the weights `start`.
     """
-    spaces = gather([group.spaces for group in candidates], released).contained(protected)
+    spaces = gather([group.spaces for group in candidates], released).contained(widen(protected))
     bases = spaces.bases(protected)
-    directions = _span(bases, options.cut)
+    directions = shrink_to_bucket(_span(bases, options.cut))
     held = directions.basis[None] if options.scaling == "merged" else bases
-    return difference(protected, directions), Release(directions, held, start)
+    remaining = shrink_to_bucket(difference(widen(protected), widen(directions)))
+    return remaining, Release(directions, held, start)
 
 
 def _span(bases: Array, cut: float) -> Subspace:
-    return shrink_to_bucket(union(Subspace.empty(bases.shape[1]), bases, cut=cut))
+    return widen(union(widen(Subspace.empty(bases.shape[1])), bases, cut=cut))

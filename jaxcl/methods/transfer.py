@@ -31,7 +31,8 @@ def transfer_method(
 
     def init(params: PyTree, task: Task) -> MethodState:
         layout = task_layout(params, task)
-        for name, value in {**per_layer, "scaling_rank": options.scaling_rank}.items():
+        scaling = {"scaling_rank": options.scaling_rank, "scaling_rate": options.scaling_rate}
+        for name, value in {**per_layer, **scaling}.items():
             layout.per_layer(name, value)
         return MethodState(Memory())
 
@@ -60,10 +61,17 @@ def transfer_method(
         memory = memory.replace(choices=choices)
         weights, leaves = leaves_by_path(params), subspaces.layout.layers
         starts = {path: leaves[path].to_matrix(weights[path]) for path in choices}
-        plan = _plan(memory, starts, options)
-        diagonal = options.scaling == "diagonal"
-        extra = {path: identity_scalings(s, diagonal=diagonal) for path, s in plan.scaled.items()}
-        return MethodState(memory, plan, extra)
+        scaled, diagonal = memory.scaled_bases(choices), options.scaling == "diagonal"
+        plan = Constraint(
+            subspaces,
+            scaled,
+            penalty_weight=options.penalty_weight,
+            scaling_rates=signals.layout.per_layer("scaling_rate", options.scaling_rate),
+        )
+        extra = {
+            path: identity_scalings(bases, diagonal=diagonal) for path, bases in scaled.items()
+        }
+        return MethodState(memory, _with_releases(plan, memory, starts, options), extra)
 
     def after_epoch(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         if not options.degenerate or state.plan is None or not state.plan.released:
@@ -80,7 +88,9 @@ def transfer_method(
             return state
         memory = memory.replace(choices=choices)
         starts = {path: part.start for path, part in state.plan.released.items()}
-        return state.replace(memory=memory, plan=_plan(memory, starts, options))
+        return state.replace(
+            memory=memory, plan=_with_releases(state.plan, memory, starts, options)
+        )
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         memory: Memory = state.memory
@@ -116,7 +126,10 @@ def transfer_method(
     )
 
 
-def _plan(memory: Memory, starts: Mapping[str, Array], options: RegimeOptions) -> Constraint:
+def _with_releases(
+    plan: Constraint, memory: Memory, starts: Mapping[str, Array], options: RegimeOptions
+) -> Constraint:
+    """The plan with all protected but what the memory's current choices release."""
     subspaces = memory.protected()
     protected, released = dict(subspaces.layers), {}
     for path, choice in memory.choices.items():
@@ -126,13 +139,7 @@ def _plan(memory: Memory, starts: Mapping[str, Array], options: RegimeOptions) -
             protected[path], released[path] = release(
                 memory.candidates(path), protected[path], choice.released, start, options=options
             )
-    return Constraint(
-        subspaces.replace(layers=protected),
-        memory.scaled_bases(memory.choices),
-        released,
-        options.penalty_weight,
-        options.scaling_rate,
-    )
+    return plan.replace(protected=subspaces.replace(layers=protected), released=released)
 
 
 def _current_params(state: MethodState, params: PyTree) -> PyTree:

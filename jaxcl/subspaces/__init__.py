@@ -1,8 +1,8 @@
 """Linear algebra on plain arrays. Every function here runs under `jit` and `vmap`."""
 
-from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.basis import Subspace, project_off, project_onto, union
 from jaxcl.subspaces.energy import Moment, accumulate, cover_energy
+from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.kernels import kernel_weights
 from jaxcl.subspaces.local import (
     LocalFit,

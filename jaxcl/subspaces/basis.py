@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl.subspaces.linalg import divide_or_zero, eigh_descending, matmul
+from jaxcl.subspaces.linalg import divide_or_zero, eigh, matmul, qr
+
+_WIDE_CAPACITY = 1024
 
 
 class Subspace(struct.PyTreeNode):
@@ -60,6 +62,11 @@ def resize(subspace: Subspace, *, capacity: int) -> Subspace:
     return Subspace(basis, jnp.minimum(subspace.rank, capacity))
 
 
+def widen(subspace: Subspace) -> Subspace:
+    """Pads generously, for work that is done once per task and costs less than compiling it."""
+    return resize(subspace, capacity=min(subspace.width, max(subspace.capacity, _WIDE_CAPACITY)))
+
+
 def shrink_to_bucket(subspace: Subspace) -> Subspace:
     """Drops spare padding. Under `jit` the rank is unknown, and the shape stays as it is."""
     if isinstance(subspace.rank, jax.core.Tracer):
@@ -95,7 +102,7 @@ def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
     wanted = jnp.arange(offered) < count
     # One pass of Gram-Schmidt loses orthogonality on weak directions; a second restores it.
     for _ in range(2):
-        directions = jnp.linalg.qr(project_off(subspace, directions * wanted))[0]
+        directions = qr(project_off(subspace, directions * wanted))[0]
     capacity = min(subspace.width, subspace.capacity + offered)
     positions = jnp.arange(capacity) - subspace.rank
     appended = take_columns(directions, jnp.where(positions < count, positions, -1))
@@ -110,7 +117,7 @@ def take_columns(matrix: Array, indices: Array) -> Array:
 def complete(subspace: Subspace) -> Array:
     """An orthogonal matrix (width, width) whose first `rank` columns are the basis, up to sign."""
     square = resize(subspace, capacity=subspace.width).basis
-    return jnp.linalg.qr(square)[0]
+    return qr(square)[0]
 
 
 @jax.jit
@@ -131,9 +138,9 @@ def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
     """
     stack = project_off(subspace, jnp.moveaxis(bases, 0, 1).reshape(subspace.width, -1))
     if stack.shape[1] >= subspace.width:
-        squares, directions = eigh_descending(matmul(stack, stack.T))
+        squares, directions = eigh(matmul(stack, stack.T))
     else:
-        squares, right = eigh_descending(matmul(stack.T, stack))
+        squares, right = eigh(matmul(stack.T, stack))
         directions = matmul(stack, right)
     return extend(subspace, directions, jnp.sum(squares > cut**2))
 
@@ -148,7 +155,7 @@ def contain(subspace: Subspace, bases: Array) -> Array:
 
     def contain_one(basis: Array) -> Array:
         inside = project_onto(subspace, basis)
-        squares, vectors = jnp.linalg.eigh(matmul(inside.T, inside))
+        squares, vectors = eigh(matmul(inside.T, inside))
         inverse_roots = divide_or_zero(1.0, jnp.sqrt(jnp.where(squares > 1e-2, squares, 0)))
         orthonormal = matmul(inside, matmul(vectors * inverse_roots, vectors.T))
         return orthonormal * jnp.any(basis != 0, axis=0)
@@ -160,7 +167,7 @@ def _leading_part(subspace: Subspace, symmetric: Array, rank: Array) -> Subspace
     """The `rank` leading eigenvectors of a matrix in basis coordinates, with spectrum in [0, 1]."""
     columns = jnp.arange(subspace.capacity)
     # Padding gets eigenvalue −1, so that it cannot mix with real directions of eigenvalue 0.
-    _, vectors = eigh_descending(symmetric - jnp.diag(columns >= subspace.rank))
+    _, vectors = eigh(symmetric - jnp.diag(columns >= subspace.rank))
     return Subspace(matmul(subspace.basis, vectors) * (columns < rank), rank)
 
 

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxcl.subspaces.basis import Subspace, extend, project_off
-from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh_descending, matmul
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmul
 
 
 class Moment(struct.PyTreeNode):
@@ -58,7 +58,7 @@ def _spectrum(subspace: Subspace, gram: Array) -> tuple[Array, Array, Array]:
     gram = divide_or_zero(gram, jnp.max(jnp.diag(gram)))  # The trace alone could overflow.
     gram = divide_or_zero(gram, jnp.trace(gram))
     old = jnp.sum(subspace.basis * matmul(gram, subspace.basis), axis=0)
-    new, directions = eigh_descending(project_off(subspace, project_off(subspace, gram).T))
+    new, directions = eigh(project_off(subspace, project_off(subspace, gram).T))
     floor = GRAM_NOISE_FLOOR * _largest_eigenvalue(gram)
     return jnp.where(old > floor, old, 0), jnp.where(new > floor, new, 0), directions
 

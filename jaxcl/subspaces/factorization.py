@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, matmul
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_svd, matmul, qr
 
 
 class LocalModel(struct.PyTreeNode):
@@ -37,8 +37,8 @@ def _solve_rows(
     weight zero or an anchor with fewer neighbours than the rank, this is its shortest solution.
     """
     weighted = column_weights[:, None] * fixed
-    values, vectors = jnp.linalg.eigh(matmul(fixed.T, weighted))
-    is_signal = values > 4 * GRAM_NOISE_FLOOR * values[-1]
+    values, vectors = eigh(matmul(fixed.T, weighted))
+    is_signal = values > 4 * GRAM_NOISE_FLOOR * values[0]
     # Dividing through by uᵢ keeps tiny weights from underflowing.
     gains = divide_or_zero(1.0, values + divide_or_zero(ridge, row_weights)[:, None])
     gains = jnp.where(is_signal & (row_weights[:, None] > 0), gains, 0)
@@ -77,8 +77,8 @@ def altmin(
     # A start with diag(√v) B Gaussian is as well conditioned for narrow kernels as for wide ones.
     noise = jax.random.normal(key, (columns, rank), jnp.float32)
     start = divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])
-    factors = jax.lax.fori_loop(0, sweeps, sweep, (jnp.zeros((rows, rank), jnp.float32), start))
-    return LocalModel(*factors, row_weights, column_weights)
+    left, right = jax.lax.fori_loop(0, sweeps, sweep, (jnp.zeros((rows, rank), jnp.float32), start))
+    return LocalModel(left, right, row_weights, column_weights)
 
 
 def local_basis(model: LocalModel) -> Array:
@@ -87,10 +87,8 @@ def local_basis(model: LocalModel) -> Array:
     Returns:
         (rows, rank), strongest first. Columns beyond the model's numerical rank are zero.
     """
-    left, left_triangle = jnp.linalg.qr(model.left)
-    right_triangle = jnp.linalg.qr(model.right, mode="r")
-    rotation, values, _ = jnp.linalg.svd(
-        matmul(left_triangle, right_triangle.T), full_matrices=False
-    )
+    left, left_triangle = qr(model.left)
+    _, right_triangle = qr(model.right)
+    rotation, values = left_svd(matmul(left_triangle, right_triangle.T))
     basis = matmul(left, rotation) * (values > GRAM_NOISE_FLOOR**0.5 * values[0])
     return jnp.pad(basis, ((0, 0), (0, model.left.shape[1] - basis.shape[1])))

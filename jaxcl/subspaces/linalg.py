@@ -4,9 +4,14 @@ GPUs and TPUs round float32 operands by default, which would leak between 3e-4 a
 projected step. So each product asks for full precision, and no global setting is touched.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 
 PRECISION = jax.lax.Precision.HIGHEST
 
@@ -24,10 +29,36 @@ def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision=PRECISION)
 
 
-def eigh_descending(symmetric: Array) -> tuple[Array, Array]:
+def _decompose(decomposition: Callable[[Array], Any], matrix: Array) -> tuple[Array, ...]:
+    """Decomposes one matrix. Under `vmap` on a CPU, the matrices are taken one after another.
+
+    A batched LAPACK call waits for helpers from the thread pool that it runs in. As many such
+    calls at once as there are cores hang for ever (seen with jaxlib 0.10.2 on two cores).
+    """
+
+    def decompose(matrix: Array) -> tuple[Array, ...]:
+        return tuple(decomposition(matrix))
+
+    on_cpu = jax.default_backend() == "cpu"
+    return (sequential_vmap(decompose) if on_cpu else decompose)(matrix)
+
+
+def eigh(symmetric: Array) -> tuple[Array, Array]:
     """Returns the eigenvalues (n,), largest first, and the eigenvectors (n, n) as columns."""
-    values, vectors = jnp.linalg.eigh(symmetric)
+    values, vectors = _decompose(jnp.linalg.eigh, symmetric)
     return values[::-1], vectors[:, ::-1]
+
+
+def qr(matrix: Array) -> tuple[Array, Array]:
+    """The thin QR decomposition of one matrix."""
+    orthonormal, triangle = _decompose(jnp.linalg.qr, matrix)
+    return orthonormal, triangle
+
+
+def left_svd(matrix: Array) -> tuple[Array, Array]:
+    """The left singular vectors and the singular values of one matrix, largest first."""
+    vectors, values, _ = _decompose(functools.partial(jnp.linalg.svd, full_matrices=False), matrix)
+    return vectors, values
 
 
 def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._checks import check_choice, check_count, check_interval
-from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.anchors import ANCHOR_RULES
+from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.kernels import DISTANCES, KERNELS, kernel_weights, unit_vectors
 from jaxcl.subspaces.linalg import divide_or_zero, einsum, matmul
 
@@ -76,11 +76,8 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
         )
 
     fit_one = functools.partial(altmin, rank=fit.rank, sweeps=fit.sweeps, ridge=fit.ridge)
-    models = jax.vmap(fit_one, in_axes=(0, None, 0, 0))(
-        jax.random.split(start_key, fit.anchors),
-        matrix,
-        weights(row_key, matrix),
-        weights(column_key, matrix.T),
+    models = jax.vmap(fit_one, in_axes=(None, None, 0, 0))(
+        start_key, matrix, weights(row_key, matrix), weights(column_key, matrix.T)
     )
     return models.replace(left=scale * models.left)
 

@@ -18,12 +18,12 @@ from jaxcl.layers.rules import Subspaces
 from jaxcl.layers.tracing import ApplyFn, Site, TracedModel, trace_model
 from jaxcl.methods.base import Step, StepRule, Task, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
-from jaxcl.subspaces.basis import bucket
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.training.epochs import Problem, start_problem
 from jaxcl.training.reduced_layer import (
     Coordinates,
     ReducedLayer,
+    free_basis,
     layer_outputs,
     layer_penalty,
     reduce_layer,
@@ -104,10 +104,9 @@ def _optimizer(sgd: optax.GradientTransformation) -> optax.GradientTransformatio
             gradients.params, state.params, variables.params, plan=plan.rest, step=step
         )
         updates, own_state = sgd.update(gradients.extra, state.extra)
-        updates = {
-            path: Coordinates(weights, optax.tree.scale(plan.rest.scaling_rate, scalings))
-            for path, (weights, scalings) in updates.items()
-        }
+        for path, (weights, scalings) in updates.items():
+            if scalings is not None:
+                updates[path] = Coordinates(weights, plan.rest.scaling_rates[path] * scalings)
         return Variables(rest, updates), Variables(rest_state, own_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -173,11 +172,10 @@ def speed_up(
             continue
         layers[path], coordinates[path], frames[path] = reduce_layer(
             leaf.to_matrix(weights[path]),
-            protected,
+            free_basis(protected, plan.released.get(path)),
             plan.scaled.get(path),
             scalings.get(path),
             plan.released.get(path),
-            free_capacity=bucket(free_rank, leaf.width),
         )
         to_features = layers[path].to_features
         if in_bulk and task.size * to_features[0].nbytes <= _MAX_BULK_BYTES:

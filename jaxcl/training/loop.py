@@ -115,9 +115,11 @@ def learn_tasks(
                     problem = start_problem(
                         method.step, task, state.plan, Variables(params, state.extra)
                     )
-                    read = read_problem
-                    if fast:
-                        problem, read = speed_up(problem, batch_size=schedule.batch_size)
+                    problem, read = (
+                        speed_up(problem, batch_size=schedule.batch_size)
+                        if fast
+                        else (problem, read_problem)
+                    )
                 problem, loss = run_epoch(
                     epoch_key,
                     problem,

@@ -14,7 +14,6 @@ A step thus multiplies only the batch's few rows, and never forms a gradient of 
 Q. The features x [W̃₀ | Ñ | S] are one product with a constant, which a first layer does in bulk.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -23,8 +22,8 @@ from flax import struct
 from jax import Array
 
 from jaxcl.methods.constraint import Release, movement_penalty
-from jaxcl.subspaces.basis import Subspace, complete, extend, take_columns
-from jaxcl.subspaces.linalg import einsum, matmul
+from jaxcl.subspaces.basis import Subspace, complete, extend, shrink_to_bucket, take_columns, widen
+from jaxcl.subspaces.linalg import einsum, matmul, qr
 from jaxcl.subspaces.scaling import scale_weights
 
 
@@ -65,33 +64,36 @@ class Frame(NamedTuple):
     span: Array | None
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def _free_basis(protected: Subspace, released: Subspace | None, capacity: int) -> Array:
+@jax.jit
+def _complement(protected: Subspace, released: Subspace | None) -> Subspace:
     both = protected if released is None else extend(protected, released.basis, released.rank)
-    return take_columns(complete(both), protected.rank + jnp.arange(capacity))
+    basis = take_columns(complete(both), protected.rank + jnp.arange(protected.width))
+    return Subspace(basis, protected.width - protected.rank)
 
 
-@functools.partial(jax.jit, static_argnames="free_capacity")
+def free_basis(protected: Subspace, release: Release | None) -> Array:
+    """N, (width, free), with the released directions first, and padded to its bucket."""
+    released = widen(release.directions) if release else None
+    return shrink_to_bucket(_complement(widen(protected), released)).basis
+
+
+@jax.jit
 def reduce_layer(
     weights: Array,
-    protected: Subspace,
+    free: Array,
     bases: Array | None,
     scalings: Array | None,
     release: Release | None,
-    *,
-    free_capacity: int,
 ) -> tuple[ReducedLayer, Coordinates, Frame]:
     """Moves a layer to reduced coordinates.
 
     Args:
         weights: W₀, (width, outputs).
-        protected: What its gradient is projected off.
+        free: N, from `free_basis`.
         bases: S, (spaces, width, rank), within the protected and released directions.
         scalings: Q₀.
         release: Its regime-3 part.
-        free_capacity: The number of columns of N, which is at least width − rank.
     """
-    free = _free_basis(protected, release.directions if release else None, free_capacity)
     released = free[:, : release.directions.capacity if release else 0]
     held = moved = readout = span = change = None
     if release is not None:
@@ -105,16 +107,16 @@ def reduce_layer(
         readout = einsum("kdr,do->kro", bases, jnp.hstack([weights, released]))
         change = jnp.zeros_like(scalings)
         if scalings.ndim == 3:
-            span, readout = jnp.linalg.qr(readout)
+            span, readout = jax.vmap(qr)(readout)
             change = jnp.zeros_like(span)
 
-    start = Coordinates(jnp.zeros((free_capacity, weights.shape[1]), jnp.float32), change)
+    start = Coordinates(jnp.zeros((free.shape[1], weights.shape[1]), jnp.float32), change)
     layer = ReducedLayer(to_features, readout, held, moved)
     return layer, start, Frame(weights, free, scalings, span)
 
 
 def layer_outputs(layer: ReducedLayer, coordinates: Coordinates, features: Array) -> Array:
-    """x W̃, (n, outputs), from `features = x @ layer.to_features`."""
+    """X W̃, (n, outputs), from `features = x @ layer.to_features`."""
     weights, change = coordinates
     free_count, outputs = weights.shape
     result, free, scaled = jnp.split(features, [outputs, outputs + free_count], axis=1)

@@ -1,0 +1,132 @@
+"""The Permuted MNIST column of the LMSP paper's Tables 1 and 3, with what each method stores.
+
+    python -m experiments.pmnist_table --data_dir=DIR
+
+Finished runs in --workdir are not repeated, and need no data.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from absl import app, flags
+
+from jaxcl import metrics
+from jaxcl.benchmarks.config import default_workdir, get_config
+from jaxcl.benchmarks.protocols import BENCHMARKS
+from jaxcl.benchmarks.runner import prepare_run
+from jaxcl.cli.progress import finish_run
+from jaxcl.reporting.tables import Results, format_mean, format_megabytes, markdown_table
+from jaxcl.training.results import FILE_NAME, read_results
+
+
+class Row(NamedTuple):
+    """A method with a preset, and any settings that differ from it."""
+
+    method: str
+    preset: str = "tuned"
+    settings: Mapping[str, Any] = {}
+
+
+ROWS = {
+    "finetune": Row("finetune"),
+    "gpm": Row("gpm"),
+    "trgp": Row("trgp"),
+    "cuber": Row("cuber"),
+    "lmsp": Row("lmsp"),
+    "lmsp-paper": Row("lmsp", "paper"),
+}
+
+_BENCHMARK = flags.DEFINE_enum("benchmark", "pmnist", ["pmnist", "demo"], "The benchmark.")
+_ROWS = flags.DEFINE_list("rows", list(ROWS), "The rows of the table.")
+_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "The seeds to average over.")
+_DATA_DIR = flags.DEFINE_string("data_dir", "data", "The folder with MNIST.")
+_WORKDIR = flags.DEFINE_string("workdir", "runs", "The folder that holds the runs.")
+flags.register_validator(
+    _ROWS, lambda rows: rows and set(rows) <= set(ROWS), f"choose from {', '.join(ROWS)}"
+)
+flags.register_validator(
+    _SEEDS, lambda seeds: seeds and all(map(str.isdecimal, seeds)), "give whole numbers"
+)
+
+
+def run_row(benchmark: str, row: Row, seed: int, *, data_dir: Path, root: Path) -> Results:
+    """The results of one row and seed, from `root` if they are there."""
+    config = get_config(benchmark, row.method, preset=row.preset)
+    config.method.update(row.settings)
+    workdir = default_workdir(root, benchmark, row.method, config, seed)
+    if (workdir / FILE_NAME).exists():
+        return read_results(workdir)
+    run = prepare_run(benchmark, row.method, config, seed=seed, data_dir=data_dir)
+    return finish_run(run, workdir)
+
+
+def accuracy_table(table: Mapping[str, Sequence[Results]]) -> str:
+    """Accuracy and stored bytes. FWT is relative to GPM with the same seed."""
+    lines = []
+    for name, runs in table.items():
+        forward = [
+            metrics.forward_transfer(run["accuracy"], baseline=baseline["accuracy"])
+            for run, baseline in zip(runs, table.get("gpm", ()), strict=False)
+        ]
+        published = BENCHMARKS[runs[0]["benchmark"]].published.get(runs[0]["method"])
+        lines.append(
+            [
+                name,
+                *(format_mean([run[metric] for run in runs]) for metric in ("acc", "bwt")),
+                format_mean(forward),
+                *(
+                    format_megabytes(fmean(run["bytes"][part] for run in runs))
+                    for part in ("predict", "learn")
+                ),
+                "{:g} / {:g}".format(*published) if published else "-",
+            ]
+        )
+    header = ["Row", "ACC", "BWT", "FWT", "Predict MB", "Learn MB", "Paper's ACC / BWT"]
+    return markdown_table(header, lines)
+
+
+def memory_table(table: Mapping[str, Sequence[Results]]) -> str:
+    """Final ranks, scaling numbers and regime counts, as means over the seeds."""
+
+    def means(runs: Sequence[Results], key: str, read: Callable[[Any], Sequence[float]]) -> str:
+        if key not in runs[0]["diagnostics"]:
+            return "-"
+        columns = zip(*(read(run["diagnostics"][key]) for run in runs), strict=True)
+        return " / ".join(f"{fmean(column):,.0f}" for column in columns)
+
+    def over_layers(counts: Mapping[str, Sequence[int]]) -> list[int]:
+        return [sum(regime) for regime in zip(*counts.values(), strict=True)]
+
+    lines = [
+        [
+            name,
+            means(runs, "ranks", lambda ranks: list(ranks.values())),
+            means(runs, "scaling_numbers", lambda numbers: [fmean(numbers[1:])]),
+            means(runs, "regimes", over_layers),
+        ]
+        for name, runs in table.items()
+    ]
+    return markdown_table(
+        ["Row", "Final ranks", "Numbers in Q per task", "Regime 1 / 2 / 3"], lines
+    )
+
+
+def main(argv: Sequence[str]) -> None:
+    """Runs what is missing, and prints both tables."""
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
+    folders = {"data_dir": Path(_DATA_DIR.value), "root": Path(_WORKDIR.value)}
+    try:
+        table = {
+            name: [run_row(_BENCHMARK.value, ROWS[name], int(s), **folders) for s in _SEEDS.value]
+            for name in _ROWS.value
+        }
+    except (ValueError, OSError) as error:
+        raise app.UsageError(str(error)) from error
+    print(accuracy_table(table), memory_table(table), sep="\n\n")
+
+
+if __name__ == "__main__":
+    app.run(main)

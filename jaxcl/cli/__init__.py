@@ -1,0 +1,5 @@
+"""The `jaxcl` command."""
+
+from jaxcl.cli.commands import main
+
+__all__ = ["main"]

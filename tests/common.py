@@ -1,0 +1,94 @@
+"""Small models and data. Tests share these shapes, and so their compiled code."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+from jaxcl.benchmarks.permuted import cross_entropy
+from jaxcl.methods import Task
+from jaxcl.subspaces import Subspace
+
+KEY = jax.random.key(0)
+WIDTH, CLASSES = 16, 4
+seeds = st.integers(0, 2**32 - 1)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def orthonormal(rng, width, rank):
+    return np.linalg.qr(rng.standard_normal((width, width)))[0][:, :rank].astype(np.float32)
+
+
+def padded_subspace(basis, capacity=None):
+    width, rank = basis.shape
+    padding = (width if capacity is None else capacity) - rank
+    return Subspace(
+        jnp.pad(jnp.asarray(basis, jnp.float32), ((0, 0), (0, padding))), jnp.int32(rank)
+    )
+
+
+def projector(basis):
+    basis = np.asarray(basis, np.float64)
+    return basis @ basis.T
+
+
+def assert_valid(subspace):
+    """The first `rank` columns are orthonormal, and the rest are zero."""
+    basis, rank = np.asarray(subspace.basis), int(subspace.rank)
+    np.testing.assert_allclose(basis[:, :rank].T @ basis[:, :rank], np.eye(rank), atol=1e-5)
+    np.testing.assert_array_equal(basis[:, rank:], 0)
+
+
+def relative_change(new, old):
+    return float(np.linalg.norm(np.asarray(new) - np.asarray(old)) / np.linalg.norm(old))
+
+
+def low_rank_rows(rng, count, basis):
+    return normal(rng, count, basis.shape[1]) @ basis.T
+
+
+def mlp(params, inputs):
+    return jnp.tanh(inputs @ params["hidden"]) @ params["head"]
+
+
+def linear_net(params, inputs):
+    """Keeps rank-deficient inputs rank-deficient in both layers."""
+    return inputs @ params["hidden"] @ params["head"]
+
+
+def init_params(seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        "hidden": jnp.asarray(normal(rng, WIDTH, WIDTH) / 4),
+        "head": jnp.asarray(normal(rng, WIDTH, CLASSES) / 4),
+    }
+
+
+def make_task(seed, basis, *, apply_fn=mlp, teacher_seed=None):
+    """64 examples in the span of `basis`, labelled by a random linear teacher."""
+    inputs = low_rank_rows(np.random.default_rng(seed), 64, basis)
+    teacher_rng = np.random.default_rng(1000 + seed if teacher_seed is None else teacher_seed)
+    labels = np.argmax(inputs @ normal(teacher_rng, WIDTH, CLASSES), axis=1)
+    return Task(apply_fn, cross_entropy, jnp.asarray(inputs), jnp.asarray(labels, jnp.int32))
+
+
+def equations(jaxpr):
+    """All equations of a jaxpr, those of nested calls and loops included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from equations(inner)
+
+
+def assert_full_precision(function, *arguments):
+    """A CPU ignores the precision, so only the traced program shows a missing pin."""
+    traced = equations(jax.make_jaxpr(function)(*arguments))
+    products = [equation for equation in traced if "precision" in equation.params]
+    assert products
+    for equation in products:
+        assert set(equation.params["precision"] or [None]) == {jax.lax.Precision.HIGHEST}, equation

@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxcl import cli
+from jaxcl.benchmarks.runner import Run
+from jaxcl.cli.arguments import parse_run
+from jaxcl.methods import METHODS
+
+SHORT = ["run", "--method=gpm", "--tasks=2", "--epochs=1", "--workdir=out"]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(Run, "execute", lambda *_: pytest.fail("Training began."))
+
+
+def test_the_bare_command_shows_lmsp_beside_fine_tuning(capsys):
+    assert cli.main(["run"]) == 0
+    runs = [
+        json.loads(path.read_text()) for path in sorted(Path("runs").glob("*/seed0/results.json"))
+    ]
+    finetune, lmsp = runs
+    assert (finetune["method"], lmsp["method"]) == ("finetune", "lmsp")
+    assert lmsp["acc"] > max(88, finetune["acc"] + 3)
+    assert finetune["bwt"] < -4 < -1 < lmsp["bwt"]
+    assert lmsp["needs_task_id"]
+    assert min(lmsp["bytes"].values()) > 0
+
+    printed = capsys.readouterr()
+    for run in runs:
+        assert "".join(f"{value:7.2f}" for value in run["accuracy"][-1]) in printed.out
+    assert "left" in printed.err
+    (figure,) = Path("runs").glob("demo-lmsp-*/seed0/accuracy.png")
+    assert figure.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
+    assert cli.main(SHORT) == 0
+    assert not Path("runs").exists()
+    content = Path("out/results.json").read_text()
+    results = json.loads(content)
+    (first,), (then, second) = results["accuracy"]
+    assert (results["acc"], results["bwt"]) == pytest.approx(((then + second) / 2, then - first))
+    assert (results["format_version"], results["benchmark"], results["seed"]) == (1, "demo", 0)
+    assert (results["steps"], results["needs_task_id"]) == (2 * 360, False)
+    assert results["config"]["protocol"]["epochs"] == 1
+    assert results["bytes"]["model"] == 4 * 89_400
+    assert {"train", "boundary", "compile", "total"} <= set(results["seconds"])
+    assert {"jax", "devices"} <= set(results["environment"])
+
+    request.getfixturevalue("no_training")
+    assert cli.main(SHORT) == 0
+    assert cli.main([*SHORT, "--seed=1"]) == 1
+    assert "another seed" in capsys.readouterr().err
+    assert Path("out/results.json").read_text() == content
+
+
+def test_settings_can_be_overridden():
+    flags = ["--config.method.rank=7", "--config.method.scaling_rank=(3,4,5)", "--epochs", "2"]
+    config = parse_run([*flags, "--preset=paper", "--config.protocol.learning_rate", "1"]).config
+    assert (config.method.rank, config.method.scaling_rank, config.method.scaling) == (
+        7,
+        (3, 4, 5),
+        "diagonal",
+    )
+    assert (config.protocol.epochs, config.protocol.learning_rate) == (2, 1.0)
+    assert parse_run(["--method=gpm", "--config.method.energy=0.9"]).config.method.energy == (0.9,)
+
+
+@pytest.mark.usefixtures("no_training")
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train", "Unknown command 'train'"),
+        ("list all", "no arguments"),
+        ("run gpm", "Unexpected argument 'gpm'"),
+        ("run --metod=gpm", "metod"),
+        ("run --method=sgd", "choose from lmsp"),
+        ("run --benchmark=cifar", "Unknown benchmark"),
+        ("run --preset=best", "Unknown preset"),
+        ("run --benchmark=pmnist", "train-images-idx3-ubyte.gz"),
+        ("run --tasks=0", "tasks must be"),
+        ("run --epochs=many", "epochs"),
+        ("run --seed=-1", "seed must be"),
+        ("run --config.method.ranks=3", "Unknown setting --config.method.ranks"),
+        ("run --config.method.rank=2.5", "rank"),
+        ("run --config.method.kernel=box", "Unknown kernel"),
+        ("run --config.method.scaling_rank=(1,2)", "2 values"),
+        ("run --config.method.scaling_rank=(1,", "scaling_rank"),
+        ("run --method=gpm --config.method.energy=1.5", "energy must be"),
+        ("run --config.protocol.learning_rate=nan", "learning_rate"),
+        ("run --config.protocol.evaluate_on=train", "evaluate_on"),
+        ("run --workdir=a_file/out", "a_file"),
+        ("run --workdir=foreign", "not a jaxcl results file"),
+        ("run --workdir=newer", "upgrade jaxcl"),
+    ],
+)
+def test_a_mistake_gives_one_line_before_any_training(command, cause, capsys):
+    Path("a_file").touch()
+    for folder, content in (("foreign", "[]"), ("newer", '{"format_version": 99}')):
+        Path(folder).mkdir()
+        Path(folder, "results.json").write_text(content)
+    assert cli.main(command.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert not Path("runs").exists()
+
+
+def test_list_and_help(capsys):
+    assert cli.main(["list"]) == cli.main(["run", "--help"]) == 0
+    printed = capsys.readouterr().out
+    for word in (*METHODS, "pmnist", "demo", "anchors=", "--data_dir"):
+        assert word in printed
+
+
+def test_the_exit_status_reaches_the_shell():
+    command = [sys.executable, "-m", "jaxcl", "run", "--method=sgd"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("jaxcl: Unknown method")

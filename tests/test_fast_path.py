@@ -1,0 +1,168 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcl
+from jaxcl.layers.tracing import trace_model
+from jaxcl.methods import Step, Variables
+from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release
+from jaxcl.subspaces.scaling import identity_scalings
+from jaxcl.training import epochs, fast_path
+from tests.common import (
+    KEY,
+    WIDTH,
+    assert_full_precision,
+    init_params,
+    make_task,
+    mlp,
+    normal,
+    orthonormal,
+    padded_subspace,
+    relative_change,
+)
+
+BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
+TASK = make_task(0, BASIS)
+RATE, BATCH = 0.1, 4
+
+
+def subspaces(params, task, rank):
+    layout = trace_model(task.apply_fn, params, task.inputs).layout
+    layers = {
+        path: padded_subspace(
+            orthonormal(np.random.default_rng(0), leaf.width, min(rank, leaf.width))
+        )
+        for path, leaf in layout.layers.items()
+    }
+    return jaxcl.Subspaces(layers, layout)
+
+
+def problem_of(*, rank=8, scaling=None, release=False, params=None, task=TASK):
+    """Overlapping scaled spaces, with Q away from I and W away from its start, as within a task."""
+    rng, params = np.random.default_rng(1), params or init_params()
+    plan, extra = (
+        Constraint(subspaces(params, task, rank - 2 * release), penalty_weight=0.05),
+        {},
+    )
+    for path, leaf in plan.protected.layout.layers.items():
+        columns = orthonormal(np.random.default_rng(0), leaf.width, rank)
+        if scaling:
+            spaces = [
+                np.pad(columns @ orthonormal(rng, rank, 7), ((0, 0), (0, 1))) for _ in range(2)
+            ]
+            plan.scaled[path], plan.scaling_rates[path] = jnp.asarray(spaces), 1.5 + len(extra) / 2
+            identity = identity_scalings(plan.scaled[path], diagonal=scaling == "diagonal")
+            extra[path] = identity + 0.05 * normal(rng, *identity.shape)
+        if release:
+            start = leaf.to_matrix(params[path]) + 0.1 * normal(rng, leaf.width, leaf.outputs)
+            held = jnp.asarray([columns[:, -2:], columns[:, -2:] * [0, 1]], jnp.float32)
+            plan.released[path] = Release(padded_subspace(columns[:, -2:], 2), held, start)
+    return epochs.start_problem(CONSTRAINED_STEP, task, plan, Variables(params, extra))
+
+
+def one_epoch(problem, batch_size=BATCH):
+    return epochs.run_epoch(KEY, problem, batch_size=batch_size, learning_rate=RATE)
+
+
+def assert_fast_equals_plain(problem, *, reduced, bulk, batch_size=BATCH):
+    fast, restore = fast_path.speed_up(problem, batch_size=batch_size)
+    assert (set(fast.plan.layers), set(fast.task.inputs[1])) == (reduced, bulk)
+    with jax.default_matmul_precision("highest"):
+        (fast, fast_loss), (plain, plain_loss) = (
+            one_epoch(fast, batch_size),
+            one_epoch(problem, batch_size),
+        )
+    chex.assert_trees_all_close(restore(fast)[1], plain.variables, atol=2e-5)
+    assert fast_loss == pytest.approx(plain_loss, rel=1e-5)
+    return plain
+
+
+def test_the_constrained_step_is_the_optax_chain():
+    problem = problem_of()
+    params = problem.variables.params
+    chain = optax.chain(jaxcl.project_gradients(problem.plan.protected), optax.sgd(RATE))
+    updates, _ = chain.update(jax.grad(TASK.loss)(params), chain.init(params))
+    _, variables, _, _ = CONSTRAINED_STEP.take_step(
+        optax.sgd(RATE), problem.plan, problem.variables, problem.opt_state, Step(KEY, TASK)
+    )
+    chex.assert_trees_all_close(variables.params, optax.apply_updates(params, updates), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {},
+        {"rank": 0},
+        {"rank": WIDTH, "scaling": "full"},
+        {"scaling": "diagonal"},
+        {"scaling": "full"},
+        {"scaling": "diagonal", "release": True},
+        {"scaling": "full", "release": True},
+    ],
+    ids=str,
+)
+def test_each_fast_path_equals_the_plain_step(case):
+    problem = problem_of(**case)
+    plain = assert_fast_equals_plain(problem, reduced={"hidden", "head"}, bulk={"hidden"})
+    before, after = (
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(p.variables)])
+        for p in (problem, plain)
+    )
+    assert relative_change(after, before) > 0.02
+
+
+def test_with_a_short_last_batch_and_a_layer_left_plain():
+    problem = problem_of(scaling="full", release=True)
+    assert_fast_equals_plain(problem, reduced={"hidden"}, bulk={"hidden"}, batch_size=10)
+
+
+def test_data_too_large_for_bulk_is_multiplied_step_by_step(monkeypatch):
+    monkeypatch.setattr(fast_path, "_MAX_BULK_BYTES", 100)
+    assert_fast_equals_plain(problem_of(), reduced={"hidden", "head"}, bulk=set())
+
+
+def test_a_wide_layer_of_low_rank_keeps_its_thin_basis(monkeypatch):
+    monkeypatch.setattr(fast_path, "_MAX_FREE_RANK", 4)
+    problem = problem_of(rank=2)
+    assert fast_path.speed_up(problem, batch_size=BATCH)[0] is problem
+
+
+def test_inputs_that_depend_on_the_batch_are_not_done_in_bulk():
+    task = TASK.replace(apply_fn=lambda params, inputs: mlp(params, inputs - inputs.mean(axis=0)))
+    assert_fast_equals_plain(problem_of(task=task), reduced={"hidden", "head"}, bulk=set())
+
+
+def test_with_a_convolution_a_bias_a_shared_layer_and_a_free_head():
+    def apply_fn(params, inputs):
+        maps = jax.lax.conv(inputs.reshape(-1, 4, 2, 2), params["conv"], (1, 1), "SAME")
+        hidden = jnp.tanh(maps.reshape(len(inputs), -1) @ params["hidden"].T + params["bias"])
+        return jnp.tanh(hidden @ params["hidden"].T) @ params["head"]
+
+    conv = jnp.asarray(normal(np.random.default_rng(2), 4, 4, 2, 2) / 4)
+    params = {**init_params(), "conv": conv, "bias": jnp.ones(WIDTH)}
+    # The old task did not use the head.
+    old_task = TASK.replace(apply_fn=lambda p, x: apply_fn({**p, "head": jnp.eye(WIDTH)}, x))
+    problem = problem_of(scaling="full", params=params, task=old_task)
+    problem = problem.replace(task=TASK.replace(apply_fn=apply_fn))
+    plain = assert_fast_equals_plain(problem, reduced={"hidden"}, bulk=set())
+    np.testing.assert_array_equal(plain.variables.params["bias"], 1)
+    assert relative_change(plain.variables.params["head"], params["head"]) > 0.02
+
+
+def test_a_changed_rule_is_never_bypassed():
+    problem = problem_of().replace(rule=CONSTRAINED_STEP._replace(penalty=lambda *_: 1.0))
+    assert fast_path.speed_up(problem, batch_size=BATCH)[0] is problem
+
+
+def test_the_fast_step_pins_its_products():
+    fast, _ = fast_path.speed_up(problem_of(scaling="full", release=True), batch_size=BATCH)
+    step = Step(KEY, fast.task.take(jnp.arange(BATCH)))
+    assert_full_precision(
+        lambda variables: fast.rule.take_step(
+            optax.sgd(RATE), fast.plan, variables, fast.opt_state, step
+        ),
+        fast.variables,
+    )

@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxcl import methods
+from jaxcl.benchmarks.permuted import cross_entropy
+from jaxcl.methods import Method, MethodState, StepRule, Task
+from jaxcl.subspaces.basis import bucket
+from jaxcl.training import Schedule, TaskData, learn_tasks, loop
+from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
+
+BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
+TASKS = [make_task(i, BASIS[:, 2 * i : 2 * i + 4], teacher_seed=7) for i in range(3)]
+SCHEDULE = Schedule(epochs=2, batch_size=4, learning_rate=0.05)
+
+
+def run(method, tasks=TASKS, params=None, schedule=SCHEDULE, **options):
+    stream = [lambda task=task: TaskData(task, task) for task in tasks]
+    return learn_tasks(KEY, method, params or init_params(), stream, schedule=schedule, **options)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        methods.cuber(energy=0.9, projection_threshold=0.1, penalty_weight=0.01),
+        methods.lmsp(anchors=3, rank=4, top_k=2, correlation_threshold=0.05, penalty_weight=0.01),
+    ],
+    ids=["cuber", "lmsp"],
+)
+def test_whole_runs_agree_with_and_without_the_fast_path(method):
+    fast, plain = run(method, TASKS[:2]), run(method, TASKS[:2], fast=False)
+    assert sum(counts[2] for counts in method.report(fast.state).diagnostics["regimes"].values())
+    assert fast.accuracy == plain.accuracy
+    for index in range(2):
+        ours, expected = (method.task_params(o.state, o.params, index) for o in (fast, plain))
+        for path in ours:
+            np.testing.assert_allclose(ours[path], expected[path], atol=1e-4)
+
+
+def test_a_run_is_repeatable_and_accounts_for_its_time():
+    epochs = []
+    first = run(methods.gpm(), on_epoch=lambda task, loss: epochs.append(task))
+    second = run(methods.gpm())
+    np.testing.assert_array_equal(first.params["hidden"], second.params["hidden"])
+    assert [len(row) for row in first.accuracy] == [1, 2, 3]
+    assert (epochs, first.steps) == ([0, 0, 1, 1, 2, 2], 3 * 2 * 16)
+    phases = [value for phase, value in first.seconds.items() if phase != "total"]
+    assert min(phases) > 0
+    assert 0.5 * first.seconds["total"] < sum(phases) <= first.seconds["total"]
+
+
+def test_accuracy_counts_every_example_once(monkeypatch):
+    monkeypatch.setattr(loop, "_EVALUATION_BATCH", 5)
+    task = TASKS[0].take(jnp.arange(23))
+    outcome = run(methods.finetune(), [task])
+    correct = np.argmax(mlp(outcome.params, task.inputs), axis=1) == task.labels
+    assert outcome.accuracy == [[pytest.approx(100 * np.mean(correct))]]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_step_compiles_at_most_once_per_rank_bucket(fast):
+    rng, width, traces = np.random.default_rng(0), 64, []
+    basis = orthonormal(rng, width, width)
+
+    def apply_fn(params, inputs):
+        return inputs @ params["w"]
+
+    def loss_fn(outputs, labels):
+        traces.append(len(labels))
+        return cross_entropy(outputs, labels)
+
+    labels = jnp.arange(64) % 4
+    tasks = [
+        Task(apply_fn, loss_fn, normal(rng, 64, 6) @ basis[:, 6 * i : 6 * i + 6].T, labels)
+        for i in range(9)
+    ]
+    outcome = run(methods.gpm(energy=1.0), tasks, {"w": jnp.zeros((width, 4))}, fast=fast)
+    assert outcome.state.memory.ranks == {"w": 54}
+    buckets = {bucket(width - rank if fast else rank, width) for rank in range(6, 54, 6)}
+    assert traces.count(SCHEDULE.batch_size) == 1 + len(buckets) == 3  # The first task has no plan.
+
+
+def test_a_new_method_can_use_stages_extra_leaves_and_state_in_every_step():
+    """The plan counts how often each example was seen; the extra leaf learns from a penalty."""
+    numbered = TASKS[0].replace(inputs=TASKS[0].inputs.at[:, 0].set(jnp.arange(64)))
+    seen_in_stage_one = []
+
+    def second_stage(key, state, params, task):
+        seen_in_stage_one.append(state.plan)
+        return state
+
+    method = Method(
+        before_task=lambda key, state, params, task: MethodState(
+            plan=jnp.zeros(64), extra=jnp.zeros(())
+        ),
+        later_stages=(second_stage,),
+        step=StepRule(
+            penalty=lambda plan, variables, step: 10 * (variables.extra - 3) ** 2,
+            optimizer=lambda sgd: optax.chain(
+                optax.selective_transform(sgd, freeze_mask=methods.Variables(True, False))
+            ),
+            after_step=lambda plan, variables, step: plan.at[
+                step.batch.inputs[:, 0].astype(int)
+            ].add(1),
+        ),
+    )
+    outcome = run(
+        method, [numbered], schedule=Schedule(epochs=2, batch_size=10, learning_rate=0.05)
+    )
+    np.testing.assert_array_equal(seen_in_stage_one[0], 2)
+    np.testing.assert_array_equal(outcome.state.plan, 4)
+    np.testing.assert_array_equal(outcome.params["head"], init_params()["head"])
+    assert outcome.state.extra == pytest.approx(3)
+    assert outcome.steps == 4 * 7
+
+
+def test_a_loss_that_is_not_finite_stops_the_run():
+    broken = jax.tree.map(lambda leaf: leaf * jnp.nan, init_params())
+    with pytest.raises(FloatingPointError, match="epoch 1 of task 1"):
+        run(methods.finetune(), params=broken)

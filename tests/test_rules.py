@@ -1,0 +1,151 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcl
+from tests.common import (
+    KEY,
+    WIDTH,
+    assert_valid,
+    init_params,
+    linear_net,
+    low_rank_rows,
+    normal,
+    orthonormal,
+    projector,
+)
+
+RNG = np.random.default_rng(0)
+PARAMS = init_params()
+BASIS = orthonormal(RNG, WIDTH, WIDTH)
+FIRST, SECOND = low_rank_rows(RNG, 64, BASIS[:, :3]), low_rank_rows(RNG, 64, BASIS[:, 2:6])
+
+
+def moments(*batches):
+    return jaxcl.collect_moments(linear_net, PARAMS, batches)
+
+
+def samples(*batches, **options):
+    return jaxcl.collect_samples(KEY, linear_net, PARAMS, batches, **options)
+
+
+def principal(inputs, **options):
+    return jaxcl.principal_subspaces(moments(inputs), **{"energy": 1.0, **options})
+
+
+def local(inputs, **options):
+    return jaxcl.local_subspaces(KEY, samples(inputs), anchors=3, rank=5, **options)
+
+
+def test_moments_do_not_depend_on_batching():
+    collected = moments(FIRST[:1], FIRST[1:1], FIRST[1:40], FIRST[40:])
+    hidden = FIRST @ PARAMS["hidden"]
+    np.testing.assert_allclose(collected.layers["hidden"].gram, FIRST.T @ FIRST, atol=1e-4)
+    np.testing.assert_allclose(collected.layers["head"].gram, hidden.T @ hidden, atol=1e-4)
+    assert collected.layers["head"].count == 64
+
+
+def test_samples_are_distinct_rows_from_all_batches():
+    numbered = np.tile(np.arange(400, dtype=np.float32)[:, None], WIDTH)
+    kept = np.asarray(samples(*np.split(numbered, 4), max_samples=100).layers["hidden"][:, 0])
+    assert len(set(kept)) == 100
+    assert np.histogram(kept, 4, (0, 400))[0].min() >= 12
+    assert samples(numbered[:7]).layers["hidden"].shape == (7, WIDTH)
+
+
+@pytest.mark.parametrize("rule", [principal, local])
+def test_each_rule_covers_every_task_so_far(rule):
+    first = rule(FIRST)
+    both = rule(SECOND, previous=first)
+    assert (first.ranks, both.ranks) == ({"hidden": 3, "head": 3}, {"hidden": 6, "head": 6})
+    assert_valid(both.layers["hidden"])
+    np.testing.assert_allclose(
+        projector(both.layers["hidden"].basis), projector(BASIS[:, :6]), atol=1e-4
+    )
+    assert both.nbytes == 2 * WIDTH * 6 * 4
+
+
+@pytest.mark.parametrize("rule", [principal, local])
+def test_max_rank_fixes_shapes_and_never_drops_protection_in_silence(rule):
+    first = rule(FIRST, max_rank=5)
+    with pytest.warns(UserWarning, match="needs rank 6, but max_rank=5"):
+        both = rule(SECOND, previous=first, max_rank=5)
+    assert first.layers["head"].basis.shape == both.layers["head"].basis.shape == (WIDTH, 5)
+    np.testing.assert_array_equal(
+        both.layers["head"].basis[:, :3], first.layers["head"].basis[:, :3]
+    )
+    with pytest.raises(ValueError, match="max_rank=2 would drop"):
+        rule(SECOND, previous=first, max_rank=2)
+
+
+def test_collection_and_rules_run_under_jit():
+    @jax.jit
+    def both_rules(inputs, previous):
+        collected = jaxcl.update_moments(None, linear_net, PARAMS, inputs)
+        drawn = jaxcl.update_samples(KEY, None, linear_net, PARAMS, inputs)
+        return (
+            jaxcl.principal_subspaces(collected, energy=1.0, previous=previous, max_rank=8),
+            jaxcl.local_subspaces(KEY, drawn, anchors=3, rank=5, previous=previous),
+        )
+
+    for spaces in both_rules(SECOND, principal(FIRST, max_rank=8)):
+        assert spaces.ranks == {"hidden": 6, "head": 6}
+
+
+def test_energy_per_layer_follows_the_order_of_use():
+    expected = {"hidden": 4, "head": 1}
+    assert principal(SECOND, energy=(1.0, 0.1)).ranks == expected
+    assert principal(SECOND, energy={"head": 0.1, "hidden": 1.0}).ranks == expected
+
+
+@pytest.mark.parametrize("energy", [0, 1.5, np.nan, "all", (), (0.9, 0.9, 0.9), {"hidden": 0.9}])
+def test_a_bad_energy_is_named(energy):
+    with pytest.raises(ValueError, match="energy"):
+        principal(FIRST, energy=energy)
+
+
+@pytest.mark.parametrize("collect", [moments, lambda *batches: samples(*batches, max_samples=1)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_bad_activation_names_its_layer(collect, value):
+    spoilt = FIRST.copy()
+    spoilt[5, 0] = value
+    with pytest.raises(ValueError, match="layer 'hidden'"):
+        collect(spoilt, FIRST)
+
+
+def test_misuse_raises():
+    with pytest.raises(ValueError, match="no data"):
+        moments()
+    with pytest.raises(TypeError, match=r"pass \[inputs\]"):
+        jaxcl.collect_moments(linear_net, PARAMS, FIRST)
+    with pytest.raises(TypeError, match="must be Moments"):
+        jaxcl.principal_subspaces(samples(FIRST))
+    with pytest.raises(TypeError, match="previous must be Subspaces"):
+        principal(FIRST, previous=moments(FIRST))
+    with pytest.raises(ValueError, match="cut"):
+        local(FIRST, cut=1.0)
+    wider = {**PARAMS, "head": jnp.ones((WIDTH, 9))}
+    with pytest.raises(ValueError, match="'head' has shape"):
+        jaxcl.principal_subspaces(
+            jaxcl.collect_moments(linear_net, wider, [FIRST]), previous=principal(FIRST)
+        )
+
+
+def test_a_policy_only_tightens_and_a_changed_closure_is_seen():
+    params = {name: normal(RNG, WIDTH, 2) for name in "abc"}
+    spaces = None
+
+    def apply_fn(params, inputs):
+        return inputs @ params[head]
+
+    for head in "ab":  # noqa: B007
+        collected = jaxcl.collect_moments(apply_fn, params, [FIRST])
+        spaces = jaxcl.principal_subspaces(collected, energy=1.0, previous=spaces)
+    assert spaces.ranks == {"a": 3, "b": 3}
+    assert spaces.layout.by_path["c"].policy == jaxcl.Policy.FREE
+
+    collected = jaxcl.collect_moments(lambda p, x: x @ jnp.tanh(p["a"]), params, [FIRST])
+    spaces = jaxcl.principal_subspaces(collected, previous=spaces)
+    assert spaces.layout.by_path["a"].policy == jaxcl.Policy.FROZEN
+    assert spaces.ranks == {"b": 3}

@@ -1,0 +1,212 @@
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from hypothesis import given
+
+import jaxcl
+from tests.common import (
+    KEY,
+    WIDTH,
+    assert_full_precision,
+    init_params,
+    linear_net,
+    low_rank_rows,
+    normal,
+    orthonormal,
+    projector,
+    relative_change,
+    seeds,
+)
+
+RNG = np.random.default_rng(0)
+BASIS = orthonormal(RNG, WIDTH, WIDTH)
+OLD, NEW = low_rank_rows(RNG, 64, BASIS[:, :4]), normal(RNG, 64, WIDTH)
+PARAMS = {**init_params(), "bias": jnp.ones(4), "new_head": jnp.ones((WIDTH, 2))}
+
+
+def biased_net(params, inputs):
+    return linear_net(params, inputs) + params["bias"]
+
+
+def protect(apply_fn, params, inputs, **options):
+    moments = jaxcl.collect_moments(apply_fn, params, [inputs])
+    return jaxcl.principal_subspaces(moments, energy=1.0, **options)
+
+
+@pytest.fixture(scope="module")
+def spaces():
+    return protect(biased_net, PARAMS, OLD)
+
+
+def train(optimizer, apply_fn, params, inputs):
+    """100 steps towards other outputs. Returns the parameters and how much of the loss is left."""
+    targets = apply_fn(jax.tree.map(lambda leaf: leaf[::-1], params), inputs)
+
+    def step(carry, _):
+        params, state = carry
+        loss, grads = jax.value_and_grad(lambda p: jnp.mean((apply_fn(p, inputs) - targets) ** 2))(
+            params
+        )
+        updates, state = optimizer.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), loss
+
+    (params, _), losses = jax.lax.scan(step, (params, optimizer.init(params)), length=100)
+    return params, losses[-1] / losses[0]
+
+
+def project(transform, gradients):
+    return transform.update(gradients, transform.init(gradients))[0]
+
+
+class PoliciesTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_each_leaf_follows_its_policy(self):
+        transform = jaxcl.project_gradients(protect(biased_net, PARAMS, OLD))
+        updates, _ = self.variant(transform.update)(PARAMS, transform.init(PARAMS))
+        np.testing.assert_allclose(
+            updates["hidden"], projector(BASIS[:, 4:]) @ PARAMS["hidden"], atol=1e-5
+        )
+        np.testing.assert_array_equal(updates["bias"], 0)
+        np.testing.assert_array_equal(updates["new_head"], PARAMS["new_head"])
+
+
+@given(seed=seeds)
+def test_the_transformation_is_an_orthogonal_projection(spaces, seed):
+    rng, transform = np.random.default_rng(seed), jaxcl.project_gradients(spaces)
+    gradients = jax.tree.map(lambda leaf: normal(rng, *leaf.shape), PARAMS)
+    once = project(transform, gradients)
+    chex.assert_trees_all_close(project(transform, once), once, atol=1e-5)
+    assert abs(optax.tree.vdot(once, optax.tree.sub(gradients, once))) < 1e-4
+    np.testing.assert_allclose(OLD @ once["hidden"], 0, atol=1e-4)
+
+
+ADAMW = optax.adamw(1e-2, weight_decay=0.1)
+EXACT = {
+    "sgd": lambda projection: optax.chain(projection, optax.sgd(0.1)),
+    "momentum": lambda projection: optax.chain(projection, optax.sgd(0.02, momentum=0.9)),
+    "constrained adamw": lambda projection: jaxcl.constrain(projection, ADAMW),
+    "projected after adamw": lambda projection: jaxcl.constrain(projection, ADAMW, before=False),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_old_outputs_stay_fixed_on_rank_deficient_data(spaces, name):
+    params, loss_left = train(EXACT[name](jaxcl.project_gradients(spaces)), biased_net, PARAMS, NEW)
+    assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) < 1e-5
+    assert loss_left < 0.7
+
+
+def test_old_outputs_move_without_the_constraint(spaces):
+    for optimizer in (optax.sgd(0.1), optax.chain(jaxcl.project_gradients(spaces), ADAMW)):
+        params, _ = train(optimizer, biased_net, PARAMS, NEW)
+        assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) > 0.02
+
+
+@pytest.mark.parametrize("rule", ["principal", "local"])
+def test_a_convolutional_network_keeps_its_outputs(rule):
+    model = nn.Sequential(
+        [nn.Conv(8, (2, 2)), nn.relu, lambda x: x.reshape(len(x), -1), nn.Dense(3)]
+    )
+    rng = np.random.default_rng(0)
+    old, new = (
+        low_rank_rows(rng, 3 * 9, orthonormal(rng, 3, 1)).reshape(3, 3, 3, 3),
+        normal(rng, 8, 3, 3, 3),
+    )
+    params = model.init(KEY, old)
+    if rule == "principal":
+        spaces = protect(model.apply, params, old)
+    else:
+        samples = jaxcl.collect_samples(KEY, model.apply, params, [old])
+        spaces = jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5, bandwidth=1.0)
+    assert list(spaces.ranks.values()) == [4, 3]
+    trained, loss_left = train(
+        jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW), model.apply, params, new
+    )
+    assert relative_change(model.apply(trained, old), model.apply(params, old)) < 1e-4
+    assert loss_left < 0.5
+
+
+def test_an_nnx_optimizer_is_constrained_too():
+    model = nnx.Linear(WIDTH, 4, rngs=nnx.Rngs(0))
+    graph, params = nnx.split(model)
+    spaces = protect(lambda params, x: nnx.merge(graph, params)(x), params, OLD)
+    optimizer = nnx.Optimizer(
+        model, jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW), wrt=nnx.Param
+    )
+    old, new = model(OLD), model(NEW)
+    optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(NEW) ** 2))(model))
+    assert relative_change(model(OLD), old) < 1e-5 < 1e-2 < relative_change(model(NEW), new)
+
+
+def test_a_layer_with_no_room_gets_exactly_zero():
+    optimizer = jaxcl.constrain(jaxcl.project_gradients(protect(biased_net, PARAMS, NEW)), ADAMW)
+    updates, _ = optimizer.update(PARAMS, optimizer.init(PARAMS), PARAMS)
+    np.testing.assert_array_equal(updates["hidden"], 0)
+
+
+def test_dtypes_are_kept_and_products_are_pinned(spaces):
+    transform = jaxcl.project_gradients(spaces)
+    halves = optax.tree.cast(PARAMS, jnp.bfloat16)
+    chex.assert_trees_all_equal_dtypes(project(transform, halves), halves)
+    assert_full_precision(lambda gradients: project(transform, gradients), halves)
+
+
+def test_overrides_take_globs_and_masks(spaces):
+    mask = {"hidden": False, "head": True, "bias": False, "new_head": True}
+    for frozen in ("*head", ["head", "new_*"], mask, lambda params: mask):
+        updates = project(jaxcl.project_gradients(spaces, free="bias", frozen=frozen), PARAMS)
+        assert {path for path, update in updates.items() if not update.any()} == {
+            "head",
+            "new_head",
+        }
+        np.testing.assert_array_equal(updates["bias"], PARAMS["bias"])
+
+
+def test_a_leaf_that_was_not_traced_must_be_declared(spaces):
+    params = {**PARAMS, "adapter": jnp.ones(3)}
+    with pytest.raises(ValueError, match="'adapter' was not there"):
+        jaxcl.project_gradients(spaces).init(params)
+    assert project(jaxcl.project_gradients(spaces, free="adapter"), params)["adapter"].all()
+
+
+def test_it_works_inside_masked(spaces):
+    mask = {path: path == "hidden" for path in PARAMS}
+    updates = project(optax.masked(jaxcl.project_gradients(spaces), mask), PARAMS)
+    np.testing.assert_allclose(OLD @ updates["hidden"], 0, atol=1e-5)
+    np.testing.assert_array_equal(updates["head"], PARAMS["head"])
+
+
+def test_misuse_raises(spaces):
+    with pytest.raises(ValueError, match="free='haed' matches none"):
+        jaxcl.project_gradients(spaces, free="haed").init(PARAMS)
+    with pytest.raises(ValueError, match="both free and frozen"):
+        jaxcl.project_gradients(spaces, free="head", frozen="h*").init(PARAMS)
+    with pytest.raises(ValueError, match="protect 'hidden', which is not among"):
+        jaxcl.project_gradients(spaces, free="*").init({"params": PARAMS})
+    with pytest.raises(ValueError, match=r"'head' has shape \(16, 9\)"):
+        jaxcl.project_gradients(spaces).init({**PARAMS, "head": jnp.ones((WIDTH, 9))})
+    with pytest.raises(TypeError, match="must be Subspaces"):
+        jaxcl.project_gradients(jaxcl.collect_moments(biased_net, PARAMS, [OLD]))
+    with pytest.raises(TypeError, match="true projection"):
+        jaxcl.constrain(ADAMW, jaxcl.project_gradients(spaces))
+
+
+def test_constrain_passes_extra_arguments_on(spaces):
+    scale = optax.GradientTransformationExtraArgs(
+        lambda params: (),
+        lambda updates, state, params, *, by: (optax.tree.scale(by, updates), state),
+    )
+    optimizer = jaxcl.constrain(jaxcl.project_gradients(spaces), scale)
+    updates, _ = optimizer.update(PARAMS, optimizer.init(PARAMS), by=3.0)
+    np.testing.assert_array_equal(updates["new_head"], 3)
+
+
+def test_donating_the_optimizer_state_spares_the_subspaces(spaces):
+    transform = jaxcl.project_gradients(spaces)
+    jax.jit(transform.update, donate_argnums=1)(PARAMS, transform.init(PARAMS))
+    assert not spaces.layers["hidden"].basis.is_deleted()
