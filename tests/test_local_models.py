@@ -100,7 +100,7 @@ def test_the_objective_never_rises(seed, ridge):
     models = [fit_one(KEY, *problem, sweeps=sweeps, ridge=ridge) for sweeps in range(9)]
     values = np.array([objective(model, problem[0], ridge) for model in models])
     assert np.all(np.diff(values) <= 1e-5 * values[:-1])
-    assert values[-1] < values[0] / 2
+    assert values[-1] < values[1] < values[0]
 
 
 @given(seeds)

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxcl._checks import check_choice
 from jaxcl.benchmarks.protocols import BENCHMARKS, PRESETS
+from jaxcl.layers.layout import option_values
 from jaxcl.methods import METHODS
 
 
@@ -24,6 +27,10 @@ def get_config(benchmark: str, method: str, *, preset: str = "tuned") -> ConfigD
     defaults = {name: parameter.default for name, parameter in parameters.items()}
     protocol = {"tasks": chosen.tasks, **dataclasses.asdict(chosen.schedule), "evaluate_on": "test"}
     options = {**defaults, **chosen.presets[preset].get(method, {})}
+    for name, parameter in parameters.items():
+        # A config's field keeps its type, and a tuple can hold one value or one for each layer.
+        if Sequence in map(typing.get_origin, typing.get_args(parameter.annotation)):
+            options[name] = tuple(option_values(options[name]))
     return ConfigDict({"protocol": protocol, "method": options}).lock()
 
 

@@ -59,7 +59,7 @@ _MNIST_PRESETS: Mapping[str, Mapping[str, Mapping[str, Any]]] = {
         "gpm": _ENERGY,
         "trgp": {**_ENERGY, "projection_threshold": 0.2},
         "cuber": {**_ENERGY, "projection_threshold": 0.2},
-        "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (3.0, 3.0, 3.0)},
+        "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 1.0, 0.3), "samples": 1000},
     },
 }
 

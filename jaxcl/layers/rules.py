@@ -118,7 +118,7 @@ def principal_subspaces(
         moments: The new task's moments, from `collect_moments`.
         energy: The share to keep, in (0, 1]: one number, one for each layer in the order that the
             model uses them, or {path: share}. At 1.0 every direction is kept whose singular value
-            is above about 5e-4 of the largest, below which float32 moments are round-off.
+            is above about 8e-4 of the largest, below which float32 moments are round-off.
         previous: The subspaces of earlier tasks.
         max_rank: Fixes every basis at this many columns, so that a training step compiles once.
             A layer that needs more draws a warning. By default ranks are padded to a few sizes.

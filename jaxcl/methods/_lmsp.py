@@ -23,13 +23,13 @@ def lmsp(
     ridge: float = LocalFit.ridge,
     samples: int = 300,
     cut: float = 0.25,
-    top_k: int = 64,
+    top_k: int = 128,
     projection_threshold: float = 0.02,
     correlation_threshold: float = 0.5,
     penalty_weight: float = 2.0,
     scaling: str = "merged",
     scaling_rank: PerLayer[int] = 128,
-    scaling_rate: PerLayer[float] = 3.0,
+    scaling_rate: PerLayer[float] = 1.0,
 ) -> Method:
     """Protects the union of local low-rank spaces, and scales or releases the most similar ones.
 

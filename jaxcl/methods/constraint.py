@@ -108,13 +108,12 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
         updates, params_state = inner.update(
             project(gradients.params), state.params, variables.params, **extra_args
         )
-        extra_updates, extra_state = inner.update(
-            gradients.extra, state.extra, variables.extra, **extra_args
-        )
-        if plan is not None:
-            extra_updates = {
-                path: plan.scaling_rates[path] * u for path, u in extra_updates.items()
-            }
+        extra_updates, extra_state = gradients.extra, state.extra
+        if plan is not None and plan.scaled:
+            steps, extra_state = inner.update(
+                gradients.extra, state.extra, variables.extra, **extra_args
+            )
+            extra_updates = {path: plan.scaling_rates[path] * steps[path] for path in steps}
         return Variables(project(updates), extra_updates), Variables(params_state, extra_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

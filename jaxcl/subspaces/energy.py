@@ -74,7 +74,7 @@ def cover_energy(subspace: Subspace, gram: Array, *, energy: float) -> Subspace:
     """GPM's rule: appends the fewest directions with which U keeps ‖XU‖² ≥ energy · ‖X‖².
 
     From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021). Directions
-    whose singular value is below about 5e-4 of the largest are round-off and are never added.
+    whose singular value is below about 8e-4 of the largest are round-off and are never added.
 
     Args:
         subspace: What earlier tasks protect.

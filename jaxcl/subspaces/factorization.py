@@ -38,7 +38,7 @@ def _solve_rows(
     """
     weighted = column_weights[:, None] * fixed
     values, vectors = eigh(matmul(fixed.T, weighted))
-    is_signal = values > 4 * GRAM_NOISE_FLOOR * values[0]
+    is_signal = values > 2 * GRAM_NOISE_FLOOR * values[0]
     # Dividing through by uᵢ keeps tiny weights from underflowing.
     gains = divide_or_zero(1.0, values + divide_or_zero(ridge, row_weights)[:, None])
     gains = jnp.where(is_signal & (row_weights[:, None] > 0), gains, 0)

@@ -15,8 +15,8 @@ from jax.custom_batching import sequential_vmap
 
 PRECISION = jax.lax.Precision.HIGHEST
 
-# Eigenvalues of a float32 Gram matrix below this share of the largest are round-off.
-GRAM_NOISE_FLOOR = 3e-7
+# Round-off gives a float32 Gram matrix false eigenvalues of up to 5e-7 of the largest.
+GRAM_NOISE_FLOOR = 6e-7
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:

@@ -30,9 +30,11 @@ from jaxcl.subspaces.scaling import scale_weights
 class Coordinates(NamedTuple):
     """What is trained. Both start at zero.
 
+    They are held transposed, as autodiff forms their gradients. That saves a third of a CPU's step.
+
     Attributes:
-        weights: Z, (free, outputs).
-        scalings: D, (spaces, rank, span), or (spaces, rank) for a diagonal Q. None without Q.
+        weights: Zᵀ, (outputs, free).
+        scalings: Dᵀ, (spaces, span, rank), or (spaces, rank) for a diagonal Q. None without Q.
     """
 
     weights: Array
@@ -108,9 +110,9 @@ def reduce_layer(
         change = jnp.zeros_like(scalings)
         if scalings.ndim == 3:
             span, readout = jax.vmap(qr)(readout)
-            change = jnp.zeros_like(span)
+            change = jnp.zeros_like(span.mT)
 
-    start = Coordinates(jnp.zeros((free.shape[1], weights.shape[1]), jnp.float32), change)
+    start = Coordinates(jnp.zeros((weights.shape[1], free.shape[1]), jnp.float32), change)
     layer = ReducedLayer(to_features, readout, held, moved)
     return layer, start, Frame(weights, free, scalings, span)
 
@@ -118,31 +120,31 @@ def reduce_layer(
 def layer_outputs(layer: ReducedLayer, coordinates: Coordinates, features: Array) -> Array:
     """X W̃, (n, outputs), from `features = x @ layer.to_features`."""
     weights, change = coordinates
-    free_count, outputs = weights.shape
+    outputs, free_count = weights.shape
     result, free, scaled = jnp.split(features, [outputs, outputs + free_count], axis=1)
-    result += matmul(free, weights)
+    result += einsum("nf,of->no", free, weights)
     if change is None or layer.readout is None:
         return result
-    scaled = scaled.reshape(len(features), *change.shape[:2])
-    scaled = scaled * change if change.ndim == 2 else einsum("nkr,krs->nks", scaled, change)
+    scaled = scaled.reshape(len(features), len(change), change.shape[-1])
+    scaled = scaled * change if change.ndim == 2 else einsum("nkr,ksr->nks", scaled, change)
     direct, released = jnp.split(einsum("nks,kso->no", scaled, layer.readout), [outputs], axis=1)
-    return result + direct + matmul(released, weights[: released.shape[1]])
+    return result + direct + einsum("nq,oq->no", released, weights[:, : released.shape[1]])
 
 
 def layer_penalty(layer: ReducedLayer, coordinates: Coordinates) -> Array | float:
     """Σ ‖Sᵀ(W − W_start)‖ over the layer's regime-3 spaces."""
     if layer.held is None or layer.moved is None:
         return 0.0
-    return movement_penalty(layer.held, layer.moved + coordinates.weights[: len(layer.moved)])
+    return movement_penalty(layer.held, layer.moved + coordinates.weights[:, : len(layer.moved)].T)
 
 
 @jax.jit
 def restore_layer(frame: Frame, coordinates: Coordinates) -> tuple[Array, Array | None]:
     """Returns W and Q."""
-    weights = frame.weights + matmul(frame.free, coordinates.weights)
+    weights = frame.weights + matmul(frame.free, coordinates.weights.T)
     change = coordinates.scalings
     if change is None or frame.scalings is None:
         return weights, None
     if frame.span is not None:
-        change = einsum("krs,kts->krt", change, frame.span)
+        change = einsum("ksr,kts->krt", change, frame.span)
     return weights, frame.scalings + change
