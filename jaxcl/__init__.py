@@ -9,13 +9,15 @@ from jaxcl.layers.collect import (
     update_moments,
     update_samples,
 )
-from jaxcl.layers.layout import Policy
+from jaxcl.layers.layout import Layout, Leaf, Policy
 from jaxcl.layers.rules import Subspaces, local_subspaces, principal_subspaces
 from jaxcl.transforms.projection import constrain, project_gradients
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Layout",
+    "Leaf",
     "Moments",
     "Policy",
     "Samples",

@@ -9,12 +9,15 @@ def check_count(name: str, value: object, *, minimum: int = 1) -> None:
     """Raises unless `value` is an integer of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+    if int(value) >= 2**31:
+        raise ValueError(f"{name} must be below 2**31, got {value!r}.")
 
 
 def check_interval(name: str, value: object, interval: str) -> None:
     """Raises unless `value` is a number in an interval written like "(0, 1]" or "[0, inf)"."""
     low, high = (float(end) for end in interval[1:-1].split(","))
     is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+    is_number = is_number and not isinstance(value, bool)
     number = float(value) if is_number else math.nan  # type: ignore[arg-type]
     above = number > low if interval[0] == "(" else number >= low
     below = number < high if interval[-1] == ")" else number <= high

@@ -44,6 +44,7 @@ def test_the_demo_digits_are_balanced_and_the_parts_are_disjoint():
 def test_mnist_is_read_as_people_keep_it(tmp_path, folder, suffix, encode):
     write_mnist(tmp_path / folder, suffix=suffix, encode=encode)
     jax.tree.map(np.testing.assert_array_equal, mnist.load_mnist(tmp_path), SMALL)
+    assert mnist.load_mnist(tmp_path).checksum == SMALL.checksum != DIGITS.checksum
 
 
 @pytest.mark.parametrize(

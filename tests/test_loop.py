@@ -120,3 +120,12 @@ def test_a_loss_that_is_not_finite_stops_the_run():
     broken = jax.tree.map(lambda leaf: leaf * jnp.nan, init_params())
     with pytest.raises(FloatingPointError, match="epoch 1 of task 1"):
         run(methods.finetune(), params=broken)
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [(TASKS[0].labels[:, None], "integer labels"), (TASKS[0].labels[:9], "differ in length")],
+)
+def test_labels_of_the_wrong_shape_are_refused(labels, cause):
+    with pytest.raises(ValueError, match=cause):
+        run(methods.finetune(), [TASKS[0].replace(labels=labels)])

@@ -240,3 +240,29 @@ def test_misuse_raises():
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         methods.lmsp(**option)
+
+
+@pytest.mark.parametrize("name", ["gpm", "trgp"])
+def test_a_loop_that_skips_before_task_is_still_protected(name):
+    method = PROTECTING[name]._replace(before_task=methods.Method().before_task)
+    first, second = learn(method, TASKS[:2])
+    assert relative_change(outputs(method, *second, 0), outputs(method, *first, 0)) < 2e-4
+
+
+def test_gpm_takes_an_optimizer_that_names_the_parameters():
+    optimizer = optax.adamw(0.03, mask={"hidden": True, "head": False})
+    method = PROTECTING["gpm"]
+    first, second = learn(method, TASKS[:2], optimizer)
+    assert relative_change(outputs(method, *second, 0), outputs(method, *first, 0)) < 2e-4
+
+
+def test_weight_decay_pulls_a_scaling_towards_the_identity(released):
+    method, state, params = released
+    doubled = Variables(params, optax.tree.scale(2, state.extra))
+    decay = method.step.optimizer(optax.add_decayed_weights(-1.0))
+    updates, _ = decay.update(
+        optax.tree.zeros_like(doubled), decay.init(doubled), doubled, plan=state.plan
+    )
+    np.testing.assert_array_equal(
+        doubled.extra["head"] + updates.extra["head"], state.extra["head"]
+    )

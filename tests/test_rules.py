@@ -149,3 +149,13 @@ def test_a_policy_only_tightens_and_a_changed_closure_is_seen():
     spaces = jaxcl.principal_subspaces(collected, previous=spaces)
     assert spaces.layout.by_path["a"].policy == jaxcl.Policy.FROZEN
     assert spaces.ranks == {"b": 3}
+
+
+def test_a_parameter_that_is_closed_over_raises():
+    with pytest.raises(ValueError, match="closes over the parameter 'hidden'"):
+        jaxcl.collect_moments(lambda p, x: x @ PARAMS["hidden"] @ p["head"], PARAMS, [FIRST])
+
+
+def test_local_spaces_that_protect_little_draw_a_warning():
+    with pytest.warns(UserWarning, match=r"only \d+% of the input energy.*bandwidth=0.01"):
+        local(SECOND, kernel="uniform", bandwidth=0.01)

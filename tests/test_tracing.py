@@ -1,8 +1,11 @@
+import collections
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jaxcl import Policy
 from jaxcl.layers.layout import leaves_by_path
@@ -102,6 +105,7 @@ def test_every_leaf_gets_a_policy_in_order_of_use():
         lambda w, x: x @ (w @ w),
         lambda w, x: x @ w.astype(jnp.int32),
         lambda w, x: (x @ w, w),
+        lambda w, x: jax.lax.dot(1j * x, w, preferred_element_type=jnp.complex64),
         lambda w, x: jnp.einsum("bi,bi->b", x, w),
         lambda w, x: jax.lax.cond(x.sum() > 0, lambda: x @ w, lambda: x),
         lambda w, x: jax.lax.scan(lambda h, _: (h @ w, None), x, length=2)[0],
@@ -137,3 +141,13 @@ def test_inputs_may_be_a_tree_and_are_collected_in_float32():
 
     rows, _ = layer_inputs(apply_fn, params, inputs)
     np.testing.assert_array_equal(rows["w"], np.full((3, 4), 2, np.float32), strict=True)
+
+
+def test_only_nnx_wrappers_lose_the_name_value():
+    attention = collections.namedtuple("Attention", ["key", "value"])(1, nnx.Param(2))
+    assert leaves_by_path({"a": attention, "b": attention._replace(value=3)}) == {
+        "a/key": 1,
+        "a/value": 2,
+        "b/key": 1,
+        "b/value": 3,
+    }

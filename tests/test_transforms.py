@@ -210,3 +210,50 @@ def test_donating_the_optimizer_state_spares_the_subspaces(spaces):
     transform = jaxcl.project_gradients(spaces)
     jax.jit(transform.update, donate_argnums=1)(PARAMS, transform.init(PARAMS))
     assert not spaces.layers["hidden"].basis.is_deleted()
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda update: update], ids=["jit", "eager"])
+def test_an_earlier_tasks_optimizer_state_is_refused(spaces, transform):
+    later = protect(biased_net, PARAMS, OLD[:, ::-1], previous=spaces)
+    first, second = (jaxcl.constrain(jaxcl.project_gradients(s), ADAMW) for s in (spaces, later))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"init\(params\) again"):
+        jax.block_until_ready(transform(second.update)(PARAMS, first.init(PARAMS), PARAMS))
+    # The state decides, so a step that was compiled for the first serves later tasks too.
+    for optimizer in (first, second):
+        updates, _ = transform(optimizer.update)(PARAMS, second.init(PARAMS), PARAMS)
+        np.testing.assert_allclose(OLD[:, ::-1] @ updates["hidden"], 0, atol=1e-6)
+
+
+def test_with_max_rank_a_step_compiles_once():
+    optimizer, spaces, traces = None, None, []
+
+    @jax.jit
+    def step(state):
+        traces.append(None)
+        return optimizer.update(PARAMS, state)
+
+    for start in range(0, 12, 4):
+        inputs = low_rank_rows(np.random.default_rng(0), 64, BASIS[:, start : start + 4])
+        spaces = protect(biased_net, PARAMS, inputs, previous=spaces, max_rank=12)
+        optimizer = jaxcl.project_gradients(spaces)
+        np.testing.assert_allclose(inputs @ step(optimizer.init(PARAMS))[0]["hidden"], 0, atol=1e-5)
+    assert len(traces) == 1
+
+
+def test_a_glob_that_frees_an_old_head_with_a_new_one_draws_a_warning(spaces):
+    with pytest.warns(UserWarning, match=r"ends the protection of \['head'\]"):
+        jaxcl.project_gradients(spaces, free="*head").init(PARAMS)
+
+
+def test_schedule_free_is_exact_around_the_constraint_and_warns_inside_it(spaces):
+    projection = jaxcl.project_gradients(spaces)
+    with pytest.warns(UserWarning, match="its own copy of the weights"):
+        jaxcl.constrain(projection, optax.contrib.schedule_free_adamw(0.01)).init(PARAMS)
+    optimizer = optax.contrib.schedule_free(jaxcl.constrain(projection, optax.rmsprop(0.01)), 0.01)
+    params, state, update = PARAMS, optimizer.init(PARAMS), jax.jit(optimizer.update)
+    for _ in range(5):
+        updates, state = update(params, state, params)
+        params = optax.apply_updates(params, updates)
+    params = optax.contrib.schedule_free_eval_params(state, params)
+    assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) < 1e-5
+    assert relative_change(biased_net(params, NEW), biased_net(PARAMS, NEW)) > 1e-2

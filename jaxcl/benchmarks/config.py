@@ -29,7 +29,9 @@ def get_config(benchmark: str, method: str, *, preset: str = "tuned") -> ConfigD
     options = {**defaults, **chosen.presets[preset].get(method, {})}
     for name, parameter in parameters.items():
         # A config's field keeps its type, and a tuple can hold one value or one for each layer.
-        if Sequence in map(typing.get_origin, typing.get_args(parameter.annotation)):
+        if any(
+            typing.get_origin(kind) is Sequence for kind in typing.get_args(parameter.annotation)
+        ):
             options[name] = tuple(option_values(options[name]))
     return ConfigDict({"protocol": protocol, "method": options}).lock()
 

@@ -1,6 +1,7 @@
 """Reads MNIST: the publisher's IDX files, or the 5,000 digits that come with the package."""
 
 import gzip
+import hashlib
 import importlib.resources
 import math
 import struct
@@ -30,6 +31,12 @@ class Dataset(NamedTuple):
 
     train: Examples
     test: Examples
+
+    @property
+    def checksum(self) -> str:
+        """The start of the SHA-256 of all pixels and labels, however they were stored."""
+        content = b"".join(array.tobytes() for part in self for array in part)
+        return hashlib.sha256(content).hexdigest()[:16]
 
 
 def read_idx(path: Path) -> np.ndarray:

@@ -58,8 +58,8 @@ _MNIST_PRESETS: Mapping[str, Mapping[str, Mapping[str, Any]]] = {
     "tuned": {
         "gpm": _ENERGY,
         "trgp": {**_ENERGY, "projection_threshold": 0.2},
-        "cuber": {**_ENERGY, "projection_threshold": 0.2},
-        "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 1.0, 0.3), "samples": 1000},
+        "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
+        "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 0.3, 0.1), "samples": 1000},
     },
 }
 

@@ -33,7 +33,7 @@ class Run:
     """A run whose settings and data have been checked.
 
     Attributes:
-        identity: `benchmark`, `method`, `seed` and `config`, which are enough to repeat it.
+        identity: `benchmark`, `method`, `seed`, `config` and `data_checksum`.
         key: The key for training.
         method: The method.
         params: The initial parameters.
@@ -93,5 +93,11 @@ def prepare_run(
     example = jnp.zeros((1, dataset.train.images[0].size), jnp.float32)
     params = jax.jit(network.init)(init_key, example)["params"]
     learner.init(params, jax.eval_shape(tasks[0]).train)
-    identity = {"benchmark": benchmark, "method": method, "seed": seed, "config": as_json(config)}
+    identity = {
+        "benchmark": benchmark,
+        "method": method,
+        "seed": seed,
+        "config": as_json(config),
+        "data_checksum": dataset.checksum,
+    }
     return Run(identity, train_key, learner, params, tasks, schedule)

@@ -70,6 +70,14 @@ def parse_run(arguments: Sequence[str]) -> Request:
         raise ValueError(str(error)) from error
 
 
+def _expand(path: str | Path) -> Path:
+    """Expands the "~" that a shell leaves in `--flag=~/folder`."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise ValueError(f"The home folder in {path} is unknown.") from error
+
+
 def _parse_run(argv: list[str]) -> Request:
     # Which settings exist depends on the method, so the other flags are read first.
     values = _define_flags()
@@ -93,4 +101,4 @@ def _parse_run(argv: list[str]) -> Request:
 
     run = values.benchmark, values.method, values.config, values.seed
     workdir = Path(values.workdir) if values.workdir else default_workdir(Path("runs"), *run)
-    return Request(*run, Path(values.data_dir).expanduser(), workdir.expanduser())
+    return Request(*run, _expand(values.data_dir), _expand(workdir))

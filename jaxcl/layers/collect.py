@@ -13,7 +13,7 @@ from jax import Array
 from jaxcl._checks import check_count
 from jaxcl.layers.layout import Layout, PyTree
 from jaxcl.layers.signals import layer_inputs
-from jaxcl.layers.tracing import ApplyFn
+from jaxcl.layers.tracing import ApplyFn, trace_model
 from jaxcl.subspaces.energy import Moment, accumulate
 
 
@@ -102,6 +102,7 @@ def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "i
 
 def _collect(
     update: Callable[[int, Collected | None, PyTree, PyTree], Collected],
+    apply_fn: ApplyFn,
     params: PyTree,
     batches: Iterable[PyTree],
 ) -> Collected:
@@ -112,6 +113,10 @@ def _collect(
     for index, inputs in enumerate(batches):
         sizes = [np.size(array) for array in jax.tree.leaves(inputs)]
         if any(sizes):
+            if collected is None:
+                trace_model(
+                    apply_fn, params, inputs
+                )  # Outside `jit` it can tell a closed-over leaf.
             # Waiting keeps batches from piling up in JAX's queue.
             collected = jax.block_until_ready(compiled(index, collected, params, inputs))
     if collected is None:
@@ -135,7 +140,7 @@ def collect_moments(apply_fn: ApplyFn, params: PyTree, batches: Iterable[PyTree]
     def update(_: int, moments: Moments | None, params: PyTree, inputs: PyTree) -> Moments:
         return update_moments(moments, apply_fn, params, inputs)
 
-    return _collect(update, params, batches)
+    return _collect(update, apply_fn, params, batches)
 
 
 def collect_samples(
@@ -164,4 +169,4 @@ def collect_samples(
     def update(index: int, samples: Samples | None, params: PyTree, inputs: PyTree) -> Samples:
         return offer(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
-    return _collect(update, params, batches)
+    return _collect(update, apply_fn, params, batches)

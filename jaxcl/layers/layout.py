@@ -3,12 +3,13 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 PyTree = Any
@@ -127,25 +128,24 @@ def option_values(value: PerLayer[Any]) -> list[Any]:
     return list(value) if isinstance(value, Sequence) or np.ndim(value) == 1 else [value]
 
 
-def path_name(keys: Sequence[Any]) -> str:
-    """Joins a key path with "/"."""
-    # NNX shows a leaf as ".../kernel/value" in some calls and as ".../kernel" in others.
-    if len(keys) > 1 and keys[-1] == jax.tree_util.GetAttrKey("value"):
-        keys = keys[:-1]
-    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
-
-
-def leaves_by_path(tree: PyTree, **flatten_options: Any) -> dict[str, Any]:
-    """Flattens a tree to {path: leaf}, in the order of `jax.tree.leaves`."""
+def leaves_by_path(
+    tree: PyTree, *, is_leaf: Callable[[Any], bool] = lambda node: False
+) -> dict[str, Any]:
+    """Flattens a tree to {"/"-joined path: leaf}, in the order of `jax.tree.leaves`."""
     leaves: dict[str, Any] = {}
-    for keys, leaf in jax.tree.leaves_with_path(tree, **flatten_options):
-        path = path_name(keys)
-        if path in leaves:
-            raise ValueError(f"Two parameters have the path {path!r}; rename one of them.")
-        leaves[path] = leaf
+    for keys, node in jax.tree.leaves_with_path(
+        tree, is_leaf=lambda node: is_leaf(node) or isinstance(node, nnx.Variable)
+    ):
+        # NNX wraps a leaf as ".../kernel/value" in some calls and not in others: skip the wrapper.
+        for inner_keys, leaf in jax.tree.leaves_with_path(node, is_leaf=is_leaf):
+            path = jax.tree_util.keystr((*keys, *inner_keys[1:]), simple=True, separator="/")
+            if path in leaves:
+                raise ValueError(f"Two parameters have the path {path!r}; rename one of them.")
+            leaves[path] = leaf
     return leaves
 
 
 def replace_leaves(tree: PyTree, replacements: Mapping[str, Any]) -> PyTree:
     """A copy of `tree` with new values at the given paths."""
-    return jax.tree.map_with_path(lambda keys, leaf: replacements.get(path_name(keys), leaf), tree)
+    leaves = [replacements.get(path, leaf) for path, leaf in leaves_by_path(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)

@@ -40,11 +40,13 @@ def read_product(operation: Operation, position: int, axes: Sequence[int]) -> Pr
     """
     if not jnp.issubdtype(operation.operand_type(position).dtype, jnp.floating):
         return None
+    if operation.name not in ("dot_general", "conv_general_dilated"):
+        return None
+    if jnp.issubdtype(operation.operand_type(1 - position).dtype, jnp.complexfloating):
+        return None
     if operation.name == "dot_general":
         return _dense(operation, position, axes)
-    if operation.name == "conv_general_dilated" and position == 1:
-        return _convolution(operation, axes)
-    return None
+    return _convolution(operation, axes) if position == 1 else None
 
 
 def _unflatten(operation: Operation, order: Sequence[int]) -> Callable[[Array], Array]:

@@ -1,6 +1,6 @@
 """A traced function as a flat list of operations.
 
-With `products.py`, this is all of jaxcl that depends on the details of jaxprs.
+With `products.py` and `tracing.py`, this is all of jaxcl that depends on the details of jaxprs.
 """
 
 import dataclasses

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
@@ -12,8 +13,10 @@ from jaxcl._checks import check_count, check_interval
 from jaxcl.layers.collect import Moments, Samples, check_finite
 from jaxcl.layers.layout import Layout, PerLayer, option_values
 from jaxcl.subspaces.basis import Subspace, resize, shrink_to_bucket, union, widen
-from jaxcl.subspaces.energy import cover_energy
+from jaxcl.subspaces.energy import cover_energy, energy_kept
 from jaxcl.subspaces.local import LocalFit, fit_local_models, local_bases
+
+_LOW_COVERAGE = 0.5
 
 
 class Subspaces(struct.PyTreeNode):
@@ -22,10 +25,12 @@ class Subspaces(struct.PyTreeNode):
     Attributes:
         layers: {path: subspace}, for each projected parameter.
         layout: The policy of every parameter.
+        tasks: (), int32, the number of tasks that are covered.
     """
 
     layers: dict[str, Subspace]
     layout: Layout
+    tasks: Array
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -78,14 +83,14 @@ def grow_subspaces(
     if max_rank is not None:
         check_count("max_rank", max_rank)
     if previous is None:
-        previous = Subspaces({}, Layout(()))
+        previous = Subspaces({}, Layout(()), jnp.zeros((), jnp.int32))
     check_type("previous", previous, Subspaces, "principal_subspaces or local_subspaces")
     joint, layers = previous.layout.tightened(layout.leaves), {}
     for path, leaf in joint.layers.items():
         old = previous.layers.get(path) or Subspace.empty(leaf.width)
         new = grow(path, widen(old)) if path in layout.layers else old
         layers[path] = shrink_to_bucket(new) if max_rank is None else _cap(path, old, new, max_rank)
-    return Subspaces(layers, joint)
+    return Subspaces(layers, joint, previous.tasks + 1)
 
 
 def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
@@ -195,9 +200,24 @@ def local_subspaces(
 
     def grow(path: str, old: Subspace) -> Subspace:
         models = fit_local_models(keys[path], samples.layers[path].T, fit=fit)
-        return union(old, local_bases(models), cut=cut)
+        new = union(old, local_bases(models), cut=cut)
+        check_coverage(path, new, samples.layers[path], fit)
+        return new
 
     return grow_subspaces(previous, samples.layout, grow, max_rank=max_rank)
+
+
+def check_coverage(path: str, protected: Subspace, rows: Array, fit: LocalFit) -> Array:
+    """The share of the rows' energy that local spaces protect, with a warning if it is low."""
+    share = energy_kept(protected, rows)
+    if not isinstance(share, jax.core.Tracer) and share < _LOW_COVERAGE:
+        warnings.warn(
+            f"The local spaces protect only {float(share):.0%} of the input energy of layer "
+            f"{path!r}. Raise bandwidth={fit.bandwidth} (a compact kernel needs about 1.5 or "
+            f"more), anchors={fit.anchors} or rank={fit.rank}.",
+            stacklevel=2,
+        )
+    return share
 
 
 def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:

@@ -74,7 +74,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
     products, free if it does not reach the outputs, and frozen in every other case.
 
     Raises:
-        ValueError: If no parameter reaches the outputs.
+        ValueError: If no parameter reaches the outputs, or `apply_fn` closes over one of them.
     """
     program = trace_program(apply_fn, params, inputs)
     unused = [
@@ -88,7 +88,13 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
             "protected. Does it use parameters that it closes over, instead of its first argument?"
         )
     layout = Layout(()).tightened([*uses, *unused])
+    values, constants = leaves_by_path(params), set(map(id, program.constants.values()))
     for leaf in layout.leaves:
+        if leaf.policy == Policy.FREE and leaf.shape and id(values[leaf.path]) in constants:
+            raise ValueError(
+                f"apply_fn closes over the parameter {leaf.path!r} instead of reading it from its "
+                "first argument, so it would not be protected."
+            )
         is_large = len(leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
         if is_large and leaf.policy == Policy.FROZEN:
             warnings.warn(

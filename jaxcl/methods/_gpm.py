@@ -5,7 +5,7 @@ from jax import Array
 from jaxcl._checks import check_count
 from jaxcl.layers.collect import Moments
 from jaxcl.layers.layout import PerLayer, PyTree
-from jaxcl.layers.rules import Subspaces, check_energy, principal_subspaces
+from jaxcl.layers.rules import check_energy, principal_subspaces
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.methods.probe import probe, task_layout
@@ -28,24 +28,20 @@ def gpm(*, energy: PerLayer[float] = 0.97, samples: int = 300) -> Method:
         task_layout(params, task).per_layer("energy", energy)
         return MethodState()
 
-    def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        if state.memory is None:
-            return state
-        return state.replace(plan=Constraint(state.memory), extra={})
-
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         signals = probe(key, params, task, samples=samples)
         layers = {path: moment_of(rows) for path, rows in signals.rows.items()}
         moments = Moments(layers, signals.layout)
-        return MethodState(principal_subspaces(moments, energy=energy, previous=state.memory))
+        subspaces = principal_subspaces(moments, energy=energy, previous=state.memory)
+        return MethodState(memory=subspaces, plan=Constraint(subspaces), extra={})
 
     def report(state: MethodState) -> Report:
-        subspaces: Subspaces = state.memory
-        return Report(0, subspaces.nbytes, {"ranks": subspaces.ranks})
+        if state.memory is None:
+            return Report(0, 0, {})
+        return Report(0, state.memory.nbytes, {"ranks": state.memory.ranks})
 
     return Method(
         init=init,
-        before_task=before_task,
         step=CONSTRAINED_STEP,
         after_task=after_task,
         report=report,

@@ -3,6 +3,7 @@
 from jax import Array
 
 from jaxcl.layers.layout import PerLayer
+from jaxcl.layers.rules import check_coverage
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Vectors
@@ -82,11 +83,15 @@ def lmsp(
     )
 
     def find_local_spaces(
-        key: Array, protected: Subspace, rows: Array
+        key: Array, path: str, protected: Subspace, rows: Array
     ) -> tuple[Subspace, Candidates, Array]:
         models = fit_local_models(key, rows.T, fit=fit)
         bases = local_bases(models)
-        candidates = Candidates(Vectors(bases), error=reconstruction_error(models, rows.T))
-        return union(protected, bases, cut=cut), candidates, models.column_weights
+        extended = union(protected, bases, cut=cut)
+        diagnostics = {
+            "energy_kept": check_coverage(path, extended, rows, fit),
+            "reconstruction_error": reconstruction_error(models, rows.T),
+        }
+        return extended, Candidates(Vectors(bases), diagnostics=diagnostics), models.column_weights
 
     return transfer_method(find_local_spaces, options)

@@ -15,7 +15,7 @@ from jaxcl.subspaces.energy import moment_of, pick_task_columns
 
 
 def find_task_space(
-    key: Array, protected: Subspace, rows: Array, *, energy: float
+    key: Array, path: str, protected: Subspace, rows: Array, *, energy: float
 ) -> tuple[Subspace, Candidates, Array]:
     """One space for the whole task, made of columns of the protected basis."""
     extended, mask = pick_task_columns(protected, moment_of(rows).gram, energy=energy)

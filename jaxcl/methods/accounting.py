@@ -39,7 +39,8 @@ def _shared_column_numbers(choices: list[Choice], width: int) -> int:
 
 def report_memory(memory: Memory) -> Report:
     """Stored bytes, with ranks, regime counts and LMSP's diagnostics for each layer."""
-    subspaces = memory.protected()
+    if (subspaces := memory.subspaces) is None:
+        return Report(0, 0, {})
     choices = {
         path: [task.choices[path] for task in memory.tasks if path in task.choices]
         for path in subspaces.layout.layers
@@ -49,14 +50,13 @@ def report_memory(memory: Memory) -> Report:
     shared = sum(_shared_column_numbers(choices[p], subspaces.layers[p].width) for p in choices)
     candidates = sum(_candidate_numbers(task) for task in memory.tasks)
 
-    ratios = {
-        path: [c.orthogonality for c in layer if c.orthogonality is not None]
-        for path, layer in choices.items()
-    }
-    errors = {
-        path: [float(group.error) for group in memory.candidates(path) if group.error is not None]
-        for path in choices
-    }
+    measured: dict[str, dict[str, list[float]]] = {}
+    for path in choices:
+        for group in memory.candidates(path):
+            for name, value in group.diagnostics.items():
+                measured.setdefault(name, {}).setdefault(path, []).append(float(value))
+        if ratios := [c.orthogonality for c in choices[path] if c.orthogonality is not None]:
+            measured.setdefault("relative_orthogonality", {})[path] = ratios
     diagnostics = {
         "ranks": subspaces.ranks,
         "scaling_numbers": scaling_numbers,
@@ -68,8 +68,10 @@ def report_memory(memory: Memory) -> Report:
             path: sum(int(np.sum((c.regimes == 3) & ~c.released)) for c in layer)
             for path, layer in choices.items()
         },
-        "relative_orthogonality": {path: fmean(v) for path, v in ratios.items() if v},
-        "reconstruction_error": {path: fmean(v) for path, v in errors.items() if v},
+        **{
+            name: {path: fmean(layers[path]) for path in layers}
+            for name, layers in measured.items()
+        },
     }
     return Report(
         predict_bytes=_BYTES_PER_NUMBER * (sum(scaling_numbers) + scaled + shared),

@@ -38,6 +38,8 @@ class Task(struct.PyTreeNode):
 
     def take(self, indices: Array) -> "Task":
         """The task with only the examples at `indices`."""
+        if (lengths := {len(array) for array in jax.tree.leaves(self)}) != {self.size}:
+            raise ValueError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
         return jax.tree.map(lambda array: jnp.asarray(array)[indices], self)
 
     def loss(self, params: PyTree) -> Array:
@@ -77,14 +79,16 @@ class StepRule(NamedTuple):
     """A method's part in a training step. The defaults are plain training.
 
     Attributes:
-        task_params: `(plan, variables) -> params`, as the current task sees them.
+        effective_params: `(plan, variables) -> params`, as the current task sees them.
         penalty: `(plan, variables, step) -> scalar`, added to the loss.
         optimizer: Wraps the user's optimizer into a transformation of `Variables`. Its `update`
             is given `plan=` and `step=`, so that it never holds a plan that is out of date.
         after_step: `(plan, variables, step) -> plan`, for state that changes with every step.
     """
 
-    task_params: Callable[[PyTree, Variables], PyTree] = lambda plan, variables: variables.params
+    effective_params: Callable[[PyTree, Variables], PyTree] = lambda plan, variables: (
+        variables.params
+    )
     penalty: Callable[[PyTree, Variables, Step], Array | float] = lambda plan, variables, step: 0.0
     optimizer: Callable[[optax.GradientTransformation], optax.GradientTransformationExtraArgs] = (
         optax.with_extra_args_support
@@ -106,7 +110,7 @@ class StepRule(NamedTuple):
         """
 
         def objective(variables: Variables) -> tuple[Array, Array]:
-            loss = step.batch.loss(self.task_params(plan, variables))
+            loss = step.batch.loss(self.effective_params(plan, variables))
             return loss + self.penalty(plan, variables, step), loss
 
         gradients, loss = jax.grad(objective, has_aux=True)(variables)

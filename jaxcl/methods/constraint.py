@@ -17,8 +17,8 @@ from jaxcl.layers.rules import Subspaces
 from jaxcl.methods.base import Step, StepRule, Variables
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.linalg import einsum, frobenius_norms
-from jaxcl.subspaces.scaling import scale_weights
-from jaxcl.transforms.projection import project_tree
+from jaxcl.subspaces.scaling import identity_scalings, scale_weights
+from jaxcl.transforms.projection import init_constrained, project_tree
 
 
 class Release(struct.PyTreeNode):
@@ -71,7 +71,7 @@ def movement_penalty(held: Array, movement: Array) -> Array:
     return frobenius_norms(einsum("kdr,do->kro", held, movement)).sum()
 
 
-def _task_params(plan: Constraint | None, variables: Variables) -> PyTree:
+def _effective_params(plan: Constraint | None, variables: Variables) -> PyTree:
     if plan is None:
         return variables.params
     return scale_params(variables.params, plan.protected.layout, plan.scaled, variables.extra)
@@ -91,7 +91,8 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
     inner = optax.with_extra_args_support(optimizer)
 
     def init(variables: Variables) -> Variables:
-        return Variables(inner.init(variables.params), inner.init(variables.extra))
+        extra_state = inner.init(variables.extra) if variables.extra else None
+        return Variables(init_constrained(inner, variables.params), extra_state)
 
     def update(
         gradients: Variables,
@@ -110,9 +111,12 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
         )
         extra_updates, extra_state = gradients.extra, state.extra
         if plan is not None and plan.scaled:
-            steps, extra_state = inner.update(
-                gradients.extra, state.extra, variables.extra, **extra_args
-            )
+            # Shown Q − I, weight decay pulls towards no scaling and not towards zero weights.
+            offsets = {
+                path: scaling - identity_scalings(plan.scaled[path], diagonal=scaling.ndim == 2)
+                for path, scaling in variables.extra.items()
+            }
+            steps, extra_state = inner.update(gradients.extra, state.extra, offsets, **extra_args)
             extra_updates = {path: plan.scaling_rates[path] * steps[path] for path in steps}
         return Variables(project(updates), extra_updates), Variables(params_state, extra_state)
 
@@ -120,4 +124,6 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
 
 
 # Its plan is a `Constraint`, or None on the first task.
-CONSTRAINED_STEP = StepRule(task_params=_task_params, penalty=_penalty, optimizer=_optimizer)
+CONSTRAINED_STEP = StepRule(
+    effective_params=_effective_params, penalty=_penalty, optimizer=_optimizer
+)

@@ -88,12 +88,12 @@ class Candidates(struct.PyTreeNode):
     Attributes:
         spaces: One for TRGP and CUBER, and one per anchor for LMSP.
         gradients: Sᵀ G / ‖G‖ for each, (spaces, rank, outputs). None where regime 3 is off.
-        error: The relative error of LMSP's Eq. 3, as a diagnostic.
+        diagnostics: {name: scalar}, on how well the spaces describe the task.
     """
 
     spaces: Spaces
     gradients: Array | None = None
-    error: Array | None = None
+    diagnostics: dict[str, Array] = struct.field(default_factory=dict)
 
 
 class Choice(struct.PyTreeNode):

@@ -19,8 +19,8 @@ from jaxcl.subspaces.linalg import matmul
 from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.subspaces.similarity import summarize_gradients
 
-# (key, protected, rows, **per-layer options) -> the layer's new protected subspace, the task's
-# candidates, and the weight (spaces, n) of each row in each candidate's gradient.
+# (key, path, protected, rows, **per-layer options) -> the layer's new protected subspace, the
+# task's candidates, and the weight (spaces, n) of each row in each candidate's gradient.
 FindSpaces = Callable[..., tuple[Subspace, Candidates, Array]]
 
 
@@ -103,7 +103,9 @@ def transfer_method(
 
         def grow(path: str, old: Subspace) -> Subspace:
             rows, own_options = signals.rows[path], {name: spread[name][path] for name in spread}
-            new, offered[path], row_weights = find_spaces(keys[path], old, rows, **own_options)
+            new, offered[path], row_weights = find_spaces(
+                keys[path], path, old, rows, **own_options
+            )
             if options.has_regime_3:
                 bases = offered[path].spaces.bases(new)
                 gradients = summarize_gradients(bases, rows, signals.deltas[path], row_weights)
@@ -112,7 +114,8 @@ def transfer_method(
 
         subspaces = grow_subspaces(memory.subspaces, signals.layout, grow)
         learnt = LearntTask(memory.choices, state.extra or {}, offered)
-        return MethodState(Memory(subspaces, (*memory.tasks, learnt)))
+        # With a plan that protects, a loop that skips `before_task` loses transfer and no more.
+        return MethodState(Memory(subspaces, (*memory.tasks, learnt)), Constraint(subspaces), {})
 
     return Method(
         init=init,
@@ -143,7 +146,7 @@ def _with_releases(
 
 
 def _current_params(state: MethodState, params: PyTree) -> PyTree:
-    return CONSTRAINED_STEP.task_params(state.plan, Variables(params, state.extra))
+    return CONSTRAINED_STEP.effective_params(state.plan, Variables(params, state.extra))
 
 
 def _finished_params(state: MethodState, params: PyTree, index: int) -> PyTree:

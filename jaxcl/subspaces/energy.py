@@ -40,6 +40,13 @@ def moment_of(rows: Array) -> Moment:
     return accumulate(Moment.zero(rows.shape[1]), rows)
 
 
+@jax.jit
+def energy_kept(subspace: Subspace, rows: Array) -> Array:
+    """‖XU‖² / ‖X‖² for rows X (n, width), or 1 if they are zero."""
+    rows = divide_or_zero(rows, jnp.max(jnp.abs(rows)))
+    return 1 - divide_or_zero(jnp.sum(project_off(subspace, rows.T) ** 2), jnp.sum(rows**2))
+
+
 def _largest_eigenvalue(gram: Array) -> Array:
     """A rough value by power iteration, which is all that a noise floor needs."""
 

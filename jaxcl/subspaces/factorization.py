@@ -4,6 +4,7 @@ The objective is Σᵢⱼ uᵢ vⱼ ([A Bᵀ]ᵢⱼ − Rᵢⱼ)² + λ (‖A‖
 one and is never built. Under `vmap` over anchors, a half-step is one product with the shared R.
 """
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -74,6 +75,7 @@ def altmin(
         return left, _solve_rows(matrix.T, left, column_weights, row_weights, ridge)
 
     rows, columns = matrix.shape
+    chex.assert_shape([row_weights, column_weights], [(rows,), (columns,)])
     # A start with diag(√v) B Gaussian is as well conditioned for narrow kernels as for wide ones.
     noise = jax.random.normal(key, (columns, rank), jnp.float32)
     start = divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])

@@ -6,6 +6,7 @@ From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Sp
 import dataclasses
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +16,9 @@ from jaxcl.subspaces.anchors import ANCHOR_RULES
 from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.kernels import DISTANCES, KERNELS, kernel_weights, unit_vectors
 from jaxcl.subspaces.linalg import divide_or_zero, einsum, matmul
+
+# The local bases of a layer that is 1,000 wide then take 260 MB for every task.
+_MAX_DIRECTIONS = 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,11 @@ class LocalFit:
     def __post_init__(self) -> None:
         for name in ("anchors", "rank", "sweeps"):
             check_count(name, getattr(self, name))
+        if self.anchors * self.rank > _MAX_DIRECTIONS:
+            raise ValueError(
+                f"anchors × rank must be at most {_MAX_DIRECTIONS}, "
+                f"got {self.anchors} × {self.rank}."
+            )
         check_choice("kernel", self.kernel, KERNELS)
         check_choice("distance", self.distance, DISTANCES)
         check_choice("anchor_rule", self.anchor_rule, ANCHOR_RULES)
@@ -60,6 +69,7 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
     Returns:
         The models, stacked on a leading axis of length `fit.anchors`.
     """
+    chex.assert_rank(matrix, 2)
     row_key, column_key, start_key = jax.random.split(key, 3)
     matrix = matrix.astype(jnp.float32)
     # A fixed scale gives the ridge one meaning in all layers, and keeps squares within float32.

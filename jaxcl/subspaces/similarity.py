@@ -1,6 +1,6 @@
 """How a new task's gradient relates to old spaces, and the regime that follows (LMSP, 4.2–4.3).
 
-Norms are Frobenius. With one space per task, these are the definitions of TRGP and CUBER.
+Norms are Frobenius. TRGP and CUBER are the case of one space per task.
 """
 
 import jax

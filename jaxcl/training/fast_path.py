@@ -14,7 +14,6 @@ import optax
 from jax import Array
 
 from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.rules import Subspaces
 from jaxcl.layers.tracing import ApplyFn, Site, TracedModel, trace_model
 from jaxcl.methods.base import Step, StepRule, Task, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
@@ -80,8 +79,8 @@ class _ReducedModel:
 
 
 # In the reduced problem `Variables.params` holds the plain variables, and `.extra` the coordinates.
-def _task_params(plan: _Plan, variables: Variables) -> _Params:
-    rest = CONSTRAINED_STEP.task_params(plan.rest, variables.params)
+def _effective_params(plan: _Plan, variables: Variables) -> _Params:
+    rest = CONSTRAINED_STEP.effective_params(plan.rest, variables.params)
     return _Params(rest, plan.layers, variables.extra)
 
 
@@ -112,7 +111,7 @@ def _optimizer(sgd: optax.GradientTransformation) -> optax.GradientTransformatio
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-_REDUCED_STEP = StepRule(task_params=_task_params, penalty=_penalty, optimizer=_optimizer)
+_REDUCED_STEP = StepRule(effective_params=_effective_params, penalty=_penalty, optimizer=_optimizer)
 
 
 def _is_reducible(model: TracedModel, layout: Layout, path: str, *, in_bulk: bool) -> bool:
@@ -130,7 +129,7 @@ def _without(plan: Constraint, paths: set[str]) -> Constraint:
         return {path: value for path, value in by_path.items() if path not in paths}
 
     layout = Layout(tuple(rest(plan.protected.layout.by_path).values()))
-    protected = Subspaces(rest(plan.protected.layers), layout)
+    protected = plan.protected.replace(layers=rest(plan.protected.layers), layout=layout)
     return plan.replace(protected=protected, scaled=rest(plan.scaled), released=rest(plan.released))
 
 

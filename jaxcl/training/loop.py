@@ -68,6 +68,16 @@ def _count_correct(params: PyTree, task: Task, start: int) -> Array:
     return jnp.sum((predictions == batch.labels) & (indices < task.size))
 
 
+def _check_classification(params: PyTree, task: Task) -> None:
+    batch = jax.eval_shape(task.take, jnp.arange(task.size))
+    logits = jax.eval_shape(task.apply_fn, params, batch.inputs)
+    if not task.size or (logits.ndim, task.labels.shape) != (2, logits.shape[:1]):
+        raise ValueError(
+            "A task needs logits (n, classes) and integer labels (n,) with n > 0, got "
+            f"{logits.shape} and {task.labels.shape}."
+        )
+
+
 def _accuracy(params: PyTree, task: Task) -> float:
     starts = range(0, task.size, _EVALUATION_BATCH)
     return 100 * sum(int(_count_correct(params, task, start)) for start in starts) / task.size
@@ -143,6 +153,8 @@ def learn_tasks(
         task_key, after_key = jax.random.split(jax.random.fold_in(key, index))
         with timed(seconds, "data"):
             task, evaluation = jax.block_until_ready(jax.device_put(make_data()))
+            _check_classification(params, task)
+            _check_classification(params, evaluation)
             seen.append(evaluation)
         for stage, prepare in enumerate((method.before_task, *method.later_stages)):
             prepare_key, train_key = jax.random.split(jax.random.fold_in(task_key, stage))

@@ -1,6 +1,7 @@
 """Matches the leaves that an optimizer sees to the leaves that were traced."""
 
 import fnmatch
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,23 +20,39 @@ def _is_absent(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
-def _select(name: str, selector: Selector, tree: PyTree, paths: Sequence[str]) -> set[str]:
+def _select(
+    name: str, selector: Selector, tree: PyTree, paths: Sequence[str]
+) -> dict[str, set[str]]:
+    """The paths that each glob matches. A mask counts as one glob with no name."""
     if selector is None:
-        return set()
+        return {}
     globs = [selector] if isinstance(selector, str) else selector
     if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
         matches = {glob: {p for p in paths if fnmatch.fnmatchcase(p, glob)} for glob in globs}
         for glob, matched in matches.items():
             if not matched:
                 raise ValueError(f"{name}={glob!r} matches none of the parameters {list(paths)}.")
-        return set().union(*matches.values())
+        return matches
     # A mask may itself be a model, and so be callable.
-    is_function = callable(selector) and jax.tree_util.all_leaves([selector])
-    mask = selector(tree) if is_function else selector
+    mask: Any = selector
+    if callable(mask) and jax.tree_util.all_leaves([mask]):
+        mask = mask(tree)
     if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(mask)):
         raise TypeError(f"{name} must be globs or a tree of bools, got {selector!r}.")
     flags = jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, tree)
-    return {path for path, flag in leaves_by_path(flags).items() if flag}
+    return {"": {path for path, flag in leaves_by_path(flags).items() if flag}}
+
+
+def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
+    """A glob like "head*" that is meant for a new head would free the old ones too."""
+    used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
+    for glob, matched in matches.items():
+        if glob and matched - used and (old := matched & layout.layers.keys()):
+            warnings.warn(
+                f"free={glob!r} matches new parameters, but also ends the protection of "
+                f"{sorted(old)}. Name those apart if that is meant.",
+                stacklevel=2,
+            )
 
 
 def resolve_policies(
@@ -47,8 +64,10 @@ def resolve_policies(
         ValueError: If the tree is not the one that was traced, or an override is unclear.
     """
     nodes = leaves_by_path(tree, is_leaf=_is_absent)
-    freed = _select("free", free, tree, list(nodes))
-    held = _select("frozen", frozen, tree, list(nodes))
+    free_matches = _select("free", free, tree, list(nodes))
+    _warn_of_broad_globs(layout, free_matches)
+    freed = set[str]().union(*free_matches.values())
+    held = set[str]().union(*_select("frozen", frozen, tree, list(nodes)).values())
     if both := freed & held:
         raise ValueError(f"Parameters {sorted(both)} are declared both free and frozen.")
 
@@ -69,8 +88,8 @@ def resolve_policies(
             policies[path] = Policy.FREE if path in freed else Policy.FROZEN
         elif path not in traced:
             raise ValueError(
-                f"Parameter {path!r} was not there when the old tasks were traced. If it is new, "
-                f"declare it with free={path!r} or frozen={path!r}."
+                f"Parameter {path!r} was not there when the old tasks were traced. Create it "
+                f"before the first task, or declare it: project_gradients(..., free={path!r})."
             )
         elif jnp.shape(node) != traced[path].shape:
             raise ValueError(

@@ -1,14 +1,16 @@
 """Gradient projection as optax transformations."""
 
-from collections.abc import Sequence
+import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from jaxcl.layers.layout import Policy, PyTree, path_name
+from jaxcl.layers.layout import Policy, PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.rules import Subspaces, check_type
 from jaxcl.subspaces.basis import project_off
 from jaxcl.transforms.policies import Selector, resolve_policies
@@ -38,8 +40,7 @@ def project_tree(
     policies = resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
     layers = subspaces.layout.layers
 
-    def project(keys: Sequence[Any], update: Array) -> Array:
-        path = path_name(keys)
+    def project(path: str, update: Array) -> Array:
         if policies[path] == Policy.FREE:
             return update
         if policies[path] == Policy.FROZEN:
@@ -47,7 +48,33 @@ def project_tree(
         matrix = project_off(subspaces.layers[path], layers[path].to_matrix(update))
         return layers[path].from_matrix(matrix).astype(update.dtype)
 
-    return jax.tree.map_with_path(project, updates)
+    leaves = leaves_by_path(updates)
+    return replace_leaves(updates, {path: project(path, leaves[path]) for path in leaves})
+
+
+def _refuse_stale(held: Subspaces, given: Subspaces) -> Subspaces:
+    """Returns `held`, from the optimizer's state, unless it covers fewer tasks than `given`."""
+
+    def check(held_tasks: Array, given_tasks: Array) -> Array:
+        if held_tasks < given_tasks:
+            raise ValueError(
+                f"The optimizer's state protects {held_tasks} task(s), but the optimizer was made "
+                f"for {given_tasks}. Call optimizer.init(params) again for each task."
+            )
+        return held_tasks
+
+    counts = held.tasks, given.tasks
+    if not any(isinstance(count, jax.core.Tracer) for count in counts):
+        check(*counts)
+        return held
+    if not isinstance(given.tasks, jax.core.Tracer) and int(np.asarray(given.tasks)) == 1:
+        return held  # Nothing is older.
+    # Only a step that is about to fail reaches the host.
+    check_on_host = functools.partial(
+        jax.pure_callback, check, jax.ShapeDtypeStruct((), jnp.int32), vmap_method="sequential"
+    )
+    tasks = jax.lax.cond(held.tasks < given.tasks, check_on_host, lambda held, _: held, *counts)
+    return held.replace(tasks=tasks)
 
 
 def project_gradients(
@@ -69,7 +96,8 @@ def project_gradients(
         frozen: Parameters to hold still, given in the same way.
 
     Returns:
-        An optax transformation. It raises if the parameters are not those that were traced.
+        An optax transformation, whose state holds the subspaces: call `init` for each task. It
+        raises if the state is an earlier task's, or the parameters are not those that were traced.
     """
     check_type("subspaces", subspaces, Subspaces, "principal_subspaces or local_subspaces")
 
@@ -81,9 +109,26 @@ def project_gradients(
     def update(
         updates: PyTree, state: ProjectGradientsState, params: PyTree = None, **_: Any
     ) -> tuple[PyTree, ProjectGradientsState]:
-        return project_tree(state.subspaces, updates, free=free, frozen=frozen), state
+        held = _refuse_stale(state.subspaces, subspaces)
+        return project_tree(held, updates, free=free, frozen=frozen), ProjectGradientsState(held)
 
     return Projection(init, update)
+
+
+def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
+    """`optimizer.init(params)`, with a warning if projecting its updates will not be enough."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    state = optimizer.init(params)
+    if any(map(is_schedule_free, jax.tree.leaves(state, is_leaf=is_schedule_free))):
+        warnings.warn(
+            "A schedule-free optimizer evaluates with its own copy of the weights, which is not "
+            "protected. Use optax.contrib.schedule_free(jaxcl.constrain(...), ...) instead.",
+            stacklevel=3,
+        )
+    return state
 
 
 def constrain(
@@ -102,10 +147,14 @@ def constrain(
             "constrain takes a true projection first, such as jaxcl.project_gradients(subspaces), "
             f"and the optimizer second; got {type(projection).__name__}."
         )
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"optimizer must be a transformation such as optax.adam(1e-3), got {optimizer!r}."
+        )
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> ConstrainState:
-        return ConstrainState(projection.init(params), inner.init(params))
+        return ConstrainState(projection.init(params), init_constrained(inner, params))
 
     def update(
         updates: PyTree, state: ConstrainState, params: PyTree = None, **extra_args: Any
@@ -113,7 +162,7 @@ def constrain(
         if before:
             updates, _ = projection.update(updates, state.projection_state)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
-        updates, _ = projection.update(updates, state.projection_state)
-        return updates, ConstrainState(state.projection_state, inner_state)
+        updates, projection_state = projection.update(updates, state.projection_state)
+        return updates, ConstrainState(projection_state, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
