@@ -36,6 +36,26 @@ ROWS = {
     "cuber": Row("cuber"),
     "lmsp": Row("lmsp"),
     "lmsp-paper": Row("lmsp", "paper"),
+    # Each task adds less than one more network would: to serve, and in all.
+    "lmsp-compact": Row(
+        "lmsp",
+        settings={
+            "scaling_rank": (56, 100, 100),
+            "scaling_rate": (20.0, 2.0, 0.3),
+            "correlation_threshold": 1.0,
+        },
+    ),
+    "lmsp-tiny": Row(
+        "lmsp",
+        settings={
+            "anchors": 1,
+            "rank": 32,
+            "bandwidth": 2.0,
+            "scaling_rank": (8, 64, 64),
+            "scaling_rate": (4.0, 1.0, 0.3),
+            "correlation_threshold": 1.0,
+        },
+    ),
 }
 
 _BENCHMARK = flags.DEFINE_enum("benchmark", "pmnist", ["pmnist", "demo"], "The benchmark.")

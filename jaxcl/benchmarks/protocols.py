@@ -44,13 +44,15 @@ _MNIST_PRESETS: Mapping[str, Mapping[str, Mapping[str, Any]]] = {
         "gpm": _ENERGY,
         "trgp": {**_ENERGY, "projection_threshold": 0.2},
         "cuber": _ENERGY,
-        # The paper gives the rank, the anchors, the kernel and a diagonal Q. For k, λ₁, λ₂ and θ
-        # it gives nothing, so they are CUBER's.
+        # The paper gives the rank, the anchors, the kernel and a diagonal Q. It gives nothing
+        # else: k, λ₂ and θ are CUBER's, and the bandwidth, the cut and λ₁ are from validation data.
         "lmsp": {
             "scaling": "diagonal",
             "scaling_rate": 1.0,
             "top_k": 2,
-            "projection_threshold": 0.5,
+            "bandwidth": 1.0,
+            "cut": 0.5,
+            "projection_threshold": 0.05,
             "correlation_threshold": 0.0,
             "penalty_weight": 2.0,
         },
@@ -59,7 +61,11 @@ _MNIST_PRESETS: Mapping[str, Mapping[str, Mapping[str, Any]]] = {
         "gpm": _ENERGY,
         "trgp": {**_ENERGY, "projection_threshold": 0.2},
         "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
-        "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 0.3, 0.1), "samples": 1000},
+        "lmsp": {
+            "scaling_rank": (128, 100, 100),
+            "scaling_rate": (4.0, 0.1, 0.03),
+            "samples": 1000,
+        },
     },
 }
 

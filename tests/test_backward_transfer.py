@@ -1,0 +1,33 @@
+"""Regime 3 on real digits. docs/results.md quotes these runs."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxcl import methods, metrics
+from jaxcl.benchmarks.mnist import load_demo_digits
+from jaxcl.benchmarks.networks import MLP
+from jaxcl.benchmarks.permuted import permuted_tasks
+from jaxcl.training import Schedule, TaskData, learn_tasks
+from tests.common import KEY
+
+
+def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3():
+    network = MLP(hidden=(32,))
+    (make_data,) = permuted_tasks(
+        KEY, load_demo_digits(), network.apply, count=1, evaluate_on="test"
+    )
+    train, test = make_data()
+    parts = train.take(jnp.arange(600)), train.take(jnp.arange(600, 3600))
+    params = jax.jit(network.init)(KEY, train.inputs[:1])
+
+    def backward_transfer(correlation_threshold):
+        method = methods.lmsp(correlation_threshold=correlation_threshold, penalty_weight=0.01)
+        tasks = [lambda part=part: TaskData(part, test) for part in parts]
+        schedule = Schedule(epochs=2, batch_size=10, learning_rate=0.01)
+        outcome = learn_tasks(KEY, method, params, tasks, schedule=schedule)
+        return metrics.backward_transfer(outcome.accuracy)
+
+    # Without regime 3 the first task gains a little too, through the directions left free.
+    assert backward_transfer(0.0) == pytest.approx(15.3, abs=2)
+    assert backward_transfer(1.0) == pytest.approx(3.1, abs=2)

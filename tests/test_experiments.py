@@ -1,0 +1,38 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from experiments import pmnist_table
+from jaxcl.reporting.tables import format_mean
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_tables_in_the_docs_come_from_the_stored_runs_at_todays_settings(tmp_path):
+    flags = ["--workdir=experiments/results", f"--data_dir={tmp_path}"]
+    command = [sys.executable, "-X", "utf8", "-m", "experiments.pmnist_table", *flags]
+    tables = subprocess.check_output(command, cwd=ROOT, encoding="utf-8").strip().split("\n\n")
+    assert len(tables) == 2
+    for table in tables:
+        assert table in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+
+
+def test_the_readme_repeats_the_same_figures():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    for name in ("finetune", "gpm", "trgp", "cuber", "lmsp"):
+        runs = [stored(name, seed) for seed in range(3)]
+        acc, bwt = (format_mean([run[metric] for run in runs]) for metric in ("acc", "bwt"))
+        assert f"| `{name}` | {acc} | {bwt} |" in readme
+
+
+def stored(name, seed):
+    root = ROOT / "experiments" / "results"
+    return pmnist_table.run_row("pmnist", pmnist_table.ROWS[name], seed, data_dir=root, root=root)
+
+
+def test_a_missing_run_is_trained_and_saved(tmp_path):
+    results = pmnist_table.run_row(
+        "demo", pmnist_table.ROWS["finetune"], 1, data_dir=tmp_path, root=tmp_path
+    )
+    assert len(list(tmp_path.glob("demo-finetune-*/seed1/results.json"))) == 1
+    assert f"{results['acc']:.2f}" in pmnist_table.accuracy_table({"finetune": [results]})
