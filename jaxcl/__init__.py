@@ -1,21 +1,23 @@
 """Continual learning without forgetting for JAX."""
 
-from jaxcl import methods, metrics, subspaces
-from jaxcl.layers.collect import (
-    Moments,
-    Samples,
-    collect_moments,
-    collect_samples,
-    update_moments,
-    update_samples,
-)
+from jaxcl import methods, metrics, subspaces, testing
+from jaxcl.handover.files import load, save
+from jaxcl.handover.merging import merge
+from jaxcl.inspection.diagnostics import Diagnosis, diagnose, summary
+from jaxcl.inspection.drift import Drift, drift
+from jaxcl.layers.collect import collect_moments, collect_samples
+from jaxcl.layers.collected import Moments, Samples, update_moments, update_samples
 from jaxcl.layers.layout import Layout, Leaf, Policy
-from jaxcl.layers.rules import Subspaces, local_subspaces, principal_subspaces
+from jaxcl.layers.protection import Subspaces, empty_subspaces
+from jaxcl.layers.rules import local_subspaces, principal_subspaces
 from jaxcl.transforms.projection import constrain, project_gradients
+from jaxcl.transforms.replace import replace_subspaces
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Diagnosis",
+    "Drift",
     "Layout",
     "Leaf",
     "Moments",
@@ -25,12 +27,21 @@ __all__ = [
     "collect_moments",
     "collect_samples",
     "constrain",
+    "diagnose",
+    "drift",
+    "empty_subspaces",
+    "load",
     "local_subspaces",
+    "merge",
     "methods",
     "metrics",
     "principal_subspaces",
     "project_gradients",
+    "replace_subspaces",
+    "save",
     "subspaces",
+    "summary",
+    "testing",
     "update_moments",
     "update_samples",
 ]

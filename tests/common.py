@@ -35,13 +35,6 @@ def projector(basis):
     return basis @ basis.T
 
 
-def assert_valid(subspace):
-    """The first `rank` columns are orthonormal, and the rest are zero."""
-    basis, rank = np.asarray(subspace.basis), int(subspace.rank)
-    np.testing.assert_allclose(basis[:, :rank].T @ basis[:, :rank], np.eye(rank), atol=1e-5)
-    np.testing.assert_array_equal(basis[:, rank:], 0)
-
-
 def relative_change(new, old):
     return float(np.linalg.norm(np.asarray(new) - np.asarray(old)) / np.linalg.norm(old))
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from jaxcl.subspaces import basis
 from jaxcl.subspaces.scaling import identity_scalings, scale_weights
+from jaxcl.testing import assert_orthonormal
 from tests.common import (
     WIDTH,
-    assert_valid,
     normal,
     orthonormal,
     padded_subspace,
@@ -36,7 +36,7 @@ class UnionTest(chex.TestCase):
     def test_a_shared_direction_counts_once(self):
         spaces = np.stack([EYE[:, [0, 1]], EYE[:, [0, 2]], EYE[:, [0, 3]]])
         result = self.variant(basis.union)(basis.Subspace.empty(WIDTH), spaces, cut=0.5)
-        assert_valid(result)
+        assert_orthonormal(result)
         np.testing.assert_allclose(projector(result.basis), projector(EYE[:, :4]), atol=1e-6)
         np.testing.assert_allclose(abs(result.basis[0, 0]), 1, atol=1e-6)
 
@@ -61,7 +61,7 @@ def test_union_keeps_old_columns_and_nearly_holds_each_space(seed, old_rank, cou
     old = padded_subspace(orthonormal(rng, WIDTH, old_rank))
     spaces = np.stack([orthonormal(rng, WIDTH, 3) for _ in range(count)])
     new = basis.union(old, spaces, cut=cut)
-    assert_valid(new)
+    assert_orthonormal(new)
     np.testing.assert_array_equal(new.basis[:, :old_rank], old.basis[:, :old_rank])
     assert np.linalg.norm(basis.project_off(new, spaces), 2, axis=(1, 2)).max() <= cut + 1e-4
 
@@ -72,7 +72,7 @@ def test_contained_bases_are_orthonormal_inside_and_close(seed):
     columns = orthonormal(rng, WIDTH, 8)
     nearly = np.linalg.qr(columns[:, :3] + 0.03 * normal(rng, WIDTH, 3))[0]
     (inside,) = basis.contain(padded_subspace(columns), np.pad(nearly, ((0, 0), (0, 1)))[None])
-    assert_valid(basis.Subspace(inside, 3))
+    assert_orthonormal(basis.Subspace(inside, 3))
     np.testing.assert_allclose(projector(columns) @ inside, inside, atol=1e-5)
     assert np.all(np.sum(inside[:, :3] * nearly, axis=0) > 0.9)
 
@@ -83,7 +83,7 @@ def test_difference_is_the_rest(seed, rank):
     whole = orthonormal(rng, WIDTH, 6)
     part = whole @ orthonormal(rng, 6, rank)
     rest = basis.difference(padded_subspace(whole), padded_subspace(part))
-    assert_valid(rest)
+    assert_orthonormal(rest)
     np.testing.assert_allclose(projector(rest.basis), projector(whole) - projector(part), atol=1e-5)
 
 
@@ -92,7 +92,7 @@ def test_strongest_keeps_the_directions_with_most_energy():
     subspace = padded_subspace(EYE[:, :4])
     for rank, columns in ((2, [1, 3]), (8, [0, 1, 2, 3])):
         kept = basis.strongest(subspace, rows, rank=rank)
-        assert_valid(kept)
+        assert_orthonormal(kept)
         np.testing.assert_allclose(projector(kept.basis), projector(EYE[:, columns]), atol=1e-6)
 
 

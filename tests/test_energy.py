@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from jaxcl.subspaces import Moment, accumulate, cover_energy
 from jaxcl.subspaces.energy import pick_task_columns
+from jaxcl.testing import assert_orthonormal
 from tests.common import (
     WIDTH,
-    assert_valid,
     low_rank_rows,
     normal,
     orthonormal,
@@ -54,7 +54,7 @@ def test_matches_a_float64_svd(seed, old_rank, energy):
     squares = np.linalg.svd(rows - rows @ projector(old), compute_uv=False) ** 2
     left_out = np.cumsum(squares[::-1])[::-1] / np.sum(rows.astype(np.float64) ** 2)
     result = cover_energy(padded_subspace(old), rows.T @ rows, energy=energy)
-    assert_valid(result)
+    assert_orthonormal(result)
     assert result.rank == old_rank + np.sum(left_out > 1 - energy)
     assert np.sum((rows @ result.basis) ** 2) >= (energy - 1e-5) * np.sum(rows**2)
 
@@ -71,14 +71,14 @@ def test_full_energy_finds_the_true_rank_at_any_scale_and_only_once(seed, rank, 
 @pytest.mark.parametrize(("value", "rank"), [(0.0, 0), (3.0, 1)])
 def test_zero_and_constant_inputs_give_a_valid_basis(value, rank):
     result = cover_energy(EMPTY, np.full((WIDTH, WIDTH), value, np.float32), energy=1.0)
-    assert_valid(result)
+    assert_orthonormal(result)
     assert result.rank == rank
 
 
 def test_trgp_pools_old_and_new_directions_and_protects_every_new_one():
     old = padded_subspace(EYE[:, [3, 1, 9]])
     extended, mask = pick_task_columns(old, GRAM, energy=0.9)
-    assert_valid(extended)
+    assert_orthonormal(extended)
     np.testing.assert_array_equal(np.flatnonzero(mask), [1, 3, 4])
     np.testing.assert_allclose(projector(extended.basis * mask), projector(EYE[:, :3]), atol=1e-6)
     # The authors' code leaves the strongest new direction, here the first axis, unprotected.

@@ -37,7 +37,7 @@ def subspaces(params, task, rank):
         )
         for path, leaf in layout.layers.items()
     }
-    return jaxcl.Subspaces(layers, layout, jnp.int32(1))
+    return jaxcl.Subspaces(layers, {}, layout, jnp.int32(1))
 
 
 def problem_of(*, rank=8, scaling=None, release=False, params=None, task=TASK):

@@ -12,10 +12,10 @@ from jaxcl import subspaces
 from jaxcl.subspaces import LocalFit, LocalModel, altmin, kernel_weights, local_basis
 from jaxcl.subspaces.anchors import kmeans_anchors, random_anchors
 from jaxcl.subspaces.kernels import DISTANCES, KERNELS
+from jaxcl.testing import assert_orthonormal
 from tests.common import (
     KEY,
     assert_full_precision,
-    assert_valid,
     equations,
     normal,
     orthonormal,
@@ -152,7 +152,7 @@ def test_an_anchor_with_too_few_neighbours_gets_a_smaller_space():
     for neighbours in range(RANK):
         few = columns * (np.arange(COLUMNS) < neighbours)
         basis = local_basis(fit_one(KEY, matrix, rows, few, sweeps=8, ridge=0.0))
-        assert_valid(subspaces.Subspace(basis, neighbours))
+        assert_orthonormal(subspaces.Subspace(basis, neighbours))
         np.testing.assert_allclose(
             projector(basis) @ matrix[:, :neighbours], matrix[:, :neighbours], atol=1e-3
         )
@@ -178,7 +178,7 @@ def test_awkward_matrices_give_valid_bases(fit):
         ranks = []
         for basis in np.asarray(subspaces.local_bases(models)):
             ranks.append(np.any(basis, axis=0).sum())
-            assert_valid(subspaces.Subspace(basis, ranks[-1]))
+            assert_orthonormal(subspaces.Subspace(basis, ranks[-1]))
         assert (max(ranks) > 0) == bool(case.any())
         assert np.isfinite(subspaces.reconstruction_error(models, case))
 

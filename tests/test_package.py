@@ -6,7 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in BUILD.md.
 PARTS = [
-    *("_checks", "metrics", "subspaces", "layers", "transforms", "methods"),
+    *("_checks", "_tables", "metrics", "subspaces", "layers", "transforms"),
+    *("handover", "inspection", "testing", "methods"),
     *("__init__", "training", "benchmarks", "reporting", "cli", "__main__"),
 ]
 

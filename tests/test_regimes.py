@@ -5,7 +5,8 @@ import pytest
 from jaxcl.methods.regimes import RegimeOptions, choose, release
 from jaxcl.methods.stored import Candidates, Columns, Vectors
 from jaxcl.subspaces import similarity
-from tests.common import WIDTH, assert_valid, normal, orthonormal, padded_subspace, projector
+from jaxcl.testing import assert_orthonormal
+from tests.common import WIDTH, normal, orthonormal, padded_subspace, projector
 
 EYE = np.eye(WIDTH, dtype=np.float32)
 PROTECTED = padded_subspace(EYE[:, :8])
@@ -30,7 +31,7 @@ def chosen(kind="vectors", gradient=GRADIENT, scaling_rank=WIDTH, **changes):
         [Candidates(KINDS[kind], OLD_GRADIENTS)],
         PROTECTED,
         rows,
-        np.linalg.solve(rows.T, gradient),
+        gradient,
         options=options(**changes),
         scaling_rank=scaling_rank,
     )
@@ -108,7 +109,7 @@ def test_regime_3_is_released_and_the_rest_stays_protected(kind):
     remaining, part = release(
         [Candidates(KINDS[kind])], PROTECTED, released, GRADIENT, options=options()
     )
-    assert_valid(remaining)
+    assert_orthonormal(remaining)
     np.testing.assert_allclose(projector(remaining.basis), projector(EYE[:, :4]), atol=1e-5)
     np.testing.assert_allclose(projector(part.directions.basis), projector(EYE[:, 4:8]), atol=1e-5)
     np.testing.assert_allclose(part.held, BASES[2:], atol=1e-6)

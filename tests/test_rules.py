@@ -2,12 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxcl
+from jaxcl.testing import assert_orthonormal
 from tests.common import (
     KEY,
     WIDTH,
-    assert_valid,
     init_params,
     linear_net,
     low_rank_rows,
@@ -59,7 +60,7 @@ def test_each_rule_covers_every_task_so_far(rule):
     first = rule(FIRST)
     both = rule(SECOND, previous=first)
     assert (first.ranks, both.ranks) == ({"hidden": 3, "head": 3}, {"hidden": 6, "head": 6})
-    assert_valid(both.layers["hidden"])
+    assert_orthonormal(both.layers["hidden"])
     np.testing.assert_allclose(
         projector(both.layers["hidden"].basis), projector(BASIS[:, :6]), atol=1e-4
     )
@@ -132,6 +133,12 @@ def test_misuse_raises():
         )
 
 
+def test_subspaces_of_a_model_with_other_names_are_refused():
+    other = jaxcl.collect_moments(lambda p, x: x @ p["w"], {"w": PARAMS["hidden"]}, [FIRST])
+    with pytest.raises(ValueError, match=r"'hidden'.*another model"):
+        jaxcl.principal_subspaces(other, previous=principal(FIRST))
+
+
 def test_a_policy_only_tightens_and_a_changed_closure_is_seen():
     params = {name: normal(RNG, WIDTH, 2) for name in "abc"}
     spaces = None
@@ -149,6 +156,14 @@ def test_a_policy_only_tightens_and_a_changed_closure_is_seen():
     spaces = jaxcl.principal_subspaces(collected, previous=spaces)
     assert spaces.layout.by_path["a"].policy == jaxcl.Policy.FROZEN
     assert spaces.ranks == {"b": 3}
+
+
+def test_collecting_with_dropout_on_draws_a_warning():
+    model = nnx.Sequential(
+        nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(WIDTH, 2, rngs=nnx.Rngs(0))
+    )
+    with pytest.warns(UserWarning, match="Is dropout on"):
+        jaxcl.collect_moments(lambda model, x: model(x), model, [FIRST])
 
 
 def test_a_parameter_that_is_closed_over_raises():

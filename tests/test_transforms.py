@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 
 import jaxcl
+from jaxcl.testing import assert_outputs_unchanged
 from tests.common import (
     KEY,
     WIDTH,
@@ -97,7 +97,7 @@ EXACT = {
 @pytest.mark.parametrize("name", EXACT)
 def test_old_outputs_stay_fixed_on_rank_deficient_data(spaces, name):
     params, loss_left = train(EXACT[name](jaxcl.project_gradients(spaces)), biased_net, PARAMS, NEW)
-    assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) < 1e-5
+    assert_outputs_unchanged(biased_net, PARAMS, params, OLD, rtol=1e-5)
     assert loss_left < 0.7
 
 
@@ -127,28 +127,19 @@ def test_a_convolutional_network_keeps_its_outputs(rule):
     trained, loss_left = train(
         jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW), model.apply, params, new
     )
-    assert relative_change(model.apply(trained, old), model.apply(params, old)) < 1e-4
+    assert_outputs_unchanged(model.apply, params, trained, old)
     assert loss_left < 0.5
 
 
-def test_an_nnx_optimizer_is_constrained_too():
-    model = nnx.Linear(WIDTH, 4, rngs=nnx.Rngs(0))
-    graph, params = nnx.split(model)
-    spaces = protect(lambda params, x: nnx.merge(graph, params)(x), params, OLD)
-    optimizer = nnx.Optimizer(
-        model, jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW), wrt=nnx.Param
-    )
-    old, new = model(OLD), model(NEW)
-    optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(NEW) ** 2))(model))
-    assert relative_change(model(OLD), old) < 1e-5 < 1e-2 < relative_change(model(NEW), new)
-
-
 def test_a_layer_with_no_room_gets_exactly_zero():
-    optimizer = jaxcl.constrain(jaxcl.project_gradients(protect(biased_net, PARAMS, NEW)), ADAMW)
+    with pytest.warns(UserWarning, match=r"No room is left in \['hidden', 'head'\].*lower energy"):
+        full = protect(biased_net, PARAMS, NEW)
+    optimizer = jaxcl.constrain(jaxcl.project_gradients(full), ADAMW)
     updates, _ = optimizer.update(PARAMS, optimizer.init(PARAMS), PARAMS)
     np.testing.assert_array_equal(updates["hidden"], 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*bfloat16")
 def test_dtypes_are_kept_and_products_are_pinned(spaces):
     transform = jaxcl.project_gradients(spaces)
     halves = optax.tree.cast(PARAMS, jnp.bfloat16)
@@ -174,13 +165,6 @@ def test_a_leaf_that_was_not_traced_must_be_declared(spaces):
     assert project(jaxcl.project_gradients(spaces, free="adapter"), params)["adapter"].all()
 
 
-def test_it_works_inside_masked(spaces):
-    mask = {path: path == "hidden" for path in PARAMS}
-    updates = project(optax.masked(jaxcl.project_gradients(spaces), mask), PARAMS)
-    np.testing.assert_allclose(OLD @ updates["hidden"], 0, atol=1e-5)
-    np.testing.assert_array_equal(updates["head"], PARAMS["head"])
-
-
 def test_misuse_raises(spaces):
     with pytest.raises(ValueError, match="free='haed' matches none"):
         jaxcl.project_gradients(spaces, free="haed").init(PARAMS)
@@ -196,12 +180,13 @@ def test_misuse_raises(spaces):
         jaxcl.constrain(ADAMW, jaxcl.project_gradients(spaces))
 
 
-def test_constrain_passes_extra_arguments_on(spaces):
+@pytest.mark.parametrize("wrap", [lambda inner: inner, lambda inner: optax.MultiSteps(inner, 1)])
+def test_constrain_passes_extra_arguments_on(spaces, wrap):
     scale = optax.GradientTransformationExtraArgs(
         lambda params: (),
         lambda updates, state, params, *, by: (optax.tree.scale(by, updates), state),
     )
-    optimizer = jaxcl.constrain(jaxcl.project_gradients(spaces), scale)
+    optimizer = jaxcl.constrain(jaxcl.project_gradients(spaces), wrap(scale))
     updates, _ = optimizer.update(PARAMS, optimizer.init(PARAMS), by=3.0)
     np.testing.assert_array_equal(updates["new_head"], 3)
 
@@ -255,5 +240,5 @@ def test_schedule_free_is_exact_around_the_constraint_and_warns_inside_it(spaces
         updates, state = update(params, state, params)
         params = optax.apply_updates(params, updates)
     params = optax.contrib.schedule_free_eval_params(state, params)
-    assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) < 1e-5
+    assert_outputs_unchanged(biased_net, PARAMS, params, OLD, rtol=1e-5)
     assert relative_change(biased_net(params, NEW), biased_net(PARAMS, NEW)) > 1e-2

@@ -29,47 +29,80 @@ class Policy(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One parameter array.
+    """One parameter array. A projected one is multiplied, looked up, or both (a tied embedding).
 
     Attributes:
         path: Its keys in the parameter tree, joined by "/".
         shape: Its shape.
         policy: What may happen to it.
         reason: Why.
-        input_axes: For a projected leaf, the axes that meet the layer's input, in the order of
-            the input's features. The other axes are outputs.
+        input_axes: If it is multiplied, the axes longer than 1 that meet the layer's input, in
+            ascending order. Flattened, they are the input's features.
+        group_axes: (axis, count) for each axis that falls into `count` equal blocks with inputs of
+            their own: the groups of a convolution, experts, or the layers of a `scan`.
+        lookup_axis: If it is indexed like an embedding, the axis that is indexed.
     """
 
     path: str
     shape: tuple[int, ...]
     policy: Policy
     reason: str
-    input_axes: tuple[int, ...] = ()
+    input_axes: tuple[int, ...] | None = None
+    group_axes: tuple[tuple[int, int], ...] = ()
+    lookup_axis: int | None = None
 
     @property
     def width(self) -> int:
-        """The number of input features."""
-        return math.prod(self.shape[axis] for axis in self.input_axes)
+        """The number of input features of a group."""
+        return math.prod(self.shape[axis] for axis in self.input_axes or ())
 
     @property
-    def output_axes(self) -> tuple[int, ...]:
-        """The axes that do not meet the input."""
-        return tuple(axis for axis in range(len(self.shape)) if axis not in self.input_axes)
+    def groups(self) -> int:
+        """The number of groups."""
+        return math.prod(count for _, count in self.group_axes)
 
     @property
     def outputs(self) -> int:
-        """The number of output features."""
-        return math.prod(self.shape[axis] for axis in self.output_axes)
+        """The number of output features of a group."""
+        return math.prod(self.shape) // (self.groups * self.width)
+
+    @property
+    def table_rows(self) -> int:
+        """The number of entries that can be looked up."""
+        return 0 if self.lookup_axis is None else self.shape[self.lookup_axis]
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The leading shape of this layer's matrices, moments and bases: (groups,) or ()."""
+        return (self.groups,) if self.group_axes else ()
+
+    def over_groups(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Maps a function of one group's arrays over this layer's groups, if it has any."""
+        return jax.vmap(function) if self.group_axes else function
+
+    def _matrix_order(self) -> tuple[list[int], list[int]]:
+        """The shape with group axes split in two, and its axes as (groups, inputs, outputs)."""
+        counts, axes = dict(self.group_axes), []
+        for axis, size in enumerate(self.shape):
+            if axis in counts:
+                axes.append((0, counts[axis]))
+            axes.append((1 if axis in (self.input_axes or ()) else 2, size // counts.get(axis, 1)))
+        return [size for _, size in axes], sorted(range(len(axes)), key=lambda i: axes[i][0])
 
     def to_matrix(self, array: Array) -> Array:
-        """Reads an array of this leaf's shape as (width, outputs)."""
-        return jnp.transpose(array, self.input_axes + self.output_axes).reshape(self.width, -1)
+        """Reads an array of this leaf's shape as (*stack, width, outputs)."""
+        shape, order = self._matrix_order()
+        return jnp.transpose(array.reshape(shape), order).reshape(*self.stack, self.width, -1)
 
     def from_matrix(self, matrix: Array) -> Array:
         """The inverse of `to_matrix`."""
-        order = self.input_axes + self.output_axes
-        unflattened = matrix.reshape([self.shape[axis] for axis in order])
-        return jnp.transpose(unflattened, np.argsort(order).tolist())
+        shape, order = self._matrix_order()
+        unflattened = matrix.reshape([shape[axis] for axis in order])
+        return jnp.transpose(unflattened, np.argsort(order).tolist()).reshape(self.shape)
+
+    def frozen(self, reason: str) -> "Leaf":
+        """This leaf, held still."""
+        return Leaf(self.path, self.shape, Policy.FROZEN, reason)
 
 
 def tighter(old: Leaf, new: Leaf) -> Leaf:
@@ -79,9 +112,18 @@ def tighter(old: Leaf, new: Leaf) -> Leaf:
             f"Parameter {old.path!r} has shape {new.shape}, but had {old.shape} when the earlier "
             "tasks were traced. Were their subspaces made for another model?"
         )
-    if old.policy == new.policy == Policy.PROJECTED and old.input_axes != new.input_axes:
-        return Leaf(old.path, old.shape, Policy.FROZEN, "is multiplied along different axes")
-    return new if new.policy > old.policy else old
+    if not old.policy == new.policy == Policy.PROJECTED:
+        return new if new.policy > old.policy else old
+    products = {(u.input_axes, u.group_axes) for u in (old, new) if u.input_axes is not None}
+    lookups = {use.lookup_axis for use in (old, new) if use.lookup_axis is not None}
+    multiplied = old if old.input_axes is not None else new
+    # Holding rows and projecting inputs commute only if they act on different axes.
+    if len(products) > 1 or len(lookups) > 1 or lookups.intersection(multiplied.input_axes or ()):
+        return old.frozen("is read along different axes")
+    if products and lookups:
+        reason = "is looked up and multiplied, as a tied embedding is"
+        return dataclasses.replace(multiplied, reason=reason, lookup_axis=lookups.pop())
+    return old
 
 
 @jax.tree_util.register_static
@@ -98,8 +140,13 @@ class Layout:
 
     @property
     def layers(self) -> dict[str, Leaf]:
-        """The projected leaves."""
-        return {leaf.path: leaf for leaf in self.leaves if leaf.policy == Policy.PROJECTED}
+        """The projected leaves that multiply an input."""
+        return {leaf.path: leaf for leaf in self.leaves if leaf.input_axes is not None}
+
+    @property
+    def tables(self) -> dict[str, Leaf]:
+        """The projected leaves that are looked up."""
+        return {leaf.path: leaf for leaf in self.leaves if leaf.lookup_axis is not None}
 
     def tightened(self, uses: Iterable[Leaf]) -> "Layout":
         """Adds further uses, such as a later task's. No policy is ever loosened."""

@@ -1,114 +1,165 @@
-"""Dense and convolutional operations, read as rows (n, width) times a matrix (width, outputs)."""
+"""Dense and convolutional operations, read as rows times a matrix; and lookups in a table."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxcl.layers.axes import convolution_origins
 from jaxcl.layers.program import Operation
-from jaxcl.subspaces.linalg import PRECISION
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """An operation that is linear in one weight operand.
+    """An operation that is linear in one weight operand. Axes are those of its operands.
 
     Attributes:
-        input_axes: The leaf's axes that meet the input, in the order of the rows' features.
-        row_count: n.
-        to_rows: Turns the other operand into rows (n, width).
-        from_rows: Turns output rows (n, outputs) into the operation's result.
+        feature_axes: The weight's axes that meet the input, in the order of the rows' features.
+        output_axes: The weight's other axes.
+        groups: (axis, count) for each of those that is cut into blocks with inputs of their own.
+        shape: The number of blocks along each of them, and then the shape that rows are laid in.
+        origins: For each axis of `shape`, the input's axis that it runs along, if any.
+        to_rows: Turns the input into rows (*shape, width).
+        result_axes: Without groups, the result's axis for each of `shape` and `output_axes`.
+        example_axis: If rows are much larger than the input, an axis of `shape` to take in parts.
+        geometry: Equal for two products that make the same rows from one input.
     """
 
-    input_axes: tuple[int, ...]
-    row_count: int
+    feature_axes: tuple[int, ...]
+    output_axes: tuple[int, ...]
+    groups: tuple[tuple[int, int], ...]
+    shape: tuple[int, ...]
+    origins: tuple[int | None, ...]
     to_rows: Callable[[Array], Array]
-    from_rows: Callable[[Array], Array]
+    result_axes: tuple[int, ...]
+    example_axis: int | None
+    geometry: Hashable
 
 
-def read_product(operation: Operation, position: int, axes: Sequence[int]) -> Product | None:
-    """Reads an operation as a product, or returns None if it is not one that is understood.
-
-    Args:
-        operation: The operation.
-        position: Which of its operands is the weight.
-        axes: For each axis of that operand, the axis of the parameter leaf that it is.
-    """
-    if not jnp.issubdtype(operation.operand_type(position).dtype, jnp.floating):
-        return None
+def read_product(operation: Operation, position: int) -> Product | None:
+    """Reads an operation whose operand `position` is a weight. None if it is no product."""
     if operation.name not in ("dot_general", "conv_general_dilated"):
+        return None
+    if not jnp.issubdtype(operation.operand_type(position).dtype, jnp.floating):
         return None
     if jnp.issubdtype(operation.operand_type(1 - position).dtype, jnp.complexfloating):
         return None
     if operation.name == "dot_general":
-        return _dense(operation, position, axes)
-    return _convolution(operation, axes) if position == 1 else None
+        return _dense(operation, position)
+    is_kernel = position == 1 and operation.options["batch_group_count"] == 1
+    return _convolution(operation) if is_kernel else None
 
 
-def _unflatten(operation: Operation, order: Sequence[int]) -> Callable[[Array], Array]:
-    """Undoes flattening the result, with its axes in `order`, to a matrix."""
-    result = operation.result_type
-
-    def from_rows(rows: Array) -> Array:
-        unflattened = rows.reshape([result.shape[axis] for axis in order])
-        return jnp.transpose(unflattened, np.argsort(order).tolist()).astype(result.dtype)
-
-    return from_rows
-
-
-def _dense(operation: Operation, position: int, axes: Sequence[int]) -> Product | None:
-    contracted, (batched, _) = operation.options["dimension_numbers"]
-    if batched or not contracted[position]:
-        return None
-    shape = operation.operand_type(1 - position).shape
-    # Sorting by the leaf's axes gives all uses of a weight one feature order.
-    pairs = sorted(
-        zip((axes[a] for a in contracted[position]), contracted[1 - position], strict=True)
+def _dense(operation: Operation, position: int) -> Product:
+    contracted, batched = operation.options["dimension_numbers"]
+    shapes = [operation.operand_type(side).shape for side in (0, 1)]
+    others = [
+        tuple(axis for axis in range(len(shape)) if axis not in (*contracted[side], *batched[side]))
+        for side, shape in enumerate(shapes)
+    ]
+    side = 1 - position
+    origins, features = (*batched[side], *others[side]), tuple(contracted[side])
+    shape = tuple(shapes[side][axis] for axis in origins)
+    width = math.prod(shapes[side][axis] for axis in features)
+    # The result has the first operand's other axes, and then the second's.
+    first, second = range(len(others[0])), range(len(others[0]), len(others[0] + others[1]))
+    return Product(
+        feature_axes=tuple(contracted[position]),
+        output_axes=others[position],
+        groups=tuple((axis, shapes[position][axis]) for axis in batched[position]),
+        shape=shape,
+        origins=origins,
+        to_rows=lambda inputs: jnp.transpose(inputs, origins + features).reshape(*shape, width),
+        result_axes=(*first, *second) if position == 1 else (*second, *first),
+        example_axis=None,
+        geometry=(origins, features),
     )
-    input_axes, feature_axes = zip(*pairs, strict=True)
-    row_axes = tuple(axis for axis in range(len(shape)) if axis not in feature_axes)
-    output_axes = [axis for axis in axes if axis not in input_axes]
-    row_count = math.prod(shape[axis] for axis in row_axes)
-    width = math.prod(shape[axis] for axis in feature_axes)
-
-    # The result has the first operand's remaining axes, and then the second's.
-    first_row, first_output = (0, len(row_axes)) if position == 1 else (len(output_axes), 0)
-    order = [first_row + i for i in range(len(row_axes))]
-    order += [first_output + int(i) for i in np.argsort(output_axes)]
-
-    def to_rows(inputs: Array) -> Array:
-        return jnp.transpose(inputs, row_axes + feature_axes).reshape(row_count, width)
-
-    return Product(input_axes, row_count, to_rows, _unflatten(operation, order))
 
 
-def _convolution(operation: Operation, axes: Sequence[int]) -> Product | None:
-    options = operation.options
-    if options["feature_group_count"] != 1 or options["batch_group_count"] != 1:
-        return None
-    numbers = options["dimension_numbers"]
-    _, *kernel_axes = numbers.rhs_spec  # Patches list channels first and positions second.
-    batch_axis, channel_axis, *spatial_axes = numbers.out_spec
-    order = (batch_axis, *spatial_axes, channel_axis)
-    kernel_shape = [operation.operand_type(1).shape[axis] for axis in kernel_axes]
-    row_count = math.prod(operation.result_type.shape[axis] for axis in order[:-1])
+class _Window(NamedTuple):
+    """How a kernel moves along one spatial axis."""
 
-    def to_rows(inputs: Array) -> Array:
-        patches = jax.lax.conv_general_dilated_patches(
-            inputs.astype(jnp.float32),
-            kernel_shape[1:],
-            options["window_strides"],
-            options["padding"],
-            lhs_dilation=options["lhs_dilation"],
-            rhs_dilation=options["rhs_dilation"],
-            dimension_numbers=numbers,
-            precision=PRECISION,
+    size: int
+    dilation: int
+    stride: int
+    positions: int
+    padding: tuple[int, int, int]
+
+
+def _patches(
+    inputs: Array, *, order: tuple[int, ...], windows: tuple[_Window, ...], groups: int
+) -> Array:
+    """Patches (groups, batch, *positions, features), with the features as (*window, channels).
+
+    Slices are exact on every device, and on a CPU much faster than a convolution that copies.
+    """
+    inputs = jnp.transpose(inputs, order)
+    padding = [(0, 0, 0), *(window.padding for window in windows), (0, 0, 0)]
+    patches = jax.lax.pad(inputs, jnp.zeros((), inputs.dtype), padding)
+    for axis, window in enumerate(windows, start=1):
+        length = (window.positions - 1) * window.stride + 1
+        starts = range(0, window.size * window.dilation, window.dilation)
+        shifts = [jax.lax.slice_in_dim(patches, i, i + length, window.stride, axis) for i in starts]
+        patches = jnp.stack(shifts, axis=-2)
+    grouped = jnp.moveaxis(patches.reshape(*patches.shape[:-1], groups, -1), -2, 0)
+    return grouped.reshape(*grouped.shape[: 2 + len(windows)], -1)
+
+
+def _convolution(operation: Operation) -> Product:
+    options, result_shape = operation.options, operation.result_type().shape
+    numbers, groups = options["dimension_numbers"], options["feature_group_count"]
+    output_axis, channel_axis, *window_axes = numbers.rhs_spec
+    windows = tuple(
+        _Window(
+            size=operation.operand_type(1).shape[axis],
+            dilation=options["rhs_dilation"][i],
+            stride=options["window_strides"][i],
+            positions=result_shape[numbers.out_spec[2 + i]],
+            padding=(*options["padding"][i], options["lhs_dilation"][i] - 1),
         )
-        return jnp.transpose(patches, order).reshape(row_count, math.prod(kernel_shape))
+        for i, axis in enumerate(window_axes)
+    )
+    order = (numbers.lhs_spec[0], *numbers.lhs_spec[2:], numbers.lhs_spec[1])
+    row_axes, origins = (numbers.out_spec[0], *numbers.out_spec[2:]), convolution_origins(operation)
+    return Product(
+        feature_axes=(*window_axes, channel_axis),
+        output_axes=(output_axis,),
+        groups=((output_axis, groups),),
+        shape=(groups, *(result_shape[axis] for axis in row_axes)),
+        origins=(None, *(origins[axis] for axis in row_axes)),
+        to_rows=functools.partial(_patches, order=order, windows=windows, groups=groups),
+        result_axes=(*row_axes, numbers.out_spec[1]),
+        example_axis=1,
+        geometry=(order, windows, groups),
+    )
 
-    input_axes = tuple(axes[axis] for axis in kernel_axes)
-    return Product(input_axes, row_count, to_rows, _unflatten(operation, order))
+
+class Index(NamedTuple):
+    """Picks single entries along `axis` of an operation's first operand.
+
+    Attributes:
+        axis: That axis.
+        position: Which operand holds the indices.
+        column: Where they are on that operand's last axis, or None if it is one scalar.
+    """
+
+    axis: int
+    position: int
+    column: int | None
+
+
+def read_indices(operation: Operation) -> list[Index]:
+    """The axes along which an operation looks up its first operand."""
+    if operation.name == "gather":
+        axes = operation.options["dimension_numbers"].start_index_map
+        indices = [Index(axis, 1, column) for column, axis in enumerate(axes)]
+    elif operation.name == "dynamic_slice":
+        indices = [Index(axis, 1 + axis, None) for axis in range(operation.operand_type(0).ndim)]
+    else:
+        return []
+    return [index for index in indices if operation.options["slice_sizes"][index.axis] == 1]

@@ -1,22 +1,37 @@
-"""A traced function as a flat list of operations.
+"""A traced function as a list of operations.
 
-With `products.py` and `tracing.py`, this is all of jaxcl that depends on the details of jaxprs.
+With `axes.py`, `products.py`, `weights.py` and `padding.py`, which read single operations, this is
+all of jaxcl that depends on the details of jaxprs.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-# Calls whose body can stand in for them. Custom derivatives, loops and branches stay opaque.
+# Calls whose body can stand in for them.
 _TRANSPARENT_CALLS = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
     "remat2": "jaxpr",
     "checkpoint": "jaxpr",
 }
+# Calls that can be looked into, but must stay as they are to loop or to be differentiated.
+_NESTED_CALLS = {"scan": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# Layers that read one input often prepare it apart. Doing that once shows that they share it.
+_PREPARATIONS = {"convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze"}
+
+
+class Loop(NamedTuple):
+    """A `scan`. Its operands are constants, carries and stacks; its results, carries and stacks."""
+
+    length: int
+    constants: int
+    carries: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,10 +56,30 @@ class Operation:
         """The shape and dtype of an operand."""
         return self.equation.invars[position].aval
 
+    def result_type(self, position: int = 0) -> Any:
+        """The shape and dtype of a result."""
+        return self.equation.outvars[position].aval
+
+    @functools.cached_property
+    def body(self) -> "Program | None":
+        """What a `scan` or a function with a custom derivative computes."""
+        name = _NESTED_CALLS.get(self.name)
+        return _read_jaxpr(self.options[name]) if name else None
+
     @property
-    def result_type(self) -> Any:
-        """The shape and dtype of the first result."""
-        return self.equation.outvars[0].aval
+    def loop(self) -> Loop | None:
+        """The form of a `scan`, from the ranks inside and outside: JAX's own record varies."""
+        if self.name != "scan":
+            return None
+        inner = _open(self.options["jaxpr"])
+
+        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            pairs = zip(outer, inner, strict=True)
+            return sum(len(a.aval.shape) == len(b.aval.shape) for a, b in pairs)
+
+        carries = unstacked(self.equation.outvars, inner.outvars)
+        constants = unstacked(self.equation.invars, inner.invars) - carries
+        return Loop(self.options["length"], constants, carries)
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         """Applies the primitive."""
@@ -56,41 +91,123 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """The operations that reach a function's outputs. Its argument leaves fill the first slots."""
+    """The operations that reach a function's outputs. Its arguments fill the first slots."""
 
     operations: tuple[Operation, ...]
     constants: Mapping[int, Any]
     outputs: tuple[int, ...]
-    output_structure: Any
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the outputs depend on random numbers."""
+        return any(
+            operation.name == "random_bits" or (operation.body and operation.body.is_random)
+            for operation in self.operations
+        )
 
     def run(
-        self,
-        arguments: Any,
-        apply: Callable[[Operation, Sequence[Any]], Sequence[Any]],
-    ) -> Any:
+        self, arguments: Sequence[Any], apply: Callable[[Operation, Sequence[Any]], Sequence[Any]]
+    ) -> list[Any]:
         """Evaluates the function, with `apply(operation, operands)` computing each operation."""
-        slots = {**self.constants, **dict(enumerate(jax.tree.leaves(arguments)))}
+        slots = {**self.constants, **dict(enumerate(arguments))}
         for operation in self.operations:
             results = apply(operation, [slots[slot] for slot in operation.operands])
             slots.update(zip(operation.results, results, strict=True))
-        return jax.tree.unflatten(self.output_structure, [slots[slot] for slot in self.outputs])
+        return [slots[slot] for slot in self.outputs]
+
+    def record(
+        self, arguments: Sequence[Any], wanted: Sequence["Operand"]
+    ) -> tuple[list[Any], list[Any]]:
+        """Evaluates the function, and returns its outputs and the `wanted` operands.
+
+        An operand inside loops has one more leading axis for each.
+        """
+        recorded: dict[int, Any] = {}
+
+        def apply(operation: Operation, operands: Sequence[Any]) -> Sequence[Any]:
+            here = {i: one for i, one in enumerate(wanted) if one.route[0] is operation}
+            inside = {i: one.inside() for i, one in here.items() if len(one.route) > 1}
+            if not inside:
+                recorded.update({i: operands[one.position] for i, one in here.items()})
+                return operation(*operands)
+            results, values = _record_inside(operation, operands, list(inside.values()))
+            recorded.update(zip(inside, values, strict=True))
+            return results
+
+        return self.run(arguments, apply), [recorded[index] for index in range(len(wanted))]
 
 
-def trace_program(function: Callable[..., Any], *arguments: Any) -> Program:
-    """Traces `function` on the shapes of `arguments`."""
+class Operand(NamedTuple):
+    """An operand of the last operation of `route`, which lies in the bodies of the others."""
+
+    route: tuple[Operation, ...]
+    position: int
+
+    def inside(self) -> "Operand":
+        """The same operand, as seen from the outermost of those bodies."""
+        return Operand(self.route[1:], self.position)
+
+    @property
+    def loop_shape(self) -> tuple[int, ...]:
+        """The lengths of the loops around it, outermost first."""
+        return tuple(call.loop.length for call in self.route[:-1] if call.loop)
+
+
+def _record_inside(
+    call: Operation, operands: Sequence[Any], wanted: Sequence[Operand]
+) -> tuple[list[Any], list[Any]]:
+    body, loop = call.body, call.loop
+    assert body is not None
+    if loop is None:
+        return body.record(operands, wanted)
+    first_stack = loop.constants + loop.carries
+
+    def step(carries: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+        outputs, values = body.record([*operands[: loop.constants], *carries, *slices], wanted)
+        return outputs[: loop.carries], (outputs[loop.carries :], values)
+
+    carries, (stacks, values) = jax.lax.scan(
+        step,
+        list(operands[loop.constants : first_stack]),
+        list(operands[first_stack:]),
+        length=loop.length,
+        reverse=call.options["reverse"],
+    )
+    return [*carries, *stacks], values
+
+
+def trace_program(function: Callable[..., Any], *arguments: Any) -> tuple[Program, Any]:
+    """Traces `function` on the shapes of `arguments`. Also returns its outputs' tree structure."""
     # A new wrapper defeats JAX's cache, which would miss a change in what `function` closes over.
     traced, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
+    return _read_jaxpr(traced), jax.tree.structure(shapes)
+
+
+def _open(body: Any) -> Any:
+    return body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
+
+
+def _read_jaxpr(traced: Any) -> Program:
     operations: list[Operation] = []
     constants: dict[int, Any] = {}
-    argument_count = len(jax.tree.leaves(arguments))
-    unused_slots = iter(range(argument_count, 2**62))
+    prepared: dict[Any, tuple[int, ...]] = {}
+    argument_count = len(_open(traced).invars)
+    unused_slots = itertools.count(argument_count)
 
     def constant(value: Any) -> int:
         constants[slot := next(unused_slots)] = value
         return slot
 
+    def add(equation: Any, operands: tuple[int, ...]) -> tuple[int, ...]:
+        results = tuple(next(unused_slots) for _ in equation.outvars)
+        operations.append(Operation(equation, operands, results))
+        if equation.primitive.name in _PREPARATIONS:
+            work = (equation.primitive, operands, repr(equation.params))
+            return prepared.setdefault(work, results)
+        return results
+
     def inline(body: Any, operands: Sequence[int]) -> tuple[int, ...]:
-        jaxpr = body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
+        jaxpr = _open(body)
         slots = dict(zip(jaxpr.invars, operands, strict=True))
         slots.update(zip(jaxpr.constvars, map(constant, getattr(body, "consts", ())), strict=True))
 
@@ -104,13 +221,12 @@ def trace_program(function: Callable[..., Any], *arguments: Any) -> Program:
             if body_name := _TRANSPARENT_CALLS.get(equation.primitive.name):
                 results = inline(equation.params[body_name], read(equation.invars))
             else:
-                results = tuple(next(unused_slots) for _ in equation.outvars)
-                operations.append(Operation(equation, read(equation.invars), results))
+                results = add(equation, read(equation.invars))
             slots.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
     outputs = inline(traced, range(argument_count))
-    return Program(_reaching(operations, outputs), constants, outputs, jax.tree.structure(shapes))
+    return Program(_reaching(operations, outputs), constants, outputs)
 
 
 def _reaching(operations: Sequence[Operation], outputs: Sequence[int]) -> tuple[Operation, ...]:

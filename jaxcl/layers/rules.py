@@ -1,56 +1,20 @@
 """The rules that decide, layer by layer, which input directions are protected."""
 
+import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_count, check_interval
-from jaxcl.layers.collect import Moments, Samples, check_finite
-from jaxcl.layers.layout import Layout, PerLayer, option_values
-from jaxcl.subspaces.basis import Subspace, resize, shrink_to_bucket, union, widen
+from jaxcl._checks import check_interval
+from jaxcl.layers.collected import Moments, Samples, layer_keys
+from jaxcl.layers.layout import PerLayer, option_values
+from jaxcl.layers.protection import Subspaces, check_type, grow_subspaces, warn_of_full_layers
+from jaxcl.subspaces.basis import Subspace, union
 from jaxcl.subspaces.energy import cover_energy, energy_kept
 from jaxcl.subspaces.local import LocalFit, fit_local_models, local_bases
 
 _LOW_COVERAGE = 0.5
-
-
-class Subspaces(struct.PyTreeNode):
-    """All that protects the tasks so far.
-
-    Attributes:
-        layers: {path: subspace}, for each projected parameter.
-        layout: The policy of every parameter.
-        tasks: (), int32, the number of tasks that are covered.
-    """
-
-    layers: dict[str, Subspace]
-    layout: Layout
-    tasks: Array
-
-    @property
-    def ranks(self) -> dict[str, int]:
-        """The protected rank of each layer, in the order in which the model uses them."""
-        return {path: int(self.layers[path].rank) for path in self.layout.layers}
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the bases, without their padding."""
-        return sum(
-            space.basis.itemsize * space.width * int(space.rank) for space in self.layers.values()
-        )
-
-
-def check_type(name: str, value: Any, expected: type, source: str) -> None:
-    """Raises unless `value` has the type that the function `source` returns."""
-    if not isinstance(value, expected):
-        raise TypeError(
-            f"{name} must be {expected.__name__}, as from {source}, not {type(value).__name__}."
-        )
 
 
 def check_energy(energy: PerLayer[float]) -> None:
@@ -65,49 +29,6 @@ def check_cut(cut: float) -> None:
     check_interval("cut", cut, "[0.01, 0.99]")
 
 
-def grow_subspaces(
-    previous: Subspaces | None,
-    layout: Layout,
-    grow: Callable[[str, Subspace], Subspace],
-    *,
-    max_rank: int | None = None,
-) -> Subspaces:
-    """Adds a task to `previous`.
-
-    Args:
-        previous: What protects earlier tasks, if there are any.
-        layout: How the new task uses the parameters.
-        grow: `grow(path, subspace)` extends one layer's subspace by the new task's inputs.
-        max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
-    """
-    if max_rank is not None:
-        check_count("max_rank", max_rank)
-    if previous is None:
-        previous = Subspaces({}, Layout(()), jnp.zeros((), jnp.int32))
-    check_type("previous", previous, Subspaces, "principal_subspaces or local_subspaces")
-    joint, layers = previous.layout.tightened(layout.leaves), {}
-    for path, leaf in joint.layers.items():
-        old = previous.layers.get(path) or Subspace.empty(leaf.width)
-        new = grow(path, widen(old)) if path in layout.layers else old
-        layers[path] = shrink_to_bucket(new) if max_rank is None else _cap(path, old, new, max_rank)
-    return Subspaces(layers, joint, previous.tasks + 1)
-
-
-def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
-    is_traced = isinstance(old.rank, jax.core.Tracer)
-    if (old.capacity if is_traced else old.rank) > max_rank:
-        raise ValueError(
-            f"max_rank={max_rank} would drop directions that layer {path!r} protects already."
-        )
-    if not isinstance(new.rank, jax.core.Tracer) and new.rank > max_rank:
-        warnings.warn(
-            f"Layer {path!r} needs rank {new.rank}, but max_rank={max_rank}: the weakest "
-            "directions of the newest task are not protected.",
-            stacklevel=4,
-        )
-    return resize(new, capacity=min(max_rank, new.width))
-
-
 def principal_subspaces(
     moments: Moments,
     *,
@@ -117,7 +38,8 @@ def principal_subspaces(
 ) -> Subspaces:
     """GPM's rule: protects the fewest directions U with ‖XU‖² ≥ energy · ‖X‖² in each layer.
 
-    From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021).
+    From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021). Of an
+    embedding, every row that was read is protected. A layer that this fills draws a warning.
 
     Args:
         moments: The new task's moments, from `collect_moments`.
@@ -133,13 +55,35 @@ def principal_subspaces(
     """
     check_type("moments", moments, Moments, "collect_moments")
     check_energy(energy)
-    check_finite(moments.layers, moments.layout)
-    energies = moments.layout.per_layer("energy", energy)
+    moments.check_finite()
+    subspaces = cover_moments(moments, energy=energy, previous=previous, max_rank=max_rank)
+    warn_of_full_layers(previous, subspaces)
+    return subspaces
+
+
+def cover_moments(
+    moments: Moments,
+    *,
+    energy: PerLayer[float],
+    previous: Subspaces | None,
+    max_rank: int | None = None,
+) -> Subspaces:
+    """`principal_subspaces` without its checks and its report."""
+    energies, leaves = moments.layout.per_layer("energy", energy), moments.layout.layers
+    sources = moments.sources
 
     def grow(path: str, old: Subspace) -> Subspace:
-        return cover_energy(old, moments.layers[path].gram, energy=energies[path])
+        cover = functools.partial(cover_energy, energy=energies[path])
+        return leaves[path].over_groups(cover)(old, moments.inputs[sources[path]].gram)
 
-    return grow_subspaces(previous, moments.layout, grow, max_rank=max_rank)
+    return grow_subspaces(
+        previous,
+        moments.layout,
+        moments.lookups,
+        grow,
+        identify=lambda path: (sources[path], id(energies[path])),
+        max_rank=max_rank,
+    )
 
 
 def local_subspaces(
@@ -161,7 +105,7 @@ def local_subspaces(
     """LMSP's rule: protects the union of local low-rank spaces in each layer.
 
     From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
-    Projection", Section 4.1.
+    Projection", Section 4.1. Embeddings and full layers are treated as in `principal_subspaces`.
 
     Args:
         key: Draws the anchors.
@@ -185,7 +129,7 @@ def local_subspaces(
     """
     check_type("samples", samples, Samples, "collect_samples")
     check_cut(cut)
-    check_finite(samples.layers, samples.layout)
+    samples.check_finite()
     fit = LocalFit(
         anchors=anchors,
         rank=rank,
@@ -196,15 +140,31 @@ def local_subspaces(
         sweeps=sweeps,
         ridge=ridge,
     )
-    keys = layer_keys(key, samples.layout)
+    keys, leaves, rows = layer_keys(key, samples.layout), samples.layout.layers, samples.layers
 
     def grow(path: str, old: Subspace) -> Subspace:
-        models = fit_local_models(keys[path], samples.layers[path].T, fit=fit)
-        new = union(old, local_bases(models), cut=cut)
-        check_coverage(path, new, samples.layers[path], fit)
+        cover = functools.partial(cover_locally, fit=fit, cut=cut)
+        new = leaves[path].over_groups(cover)(keys[path], old, rows[path])
+        check_coverage(path, new, rows[path], fit)
         return new
 
-    return grow_subspaces(previous, samples.layout, grow, max_rank=max_rank)
+    subspaces = grow_subspaces(
+        previous,
+        samples.layout,
+        samples.lookups,
+        grow,
+        identify=samples.sources.get,
+        max_rank=max_rank,
+    )
+    warn_of_full_layers(previous, subspaces)
+    return subspaces
+
+
+def cover_locally(
+    key: Array, protected: Subspace, rows: Array, *, fit: LocalFit, cut: float
+) -> Subspace:
+    """Adds the union of the local spaces of `rows` (n, width) to a subspace."""
+    return union(protected, local_bases(fit_local_models(key, rows.T, fit=fit)), cut=cut)
 
 
 def check_coverage(path: str, protected: Subspace, rows: Array, fit: LocalFit) -> Array:
@@ -218,8 +178,3 @@ def check_coverage(path: str, protected: Subspace, rows: Array, fit: LocalFit) -
             stacklevel=2,
         )
     return share
-
-
-def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:
-    """An independent key for each projected layer."""
-    return {path: jax.random.fold_in(key, index) for index, path in enumerate(layout.layers)}

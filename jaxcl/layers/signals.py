@@ -7,40 +7,33 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl.layers.layout import Layout, PyTree, leaves_by_path
-from jaxcl.layers.tracing import ApplyFn, Site, trace_model
+from jaxcl.layers.batch import Batch
+from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.sites import Site
+from jaxcl.layers.tracing import ApplyFn, trace_model
 from jaxcl.subspaces.linalg import matmul
 
 
 class Signals(struct.PyTreeNode):
-    """Each layer's rows on one batch. Its weight's gradient, as a matrix, is `rowsᵀ @ deltas`.
+    """Each layer's rows on one batch, and what the loss asks of it.
 
     Attributes:
-        rows: {path: (n, width)}, the inputs. A convolution has a row for every patch.
-        deltas: {path: (n, outputs)}, the gradient of the loss at the outputs.
+        rows: {path: (*stack, n, width)}, the inputs. A convolution has a row for every patch.
+        deltas: {path: (n, outputs)}, the gradient of the loss at the outputs of the plain layers.
+        gradients: {path: (*stack, width, outputs)}, the gradient of the other layers' weights.
         layout: The policy of every parameter.
     """
 
     rows: dict[str, Array]
     deltas: dict[str, Array]
+    gradients: dict[str, Array]
     layout: Layout
 
-
-def _join_sites(sites: list[Site], parts: list[Array]) -> dict[str, Array]:
-    by_path: dict[str, list[Array]] = {}
-    for site, part in zip(sites, parts, strict=True):
-        by_path.setdefault(site.leaf.path, []).append(part.astype(jnp.float32))
-    return {path: jnp.concatenate(parts) for path, parts in by_path.items()}
-
-
-def layer_inputs(
-    apply_fn: ApplyFn, params: PyTree, inputs: PyTree
-) -> tuple[dict[str, Array], Layout]:
-    """Returns each layer's input rows {path: (n, width)} in float32, and the model's layout."""
-    model = trace_model(apply_fn, params, inputs)
-    rows: list[Array] = []
-    model.run(params, inputs, lambda _, site_rows: rows.append(site_rows))
-    return _join_sites(list(model.sites.values()), rows), model.layout
+    def gradient(self, path: str) -> Array:
+        """The gradient of a layer's weight, as a matrix."""
+        if path in self.gradients:
+            return self.gradients[path]
+        return matmul(self.rows[path].T, self.deltas[path])
 
 
 def layer_signals(
@@ -48,18 +41,35 @@ def layer_signals(
 ) -> Signals:
     """One forward and one backward pass of `loss_fn(apply_fn(params, inputs))`."""
     model = trace_model(apply_fn, params, inputs)
-    sites, weights = list(model.sites.values()), leaves_by_path(params)
+    leaves, weights = model.layout.layers, leaves_by_path(params)
+    plain = {path: model.sites[path] for path in model.plain_layers}
+    others = {path: weights[path] for path in leaves if path not in plain}
 
-    def perturbed_loss(perturbations: list[Array]) -> tuple[Array, list[Array]]:
-        rows: list[Array] = []
+    def perturbed_loss(
+        perturbations: dict[str, list[Array]], others: dict[str, Array]
+    ) -> tuple[Array, dict[str, list[Array]]]:
+        rows: dict[str, list[Array]] = {path: [] for path in plain}
 
         def perturb(site: Site, site_rows: Array) -> Array:
-            rows.append(site_rows)
-            matrix = site.leaf.to_matrix(weights[site.leaf.path])
-            return matmul(site_rows, matrix) + perturbations[sites.index(site)]
+            path = site.leaf.path
+            perturbation = perturbations[path][len(rows[path])]
+            rows[path].append(site_rows)
+            return matmul(site_rows, site.leaf.to_matrix(weights[path])) + perturbation
 
-        return loss_fn(model.run(params, inputs, perturb)), rows
+        return loss_fn(model.run(replace_leaves(params, others), inputs, perturb)), rows
 
-    zeros = [jnp.zeros((site.product.row_count, site.leaf.outputs), jnp.float32) for site in sites]
-    deltas, rows = jax.grad(perturbed_loss, has_aux=True)(zeros)
-    return Signals(_join_sites(sites, rows), _join_sites(sites, deltas), model.layout)
+    zeros = {
+        path: [jnp.zeros((site.row_count, site.leaf.outputs), jnp.float32) for site in sites]
+        for path, sites in plain.items()
+    }
+    (deltas, gradients), plain_rows = jax.grad(perturbed_loss, (0, 1), has_aux=True)(zeros, others)
+    rows = {path: jnp.concatenate(parts) for path, parts in plain_rows.items()}
+    if others:
+        batch = Batch(model, model.record(params, inputs), masks=())
+        rows |= {path: batch.rows(path) for path in others}
+    return Signals(
+        rows,
+        {path: jnp.concatenate(parts) for path, parts in deltas.items()},
+        {path: leaves[path].to_matrix(gradients[path]).astype(jnp.float32) for path in others},
+        model.layout,
+    )

@@ -1,9 +1,10 @@
-"""Finds a model's linear layers by following its parameters through the traced program."""
+"""Finds a model's linear layers, and gives every parameter a policy."""
 
+import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl.layers.layout import Layout, Leaf, Policy, PyTree, leaves_by_path
-from jaxcl.layers.products import Product, read_product
 from jaxcl.layers.program import Operation, Program, trace_program
+from jaxcl.layers.sites import Lookup, Site
+from jaxcl.layers.weights import ADDED, JOINED, follow_parameters
 
 ApplyFn = Callable[[PyTree, PyTree], PyTree]
 
@@ -21,152 +23,128 @@ _LARGE_MATRIX = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """One place where a projected leaf multiplies activations. A shared layer has several.
+class TracedModel:
+    """A model's program, with the policy of each parameter and the uses of the projected ones.
 
     Attributes:
-        leaf: The weight.
-        product: How the operation reads as a matrix product.
-        input_position: Which operand holds the activations.
-        reads_examples: Whether row i is just the model's input example i, flattened.
+        program: A function of the leaves of `(params, inputs)`.
+        output_structure: The tree that its outputs form.
+        layout: The policy of every parameter.
+        sites: {path: its sites, in the order in which they run}, for each of the layout's layers.
+        lookups: The lookups of the layout's tables.
     """
 
-    leaf: Leaf
-    product: Product
-    input_position: int
-    reads_examples: bool
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TracedModel:
-    """A model's program, with the policy of each parameter and the sites of its layers."""
-
     program: Program
+    output_structure: Any
     layout: Layout
-    sites: Mapping[Operation, Site]
+    sites: dict[str, list[Site]]
+    lookups: list[Lookup]
+
+    @property
+    def plain_layers(self) -> list[str]:
+        """The layers whose every use is `rows @ leaf.to_matrix(weight)`."""
+        tables = self.layout.tables
+        return [
+            path
+            for path, sites in self.sites.items()
+            if path not in tables and all(site.is_plain for site in sites)
+        ]
+
+    def signature(self, path: str) -> Hashable:
+        """Equal for layers that have the same input rows."""
+        return tuple(site.signature for site in self.sites[path])
 
     def run(
         self, params: PyTree, inputs: PyTree, layer_fn: Callable[[Site, Array], Array | None]
     ) -> PyTree:
-        """Evaluates the model, and shows `layer_fn` the input rows (n, width) at each site.
+        """Evaluates the model, and shows `layer_fn` the rows (n, width) of the plain layers' sites.
 
         `layer_fn` returns the site's output rows (n, outputs), or None to leave them as they are.
         """
+        sites = {s.operand.route[0]: s for path in self.plain_layers for s in self.sites[path]}
 
         def apply(operation: Operation, operands: Sequence[Any]) -> Sequence[Any]:
-            if site := self.sites.get(operation):
-                rows = layer_fn(site, site.product.to_rows(operands[site.input_position]))
-                if rows is not None:
-                    return [site.product.from_rows(rows)]
+            if site := sites.get(operation):
+                outputs = layer_fn(site, site.rows(operands[site.operand.position]).squeeze(0))
+                if outputs is not None:
+                    return [site.result(outputs)]
             return operation(*operands)
 
-        return self.program.run((params, inputs), apply)
+        outputs = self.program.run(jax.tree.leaves((params, inputs)), apply)
+        return jax.tree.unflatten(self.output_structure, outputs)
 
-    def sites_of(self, path: str) -> list[Site]:
-        """The sites of one leaf, in the order in which they run."""
-        return [site for site in self.sites.values() if site.leaf.path == path]
+    def record(self, params: PyTree, inputs: PyTree) -> dict[Site | Lookup, Array]:
+        """The activations at every site, and the indices of every lookup."""
+        uses: list[Site | Lookup] = [site for sites in self.sites.values() for site in sites]
+        uses += self.lookups
+        arguments = jax.tree.leaves((params, inputs))
+        _, values = self.program.record(arguments, [use.operand for use in uses])
+        return {use: jnp.asarray(value) for use, value in zip(uses, values, strict=True)}
 
 
 def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedModel:
     """Traces `apply_fn(params, inputs)`, and gives every parameter a policy.
 
-    A parameter is projected if its only uses are as the weight of dense or convolutional
-    products, free if it does not reach the outputs, and frozen in every other case.
+    A parameter is projected if its only uses are in dense products, convolutions and lookups, free
+    if it does not reach the outputs, and frozen in every other case.
 
     Raises:
         ValueError: If no parameter reaches the outputs, or `apply_fn` closes over one of them.
     """
-    program = trace_program(apply_fn, params, inputs)
+    program, output_structure = trace_program(apply_fn, params, inputs)
+    values = leaves_by_path(params)
     unused = [
         Leaf(path, jnp.shape(value), Policy.FREE, "reaches no output")
-        for path, value in leaves_by_path(params).items()
+        for path, value in values.items()
     ]
-    uses, sites = _follow_parameters(program, unused, jax.tree.leaves(inputs))
-    if not uses:
+    uses = follow_parameters(program, unused, len(jax.tree.leaves(inputs)))
+    if not uses.leaves:
         raise ValueError(
             "No parameter reaches the outputs of apply_fn(params, inputs), so nothing would be "
             "protected. Does it use parameters that it closes over, instead of its first argument?"
         )
-    layout = Layout(()).tightened([*uses, *unused])
-    values, constants = leaves_by_path(params), set(map(id, program.constants.values()))
+    layout = Layout(()).tightened([*uses.leaves, *unused])
+    constants = set(map(id, program.constants.values()))
     for leaf in layout.leaves:
         if leaf.policy == Policy.FREE and leaf.shape and id(values[leaf.path]) in constants:
             raise ValueError(
                 f"apply_fn closes over the parameter {leaf.path!r} instead of reading it from its "
                 "first argument, so it would not be protected."
             )
-        is_large = len(leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
-        if is_large and leaf.policy == Policy.FROZEN:
-            warnings.warn(
-                f"Parameter {leaf.path!r} {leaf.shape} {leaf.reason}, so it will be frozen "
-                "instead of projected.",
-                stacklevel=2,
-            )
-    layers = layout.layers
+        _warn_if_missed(leaf)
+    sites = collections.defaultdict(list)
+    for site in uses.sites:
+        sites[site.leaf.path].append(site)
+    tables = layout.tables
     return TracedModel(
-        program, layout, {op: site for op, site in sites.items() if site.leaf.path in layers}
+        program,
+        output_structure,
+        layout,
+        {path: sites[path] for path in layout.layers},
+        [lookup for lookup in uses.lookups if lookup.leaf.path in tables],
     )
 
 
-def _follow_parameters(
-    program: Program, leaves: Sequence[Leaf], inputs: Sequence[Any]
-) -> tuple[list[Leaf], dict[Operation, Site]]:
-    """Lists each use of a parameter, as a leaf with the policy that this use alone would give."""
-    # The slots that hold a parameter, with the parameter's axis for each axis of the slot.
-    weights = {slot: (leaf, tuple(range(len(leaf.shape)))) for slot, leaf in enumerate(leaves)}
-    from_inputs = set(range(len(leaves), len(leaves) + len(inputs)))
-    # The slots that hold the model's only input with one example per index of their first axis.
-    examples = set(from_inputs) if len(inputs) == 1 else set()
-    uses: list[Leaf] = []
-    sites: dict[Operation, Site] = {}
-
-    for operation in program.operations:
-        if from_inputs.intersection(operation.operands):
-            from_inputs.update(operation.results)
-        if _keeps_examples(operation) and operation.operands[0] in examples:
-            examples.update(operation.results)
-        for position, slot in enumerate(operation.operands):
-            if slot not in weights:
-                continue
-            leaf, axes = weights[slot]
-            if (result_axes := _carried_axes(operation, axes)) is not None:
-                weights[operation.results[0]] = (leaf, result_axes)
-                continue
-            product = read_product(operation, position, axes)
-            # In W₀ + A @ B, B is not an input of A: it does not depend on the data.
-            if product is None or operation.operands[1 - position] not in from_inputs:
-                reason = f"is used by {operation.name!r} in a way that is not a known layer"
-                uses.append(Leaf(leaf.path, leaf.shape, Policy.FROZEN, reason))
-                continue
-            reason = f"is the weight of {operation.name!r}"
-            use = Leaf(leaf.path, leaf.shape, Policy.PROJECTED, reason, product.input_axes)
-            reads_examples = (
-                operation.operands[1 - position] in examples
-                and operation.name == "dot_general"
-                and operation.operand_type(1 - position).ndim == 2
-                and tuple(operation.options["dimension_numbers"][0][1 - position]) == (1,)
-            )
-            uses.append(use)
-            sites[operation] = Site(use, product, 1 - position, reads_examples)
-
-    returned = [weights[slot][0] for slot in program.outputs if slot in weights]
-    uses += [Leaf(leaf.path, leaf.shape, Policy.FROZEN, "is an output") for leaf in returned]
-    return uses, sites
+def join_layouts(old: Layout, new: Layout) -> Layout:
+    """`old.tightened(new.leaves)`, with a warning for a large layer that this freezes."""
+    if old.leaves and not old.by_path.keys() & new.by_path.keys():
+        raise ValueError(
+            f"The earlier tasks' parameters, such as {old.leaves[0].path!r}, are not among the new "
+            f"ones, such as {new.leaves[0].path!r}. Were their subspaces made for another model?"
+        )
+    joint, layers = old.tightened(new.leaves), {**old.layers, **old.tables}
+    for leaf in joint.leaves:
+        if leaf.path in layers:
+            _warn_if_missed(leaf)
+    return joint
 
 
-def _carried_axes(operation: Operation, axes: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The axes of a weight after an operation that only rearranges or casts it, else None."""
-    if operation.name == "transpose":
-        return tuple(axes[axis] for axis in operation.options["permutation"])
-    if operation.name in ("convert_element_type", "copy"):
-        dtypes = operation.operand_type(0).dtype, operation.result_type.dtype
-        return axes if all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes) else None
-    return None
-
-
-def _keeps_examples(operation: Operation) -> bool:
-    return (
-        operation.name == "reshape"
-        and operation.options["dimensions"] is None
-        and operation.operand_type(0).shape[:1] == operation.result_type.shape[:1]
-    )
+def _warn_if_missed(leaf: Leaf) -> None:
+    """Warns of a large matrix that is frozen because its use is not understood."""
+    is_large = sum(size > 1 for size in leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
+    if is_large and leaf.policy == Policy.FROZEN and leaf.reason not in (ADDED, JOINED):
+        warnings.warn(
+            f"Parameter {leaf.path!r} {leaf.shape} {leaf.reason}, so it will be frozen instead of "
+            "projected.",
+            stacklevel=2,
+        )

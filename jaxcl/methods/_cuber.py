@@ -2,7 +2,7 @@
 
 from jaxcl.layers.layout import PerLayer
 from jaxcl.layers.rules import check_energy
-from jaxcl.methods._trgp import find_task_space
+from jaxcl.methods._trgp import cover_task, find_task_space
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.transfer import transfer_method
@@ -43,4 +43,4 @@ def cuber(
         scaling_rate=scaling_rate,
         degenerate=True,
     )
-    return transfer_method(find_task_space, options, energy=energy)
+    return transfer_method(find_task_space, cover_task, options, energy=energy)

@@ -3,12 +3,12 @@
 from jax import Array
 
 from jaxcl._checks import check_count
-from jaxcl.layers.collect import Moments
+from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import PerLayer, PyTree
-from jaxcl.layers.rules import check_energy, principal_subspaces
+from jaxcl.layers.rules import check_energy, cover_moments
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
-from jaxcl.methods.probe import probe, task_layout
+from jaxcl.methods.probe import probe, task_layout, task_lookups
 from jaxcl.subspaces.energy import moment_of
 
 
@@ -31,8 +31,9 @@ def gpm(*, energy: PerLayer[float] = 0.97, samples: int = 300) -> Method:
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         signals = probe(key, params, task, samples=samples)
         layers = {path: moment_of(rows) for path, rows in signals.rows.items()}
-        moments = Moments(layers, signals.layout)
-        subspaces = principal_subspaces(moments, energy=energy, previous=state.memory)
+        lookups = task_lookups(params, task, signals.layout, samples=samples)
+        moments = Moments(layers, lookups, signals.layout)
+        subspaces = cover_moments(moments, energy=energy, previous=state.memory)
         return MethodState(memory=subspaces, plan=Constraint(subspaces), extra={})
 
     def report(state: MethodState) -> Report:

@@ -1,9 +1,11 @@
 """Local Model Space Projection."""
 
+import functools
+
 from jax import Array
 
 from jaxcl.layers.layout import PerLayer
-from jaxcl.layers.rules import check_coverage
+from jaxcl.layers.rules import check_coverage, cover_locally
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Vectors
@@ -94,4 +96,6 @@ def lmsp(
         }
         return extended, Candidates(Vectors(bases), diagnostics=diagnostics), models.column_weights
 
-    return transfer_method(find_local_spaces, options)
+    return transfer_method(
+        find_local_spaces, functools.partial(cover_locally, fit=fit, cut=cut), options
+    )

@@ -11,7 +11,7 @@ from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Columns
 from jaxcl.methods.transfer import transfer_method
 from jaxcl.subspaces.basis import Subspace, bucket
-from jaxcl.subspaces.energy import moment_of, pick_task_columns
+from jaxcl.subspaces.energy import cover_energy, moment_of, pick_task_columns
 
 
 def find_task_space(
@@ -24,6 +24,11 @@ def find_task_space(
     indices = np.pad(columns, (0, padding), constant_values=Columns.padding)
     spaces = Columns(jnp.asarray(indices[None], jnp.int32))
     return extended, Candidates(spaces), jnp.ones((1, len(rows)), jnp.float32)
+
+
+def cover_task(key: Array, protected: Subspace, rows: Array, *, energy: float) -> Subspace:
+    """GPM's rule, for a group that offers no space."""
+    return cover_energy(protected, moment_of(rows).gram, energy=energy)
 
 
 def trgp(
@@ -53,4 +58,4 @@ def trgp(
         projection_threshold=projection_threshold,
         scaling_rate=scaling_rate,
     )
-    return transfer_method(find_task_space, options, energy=energy)
+    return transfer_method(find_task_space, cover_task, options, energy=energy)

@@ -13,12 +13,12 @@ from flax import struct
 from jax import Array
 
 from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.rules import Subspaces
+from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import Step, StepRule, Variables
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.linalg import einsum, frobenius_norms
 from jaxcl.subspaces.scaling import identity_scalings, scale_weights
-from jaxcl.transforms.projection import init_constrained, project_tree
+from jaxcl.transforms.projection import init_constrained, project_tree, with_extra_args
 
 
 class Release(struct.PyTreeNode):
@@ -88,7 +88,7 @@ def _penalty(plan: Constraint | None, variables: Variables, step: Step) -> Array
 
 
 def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    inner = optax.with_extra_args_support(optimizer)
+    inner = with_extra_args(optimizer)
 
     def init(variables: Variables) -> Variables:
         extra_state = inner.init(variables.extra) if variables.extra else None

@@ -3,9 +3,11 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.layers.collect import check_finite
+from jaxcl.layers.batch import read_batch
+from jaxcl.layers.collected import check_finite
 from jaxcl.layers.layout import Layout, PyTree
 from jaxcl.layers.signals import Signals, layer_signals
 from jaxcl.layers.tracing import trace_model
@@ -24,8 +26,22 @@ def probe(key: Array, params: PyTree, task: Task, *, samples: int) -> Signals:
     """The layers' signals on `samples` examples, or on all if the task has fewer."""
     signals = _signals(key, params, task, samples)
     check_finite(signals.rows, signals.layout)
-    check_finite(signals.deltas, signals.layout, what="gradients")
+    check_finite(signals.deltas | signals.gradients, signals.layout, what="gradients")
     return signals
+
+
+@jax.jit
+def _lookups(params: PyTree, task: Task, indices: Array) -> dict[str, Array]:
+    return read_batch(task.apply_fn, params, task.take(indices).inputs).lookups()
+
+
+def task_lookups(params: PyTree, task: Task, layout: Layout, *, samples: int) -> dict[str, Array]:
+    """Which rows of each table the whole task reads: a sample would miss its rare tokens."""
+    counts = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
+    for start in range(0, task.size if counts else 0, samples):
+        indices = (start + jnp.arange(min(samples, task.size))) % task.size
+        counts = jax.tree.map(jnp.add, counts, _lookups(params, task, indices))
+    return counts
 
 
 def task_layout(params: PyTree, task: Task) -> Layout:

@@ -19,7 +19,6 @@ from jaxcl.layers.rules import check_cut
 from jaxcl.methods.constraint import Release
 from jaxcl.methods.stored import Candidates, Choice, Spaces, Vectors, gather
 from jaxcl.subspaces.basis import Subspace, difference, shrink_to_bucket, strongest, union, widen
-from jaxcl.subspaces.linalg import matmul
 from jaxcl.subspaces.similarity import (
     assign_regimes,
     correlations,
@@ -83,7 +82,7 @@ def choose(
     candidates: Sequence[Candidates],
     protected: Subspace,
     rows: Array,
-    deltas: Array,
+    gradient: Array,
     *,
     options: RegimeOptions,
     scaling_rank: int,
@@ -94,11 +93,11 @@ def choose(
         candidates: What each earlier task offers in this layer.
         protected: The layer's protected subspace.
         rows: The layer's inputs on the new task, (n, width).
-        deltas: The gradient of the new task's loss at the layer's outputs, (n, outputs).
+        gradient: The gradient of its weight there, (width, outputs).
         options: The method's options.
         scaling_rank: This layer's limit on a merged space.
     """
-    protected, gradient = widen(protected), matmul(rows.T, deltas)
+    protected = widen(protected)
     groups = [group.spaces for group in candidates]
     shares = [np.asarray(projection_shares(group.bases(protected), gradient)) for group in groups]
     regimes = np.asarray(

@@ -1,39 +1,51 @@
 """The life of a task under TRGP, CUBER and LMSP, which differ only in how they find spaces."""
 
+import functools
+import warnings
 from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxcl.layers.collected import layer_keys
 from jaxcl.layers.layout import PerLayer, PyTree, leaves_by_path
-from jaxcl.layers.rules import grow_subspaces, layer_keys
+from jaxcl.layers.protection import grow_subspaces
 from jaxcl.methods.accounting import report_memory
 from jaxcl.methods.base import Method, MethodState, Task, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, scale_params
-from jaxcl.methods.probe import probe, task_layout
+from jaxcl.methods.probe import probe, task_layout, task_lookups
 from jaxcl.methods.regimes import RegimeOptions, choose, correlate, release
 from jaxcl.methods.stored import Candidates, LearntTask, Memory
 from jaxcl.subspaces.basis import Subspace
-from jaxcl.subspaces.linalg import matmul
 from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.subspaces.similarity import summarize_gradients
 
 # (key, path, protected, rows, **per-layer options) -> the layer's new protected subspace, the
 # task's candidates, and the weight (spaces, n) of each row in each candidate's gradient.
 FindSpaces = Callable[..., tuple[Subspace, Candidates, Array]]
+# (key, protected, rows, **per-layer options) -> the new protected subspace. It runs under `vmap`.
+Cover = Callable[..., Subspace]
 
 
 def transfer_method(
-    find_spaces: FindSpaces, options: RegimeOptions, **per_layer: PerLayer[float]
+    find_spaces: FindSpaces, cover: Cover, options: RegimeOptions, **per_layer: PerLayer[float]
 ) -> Method:
-    """A method with regimes and scaling, whose spaces come from `find_spaces`."""
+    """A method with regimes and scaling, whose spaces come from `find_spaces`.
+
+    A layer with groups offers no spaces. Each group is only protected, by `cover`.
+    """
 
     def init(params: PyTree, task: Task) -> MethodState:
         layout = task_layout(params, task)
         scaling = {"scaling_rank": options.scaling_rank, "scaling_rate": options.scaling_rate}
         for name, value in {**per_layer, **scaling}.items():
             layout.per_layer(name, value)
+        if grouped := [path for path, leaf in layout.layers.items() if leaf.stack]:
+            warnings.warn(
+                f"The layers {grouped} have groups, so they are protected but not scaled.",
+                stacklevel=2,
+            )
         return MethodState(Memory())
 
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
@@ -51,12 +63,12 @@ def transfer_method(
                 memory.candidates(path),
                 subspaces.layers[path],
                 signals.rows[path],
-                signals.deltas[path],
+                signals.gradient(path),
                 options=options,
                 scaling_rank=scaling_ranks[path],
             )
             for path in signals.layout.layers
-            if path in subspaces.layers
+            if memory.candidates(path)
         }
         memory = memory.replace(choices=choices)
         weights, leaves = leaves_by_path(params), subspaces.layout.layers
@@ -80,7 +92,7 @@ def transfer_method(
         signals = probe(key, _current_params(state, params), task, samples=options.samples)
         choices = dict(memory.choices)
         for path in state.plan.released:
-            gradient = matmul(signals.rows[path].T, signals.deltas[path])
+            gradient = signals.gradient(path)
             cosines = correlate(memory.candidates(path), memory.protected().layers[path], gradient)
             still = choices[path].released & (cosines >= options.correlation_threshold)
             choices[path] = choices[path].replace(released=still)
@@ -96,23 +108,27 @@ def transfer_method(
         memory: Memory = state.memory
         probe_key, spaces_key = jax.random.split(key)
         # Through W̃, so that the spaces describe the network that serves this task.
-        signals = probe(probe_key, _current_params(state, params), task, samples=options.samples)
+        scaled_params = _current_params(state, params)
+        signals = probe(probe_key, scaled_params, task, samples=options.samples)
+        lookups = task_lookups(scaled_params, task, signals.layout, samples=options.samples)
         keys = layer_keys(spaces_key, signals.layout)
         spread = {name: signals.layout.per_layer(name, value) for name, value in per_layer.items()}
         offered: dict[str, Candidates] = {}
 
         def grow(path: str, old: Subspace) -> Subspace:
             rows, own_options = signals.rows[path], {name: spread[name][path] for name in spread}
+            if signals.layout.layers[path].stack:
+                return jax.vmap(functools.partial(cover, **own_options))(keys[path], old, rows)
             new, offered[path], row_weights = find_spaces(
                 keys[path], path, old, rows, **own_options
             )
-            if options.has_regime_3:
+            if options.has_regime_3 and path in signals.deltas:
                 bases = offered[path].spaces.bases(new)
                 gradients = summarize_gradients(bases, rows, signals.deltas[path], row_weights)
                 offered[path] = offered[path].replace(gradients=gradients)
             return new
 
-        subspaces = grow_subspaces(memory.subspaces, signals.layout, grow)
+        subspaces = grow_subspaces(memory.subspaces, signals.layout, lookups, grow)
         learnt = LearntTask(memory.choices, state.extra or {}, offered)
         # With a plan that protects, a loop that skips `before_task` loses transfer and no more.
         return MethodState(Memory(subspaces, (*memory.tasks, learnt)), Constraint(subspaces), {})

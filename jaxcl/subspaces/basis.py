@@ -5,16 +5,20 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl.subspaces.linalg import divide_or_zero, eigh, matmul, qr
+from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
 
 _WIDE_CAPACITY = 1024
 
+# The sine of the angle below which two directions count as one that was computed twice.
+SAME_DIRECTION = 1e-4
+
 
 class Subspace(struct.PyTreeNode):
-    """A subspace of a layer's inputs.
+    """A subspace of a layer's inputs. A layer with groups stacks one for each on a leading axis.
 
     Attributes:
         basis: (width, capacity), float32. The first `rank` columns are orthonormal and the rest
@@ -26,19 +30,19 @@ class Subspace(struct.PyTreeNode):
     rank: Array
 
     @classmethod
-    def empty(cls, width: int) -> Self:
-        """The zero subspace of a layer with `width` inputs."""
-        return cls(jnp.zeros((width, 0), jnp.float32), jnp.zeros((), jnp.int32))
+    def empty(cls, width: int, *, stack: tuple[int, ...] = ()) -> Self:
+        """The zero subspace of a layer with `width` inputs, or a stack of them."""
+        return cls(jnp.zeros((*stack, width, 0), jnp.float32), jnp.zeros(stack, jnp.int32))
 
     @property
     def width(self) -> int:
         """The dimension of the surrounding space."""
-        return self.basis.shape[0]
+        return self.basis.shape[-2]
 
     @property
     def capacity(self) -> int:
         """The largest rank that this shape can hold."""
-        return self.basis.shape[1]
+        return self.basis.shape[-1]
 
 
 def bucket(rank: int, limit: int) -> int:
@@ -57,8 +61,8 @@ def bucket(rank: int, limit: int) -> int:
 @functools.partial(jax.jit, static_argnames="capacity")
 def resize(subspace: Subspace, *, capacity: int) -> Subspace:
     """Pads the basis with zero columns, or drops its last columns."""
-    padding = max(0, capacity - subspace.capacity)
-    basis = jnp.pad(subspace.basis[:, :capacity], ((0, 0), (0, padding)))
+    padding = [(0, 0)] * (subspace.basis.ndim - 1) + [(0, max(0, capacity - subspace.capacity))]
+    basis = jnp.pad(subspace.basis[..., :capacity], padding)
     return Subspace(basis, jnp.minimum(subspace.rank, capacity))
 
 
@@ -71,17 +75,18 @@ def shrink_to_bucket(subspace: Subspace) -> Subspace:
     """Drops spare padding. Under `jit` the rank is unknown, and the shape stays as it is."""
     if isinstance(subspace.rank, jax.core.Tracer):
         return subspace
-    return resize(subspace, capacity=bucket(int(subspace.rank), subspace.capacity))
+    return resize(subspace, capacity=bucket(int(np.max(subspace.rank)), subspace.capacity))
 
 
 def project_onto(subspace: Subspace, vectors: Array) -> Array:
     """U Uᵀ V, for column vectors V of shape (..., width, n)."""
-    return matmul(subspace.basis, matmul(subspace.basis.T, vectors))
+    return matmul(subspace.basis, matmul(subspace.basis.mT, vectors))
 
 
 def project_off(subspace: Subspace, vectors: Array) -> Array:
     """V − U Uᵀ V, for column vectors V (..., width, n); exactly zero if U spans everything."""
-    return jnp.where(subspace.rank < subspace.width, vectors - project_onto(subspace, vectors), 0)
+    has_room = jnp.expand_dims(subspace.rank < subspace.width, (-2, -1))
+    return jnp.where(has_room, vectors - project_onto(subspace, vectors), 0)
 
 
 def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
@@ -143,6 +148,15 @@ def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
         squares, right = eigh(matmul(stack.T, stack))
         directions = matmul(stack, right)
     return extend(subspace, directions, jnp.sum(squares > cut**2))
+
+
+@jax.jit
+def span(subspace: Subspace, other: Subspace) -> Subspace:
+    """The smallest subspace that holds both. Unlike `union`, it keeps even slight differences."""
+    if other.capacity == 0:
+        return subspace
+    directions, sines = left_svd(project_off(subspace, other.basis))
+    return extend(subspace, directions, jnp.sum(sines > SAME_DIRECTION))
 
 
 @jax.jit

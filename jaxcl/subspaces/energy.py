@@ -12,7 +12,7 @@ from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmu
 
 
 class Moment(struct.PyTreeNode):
-    """The uncentred second moment of a layer's inputs X.
+    """The uncentred second moment of a layer's inputs X. Groups are stacked on a leading axis.
 
     Attributes:
         gram: XᵀX, (width, width), a sum over rows.
@@ -23,28 +23,28 @@ class Moment(struct.PyTreeNode):
     count: Array
 
     @classmethod
-    def zero(cls, width: int) -> Self:
-        """The moment of no rows."""
-        return cls(jnp.zeros((width, width), jnp.float32), jnp.zeros((), jnp.float32))
+    def zero(cls, width: int, *, stack: tuple[int, ...] = ()) -> Self:
+        """The moment of no rows, or a stack of them."""
+        return cls(jnp.zeros((*stack, width, width), jnp.float32), jnp.zeros(stack, jnp.float32))
 
 
 @jax.jit
 def accumulate(moment: Moment, rows: Array) -> Moment:
-    """Adds rows (n, width) to a moment."""
-    return Moment(moment.gram + matmul(rows.T, rows), moment.count + rows.shape[0])
+    """Adds rows (..., n, width) to a moment."""
+    return Moment(moment.gram + matmul(rows.mT, rows), moment.count + rows.shape[-2])
 
 
 @jax.jit
 def moment_of(rows: Array) -> Moment:
-    """The moment of rows (n, width)."""
-    return accumulate(Moment.zero(rows.shape[1]), rows)
+    """The moment of rows (..., n, width)."""
+    return accumulate(Moment.zero(rows.shape[-1], stack=rows.shape[:-2]), rows)
 
 
 @jax.jit
 def energy_kept(subspace: Subspace, rows: Array) -> Array:
-    """‖XU‖² / ‖X‖² for rows X (n, width), or 1 if they are zero."""
+    """‖XU‖² / ‖X‖² for rows X (..., n, width), or 1 if they are zero."""
     rows = divide_or_zero(rows, jnp.max(jnp.abs(rows)))
-    return 1 - divide_or_zero(jnp.sum(project_off(subspace, rows.T) ** 2), jnp.sum(rows**2))
+    return 1 - divide_or_zero(jnp.sum(project_off(subspace, rows.mT) ** 2), jnp.sum(rows**2))
 
 
 def _largest_eigenvalue(gram: Array) -> Array:

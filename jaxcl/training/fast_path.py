@@ -14,7 +14,8 @@ import optax
 from jax import Array
 
 from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.tracing import ApplyFn, Site, TracedModel, trace_model
+from jaxcl.layers.sites import Site
+from jaxcl.layers.tracing import ApplyFn, TracedModel, trace_model
 from jaxcl.methods.base import Step, StepRule, Task, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
@@ -115,12 +116,13 @@ _REDUCED_STEP = StepRule(effective_params=_effective_params, penalty=_penalty, o
 
 
 def _is_reducible(model: TracedModel, layout: Layout, path: str, *, in_bulk: bool) -> bool:
-    """Whether all uses of a leaf are sites that read it as `layout` does."""
-    sites = model.sites_of(path)
-    return bool(sites) and all(
-        site.leaf.input_axes == layout.by_path[path].input_axes
-        and (site.reads_examples or not in_bulk)
-        for site in sites
+    """Whether all uses of a leaf, in this task and those of `layout`, are one plain product."""
+    leaf = layout.by_path[path]
+    if path not in model.plain_layers or leaf.stack or leaf.table_rows:
+        return False
+    return all(
+        site.leaf.input_axes == leaf.input_axes and (site.reads_examples or not in_bulk)
+        for site in model.sites[path]
     )
 
 
@@ -157,14 +159,15 @@ def speed_up(
 
     layers, coordinates, frames, bulk = {}, {}, {}, {}
     for path, leaf in layout.layers.items():
+        if not _is_reducible(model, layout, path, in_bulk=False):
+            continue
         protected = plan.protected.layers[path]
         free_rank = leaf.width - int(protected.rank)
         in_bulk = _is_reducible(model, layout, path, in_bulk=True)
         # Multiplying the rows costs less than multiplying the gradient when there are fewer.
-        few_rows = sum(site.product.row_count for site in model.sites_of(path)) <= leaf.outputs
+        few_rows = sum(site.row_count for site in model.sites[path]) <= leaf.outputs
         if not (
-            _is_reducible(model, layout, path, in_bulk=False)
-            and (in_bulk or few_rows)
+            (in_bulk or few_rows)
             and free_rank <= max(int(protected.rank), _MAX_FREE_RANK)
             and weights[path].dtype == jnp.float32
         ):

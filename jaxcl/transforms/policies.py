@@ -20,12 +20,11 @@ def _is_absent(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
-def _select(
-    name: str, selector: Selector, tree: PyTree, paths: Sequence[str]
-) -> dict[str, set[str]]:
+def _select(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
     """The paths that each glob matches. A mask counts as one glob with no name."""
     if selector is None:
         return {}
+    paths = leaves_by_path(tree, is_leaf=_is_absent)
     globs = [selector] if isinstance(selector, str) else selector
     if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
         matches = {glob: {p for p in paths if fnmatch.fnmatchcase(p, glob)} for glob in globs}
@@ -39,20 +38,50 @@ def _select(
         mask = mask(tree)
     if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(mask)):
         raise TypeError(f"{name} must be globs or a tree of bools, got {selector!r}.")
-    flags = jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, tree)
+
+    def spread(flag: bool | None, part: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: bool(flag), part, is_leaf=_is_absent)
+
+    flags = jax.tree.map(spread, mask, tree, is_leaf=_is_absent)
     return {"": {path for path, flag in leaves_by_path(flags).items() if flag}}
+
+
+def selected(name: str, selector: Selector, tree: PyTree) -> set[str]:
+    """The paths of `tree` that the option `name` selects."""
+    return set[str]().union(*_select(name, selector, tree).values())
 
 
 def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
     """A glob like "head*" that is meant for a new head would free the old ones too."""
     used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
     for glob, matched in matches.items():
-        if glob and matched - used and (old := matched & layout.layers.keys()):
+        if glob and matched - used and (old := matched & (layout.layers | layout.tables).keys()):
             warnings.warn(
                 f"free={glob!r} matches new parameters, but also ends the protection of "
                 f"{sorted(old)}. Name those apart if that is meant.",
                 stacklevel=2,
             )
+
+
+def _hidden(layout: Layout, nodes: Mapping[str, Any]) -> list[str]:
+    """The traced leaves that lie at or below a node that a mask has taken out."""
+    absent = tuple(f"{path}/" for path, node in nodes.items() if _is_absent(node))
+    return [leaf.path for leaf in layout.leaves if f"{leaf.path}/".startswith(absent)]
+
+
+def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> None:
+    """Warns of used leaves that `optax.masked` or `multi_transform` sends past a projection."""
+    nodes, leaves = leaves_by_path(tree, is_leaf=_is_absent), layout.by_path
+    masked = {path: node for path, node in nodes.items() if isinstance(node, optax.MaskedNode)}
+    declared = selected("free", free, tree)
+    undeclared = {path: node for path, node in masked.items() if path not in declared}
+    if exposed := [p for p in _hidden(layout, undeclared) if leaves[p].policy != Policy.FREE]:
+        warnings.warn(
+            f"A mask hides {exposed} from this projection, so it does not protect them. Put the "
+            "masked optimizer inside jaxcl.constrain or, if something else holds them still, name "
+            "them in free=.",
+            stacklevel=3,
+        )
 
 
 def resolve_policies(
@@ -64,17 +93,17 @@ def resolve_policies(
         ValueError: If the tree is not the one that was traced, or an override is unclear.
     """
     nodes = leaves_by_path(tree, is_leaf=_is_absent)
-    free_matches = _select("free", free, tree, list(nodes))
+    free_matches = _select("free", free, tree)
     _warn_of_broad_globs(layout, free_matches)
     freed = set[str]().union(*free_matches.values())
-    held = set[str]().union(*_select("frozen", frozen, tree, list(nodes)).values())
+    held = selected("frozen", frozen, tree)
     if both := freed & held:
         raise ValueError(f"Parameters {sorted(both)} are declared both free and frozen.")
 
     # Inside `optax.masked` a leaf may be hidden. One that is simply missing is a mistake.
-    hidden = [path for path, node in nodes.items() if _is_absent(node)]
-    for path in layout.layers:
-        if path not in nodes and not any(path.startswith(f"{parent}/") for parent in hidden):
+    hidden = _hidden(layout, nodes)
+    for path in layout.layers | layout.tables:
+        if path not in nodes and path not in hidden:
             raise ValueError(
                 f"The subspaces protect {path!r}, which is not among the parameters "
                 f"{list(nodes)}. Collect them with the tree that the optimizer sees."

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,8 @@ import optax
 from jax import Array
 
 from jaxcl.layers.layout import Policy, PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.rules import Subspaces, check_type
-from jaxcl.subspaces.basis import project_off
-from jaxcl.transforms.policies import Selector, resolve_policies
+from jaxcl.layers.protection import Subspaces, check_subspaces
+from jaxcl.transforms.policies import Selector, resolve_policies, selected, warn_of_hidden_leaves
 
 
 class Projection(optax.GradientTransformationExtraArgs):
@@ -38,18 +38,32 @@ def project_tree(
 ) -> PyTree:
     """Applies each leaf's policy to `updates`, and keeps their dtypes."""
     policies = resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
-    layers = subspaces.layout.layers
+    declared = selected("frozen", frozen, updates)
+    traced, leaves = subspaces.layout.by_path, leaves_by_path(updates)
+    _warn_of_low_precision(leaves, policies)
 
     def project(path: str, update: Array) -> Array:
-        if policies[path] == Policy.FREE:
+        if policies[path] == Policy.FREE or getattr(update, "dtype", None) == jax.dtypes.float0:
             return update
-        if policies[path] == Policy.FROZEN:
-            return jnp.zeros_like(update)
-        matrix = project_off(subspaces.layers[path], layers[path].to_matrix(update))
-        return layers[path].from_matrix(matrix).astype(update.dtype)
+        if policies[path] == Policy.PROJECTED:
+            return subspaces.project(traced[path], update)
+        # Before any task is covered, only what the user froze is held.
+        is_held = path in declared or subspaces.tasks > 0
+        return jnp.where(is_held, jnp.zeros_like(update), update)
 
-    leaves = leaves_by_path(updates)
     return replace_leaves(updates, {path: project(path, leaves[path]) for path in leaves})
+
+
+def _warn_of_low_precision(arrays: Mapping[str, Array], policies: Mapping[str, Policy]) -> None:
+    projected = [path for path, policy in policies.items() if policy == Policy.PROJECTED]
+    if coarse := [path for path in projected if jnp.result_type(arrays[path]).itemsize < 4]:
+        warnings.warn(
+            f"{len(coarse)} projected parameter(s), such as {coarse[0]!r}, or their updates are "
+            f"{arrays[coarse[0]].dtype}. Rounding a projected step to so few digits moves part of "
+            "it back into the protected space, so old outputs will drift. Keep parameters in "
+            "float32, and cast them inside the model.",
+            stacklevel=2,
+        )
 
 
 def _refuse_stale(held: Subspaces, given: Subspaces) -> Subspaces:
@@ -59,7 +73,8 @@ def _refuse_stale(held: Subspaces, given: Subspaces) -> Subspaces:
         if held_tasks < given_tasks:
             raise ValueError(
                 f"The optimizer's state protects {held_tasks} task(s), but the optimizer was made "
-                f"for {given_tasks}. Call optimizer.init(params) again for each task."
+                f"for {given_tasks}. Call optimizer.init(params) again for each task, or "
+                "jaxcl.replace_subspaces."
             )
         return held_tasks
 
@@ -67,7 +82,7 @@ def _refuse_stale(held: Subspaces, given: Subspaces) -> Subspaces:
     if not any(isinstance(count, jax.core.Tracer) for count in counts):
         check(*counts)
         return held
-    if not isinstance(given.tasks, jax.core.Tracer) and int(np.asarray(given.tasks)) == 1:
+    if not isinstance(given.tasks, jax.core.Tracer) and np.asarray(given.tasks) == 0:
         return held  # Nothing is older.
     # Only a step that is about to fail reaches the host.
     check_on_host = functools.partial(
@@ -83,8 +98,9 @@ def project_gradients(
     """Removes from each gradient the part that would change the old tasks' outputs.
 
     A layer's gradient G (width, outputs) becomes G − U Uᵀ G, so that x ΔW = 0 for every x in the
-    span of U. Parameters that the old tasks use in another way, such as biases, get a zero
-    gradient. Those that reach no old output, such as a new head, pass unchanged.
+    span of U. The rows of an embedding that the old tasks read get a zero gradient, and so do
+    parameters that they use in another way, such as biases. Those that reach no old output, such
+    as a new head, pass unchanged.
 
     Chained before the optimizer, this is exact for SGD, and for momentum that starts each task at
     zero. Adam, weight decay and element-wise clipping turn the step back into the protected space:
@@ -96,13 +112,18 @@ def project_gradients(
         frozen: Parameters to hold still, given in the same way.
 
     Returns:
-        An optax transformation, whose state holds the subspaces: call `init` for each task. It
-        raises if the state is an earlier task's, or the parameters are not those that were traced.
+        An optax transformation, whose state holds the subspaces: for each task call `init` or
+        `replace_subspaces`. It raises if the state is an earlier task's, or the parameters are not
+        those that were traced.
     """
-    check_type("subspaces", subspaces, Subspaces, "principal_subspaces or local_subspaces")
+    check_subspaces("subspaces", subspaces)
 
     def init(params: PyTree) -> ProjectGradientsState:
-        resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
+        # `optax.tree_map_params` calls `init` on a stand-in without leaves.
+        if leaves := leaves_by_path(params):
+            policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
+            warn_of_hidden_leaves(subspaces.layout, params, free=free)
+            _warn_of_low_precision(leaves, policies)
         # A copy, so that a step that donates its optimizer state does not delete the user's memory.
         return ProjectGradientsState(jax.tree.map(jnp.copy, subspaces))
 
@@ -113,6 +134,13 @@ def project_gradients(
         return project_tree(held, updates, free=free, frozen=frozen), ProjectGradientsState(held)
 
     return Projection(init, update)
+
+
+def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """`optax.with_extra_args_support`, which alone would drop those of `optax.MultiSteps`."""
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
 
 
 def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
@@ -147,11 +175,12 @@ def constrain(
             "constrain takes a true projection first, such as jaxcl.project_gradients(subspaces), "
             f"and the optimizer second; got {type(projection).__name__}."
         )
-    if not isinstance(optimizer, optax.GradientTransformation):
+    # `optax.MultiSteps` has both functions, but is no `GradientTransformation`.
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must be a transformation such as optax.adam(1e-3), got {optimizer!r}."
         )
-    inner = optax.with_extra_args_support(optimizer)
+    inner = with_extra_args(optimizer)
 
     def init(params: PyTree) -> ConstrainState:
         return ConstrainState(projection.init(params), init_constrained(inner, params))

@@ -1,0 +1,1 @@
+"""Passes protection from whoever holds the old data to whoever trains."""

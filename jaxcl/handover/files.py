@@ -1,0 +1,127 @@
+"""Moments and subspaces as `.npz` files without pickles. docs/handover.md gives the format."""
+
+import dataclasses
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcl.layers.collected import Moments
+from jaxcl.layers.layout import Layout, Leaf, Policy
+from jaxcl.layers.protection import Subspaces
+from jaxcl.subspaces.basis import Subspace
+from jaxcl.subspaces.energy import Moment
+
+FORMAT_VERSION = 1
+
+
+def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
+    """Writes moments or subspaces to one file, whole or not at all. An older file is replaced."""
+    if not isinstance(value, Moments | Subspaces):
+        raise TypeError(f"save takes a path and Moments or Subspaces, not {type(value).__name__}.")
+    arrays = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
+    first: dict[int, str] = {}
+    layers = value.layers
+    sources = {name: first.setdefault(id(layers[name]), name) for name in value.layout.layers}
+    for name in first.values():
+        arrays |= {f"{field}/{name}": array for field, array in vars(layers[name]).items()}
+    if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        raise ValueError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
+    header = {
+        "format_version": FORMAT_VERSION,
+        "kind": "moments" if isinstance(value, Moments) else "subspaces",
+        "leaves": [
+            {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower()}
+            for leaf in value.layout.leaves
+        ],
+        "sources": sources,
+        **({"tasks": int(value.tasks)} if isinstance(value, Subspaces) else {}),
+    }
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            text = json.dumps(header, default=int)
+            np.savez(file, allow_pickle=False, header=np.array(text), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Reads the `Moments` or `Subspaces` that `save` wrote.
+
+    Raises:
+        ValueError: If the file is damaged, is of another kind, or has a newer format.
+    """
+    with Path(path).open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(archive["header"].item())
+                if (version := header["format_version"]) <= FORMAT_VERSION:
+                    return _read(header, archive)
+        except (
+            *(zipfile.BadZipFile, EOFError, OSError, RuntimeError, MemoryError),
+            *(ValueError, TypeError, LookupError, AttributeError),
+        ) as error:
+            raise ValueError(
+                f"{path} is damaged, or was not written by jaxcl.save: {error}"
+            ) from error
+    raise ValueError(f"{path} has format {version}, which needs a newer jaxcl.")
+
+
+def _read(header: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> Moments | Subspaces:
+    def array(name: str, shape: tuple[int | None, ...], dtype: type) -> jax.Array:
+        value = archive[name]
+        fits = value.ndim == len(shape) and all(
+            wanted in (None, size) for wanted, size in zip(shape, value.shape, strict=True)
+        )
+        if not (fits and value.dtype == dtype and np.isfinite(value).all()):
+            raise ValueError(f"{name!r} is not a finite {dtype.__name__} array of shape {shape}.")
+        return jnp.asarray(value)
+
+    def moment(leaf: Leaf) -> Moment:
+        gram = array(f"gram/{leaf.path}", (*leaf.stack, leaf.width, leaf.width), np.float32)
+        return Moment(gram, array(f"count/{leaf.path}", leaf.stack, np.float32))
+
+    def subspace(leaf: Leaf) -> Subspace:
+        basis = array(f"basis/{leaf.path}", (*leaf.stack, leaf.width, None), np.float32)
+        rank = array(f"rank/{leaf.path}", leaf.stack, np.int32)
+        if not np.array_equal(np.any(basis, axis=-2).sum(axis=-1), rank):
+            raise ValueError(f"The basis of {leaf.path!r} does not have its rank.")
+        return Subspace(basis, rank)
+
+    layout, sources = Layout(tuple(map(_read_leaf, header["leaves"]))), header["sources"]
+    leaves, dtype = layout.layers, {"moments": np.float32, "subspaces": np.bool_}[header["kind"]]
+    lookups = {
+        path: array(f"lookups/{path}", (leaf.table_rows,), dtype)
+        for path, leaf in layout.tables.items()
+    }
+    if header["kind"] == "moments":
+        return Moments.of(layout, lookups, sources.__getitem__, moment)
+    spaces = {source: subspace(leaves[source]) for source in set(sources.values())}
+    layers = {path: spaces[sources[path]] for path in leaves}
+    return Subspaces(layers, lookups, layout, jnp.asarray(header["tasks"], jnp.int32))
+
+
+def _read_leaf(fields: Mapping[str, Any]) -> Leaf:
+    input_axes = fields["input_axes"]
+    return Leaf(
+        path=fields["path"],
+        shape=tuple(fields["shape"]),
+        policy=Policy[fields["policy"].upper()],
+        reason=fields["reason"],
+        input_axes=None if input_axes is None else tuple(input_axes),
+        group_axes=tuple((axis, count) for axis, count in fields["group_axes"]),
+        lookup_axis=fields["lookup_axis"],
+    )

@@ -1,0 +1,1 @@
+"""Shows what is protected, and how well."""

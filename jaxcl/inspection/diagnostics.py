@@ -1,0 +1,166 @@
+"""Each parameter's policy and what its protection costs, as data and as text."""
+
+import textwrap
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcl._tables import markdown_table
+from jaxcl.layers.collected import Collected, Moments, Samples
+from jaxcl.layers.layout import Leaf, Policy, PyTree, leaves_by_path, tighter
+from jaxcl.layers.protection import NO_ROOM_ADVICE, Subspaces, check_subspaces
+from jaxcl.subspaces.basis import project_off
+from jaxcl.subspaces.energy import energy_kept
+from jaxcl.transforms.policies import Selector, resolve_policies
+
+
+class Diagnosis(NamedTuple):
+    """One parameter under `project_gradients`.
+
+    Attributes:
+        shape: Its shape.
+        policy: What happens to its updates.
+        reason: Why.
+        rank: The protected directions, summed over groups. For an embedding that is not tied, the
+            rows that are held. None unless it is projected.
+        max_rank: The `rank` at which no room is left.
+        room: The share of its degrees of freedom that may still change.
+        nbytes: What its protection holds, without padding.
+        energy_kept: The share of the given inputs' squared norm that is protected, if known.
+        update_removed: The norm of what is removed from the given update, over the update's norm.
+    """
+
+    shape: tuple[int, ...]
+    policy: Policy
+    reason: str
+    rank: int | None
+    max_rank: int | None
+    room: float
+    nbytes: int
+    energy_kept: float | None
+    update_removed: float | None
+
+
+def diagnose(
+    subspaces: Subspaces,
+    params: PyTree = None,
+    *,
+    free: Selector = None,
+    frozen: Selector = None,
+    inputs: Moments | Samples | None = None,
+    updates: PyTree = None,
+) -> dict[str, Diagnosis]:
+    """Describes every parameter, in the order in which the model uses them.
+
+    Args:
+        subspaces: From `principal_subspaces` or `local_subspaces`.
+        params: The optimizer's parameters. Needed only for masks, or leaves that were not traced.
+        free: As given to `project_gradients`.
+        frozen: Likewise.
+        inputs: A task's moments or samples, to measure `energy_kept`.
+        updates: Gradients or updates before projection, to measure `update_removed`.
+
+    Returns:
+        {path: diagnosis}, of plain Python values.
+    """
+    check_subspaces("subspaces", subspaces)
+    if not (inputs is None or isinstance(inputs, Collected)):
+        raise TypeError(f"inputs must be Moments or Samples, not {type(inputs).__name__}.")
+    traced = subspaces.layout.by_path
+    shapes = {path: jax.ShapeDtypeStruct(leaf.shape, "float32") for path, leaf in traced.items()}
+    tree = next(tree for tree in (params, updates, shapes) if tree is not None)
+    policies = resolve_policies(subspaces.layout, tree, free=free, frozen=frozen)
+    values, steps = leaves_by_path(tree), leaves_by_path(updates)
+    if updates is not None:
+        resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
+
+    def describe(path: str) -> Diagnosis:
+        leaf = traced.get(path)
+        if leaf is None or leaf.policy != policies[path]:
+            reason = f"is named in {policies[path].name.lower()}="
+            leaf = Leaf(path, jnp.shape(values[path]), policies[path], reason)
+        # A tied embedding has both; it is described by its subspace.
+        used = []
+        if leaf.input_axes is not None:
+            used.append((int(np.sum(subspaces.layers[path].rank)), leaf.groups * leaf.width))
+        if leaf.table_rows:
+            used.append((int(np.sum(subspaces.lookups[path])), leaf.table_rows))
+        room = np.prod([1 - rank / most for rank, most in used]) * (leaf.policy != Policy.FROZEN)
+        rank, max_rank = used[0] if used else (None, None)
+        return Diagnosis(
+            shape=leaf.shape,
+            policy=leaf.policy,
+            reason=leaf.reason,
+            rank=rank,
+            max_rank=max_rank,
+            room=float(room),
+            nbytes=subspaces.leaf_nbytes(path),
+            energy_kept=None if inputs is None else _energy_kept(subspaces, leaf, inputs),
+            update_removed=_removed(subspaces, leaf, steps[path]) if path in steps else None,
+        )
+
+    return {path: describe(path) for path in {**traced, **policies} if path in policies}
+
+
+def _energy_kept(subspaces: Subspaces, leaf: Leaf, inputs: Moments | Samples) -> float | None:
+    use = inputs.layout.by_path.get(leaf.path)
+    if (
+        use is None
+        or not leaf.policy == use.policy == tighter(leaf, use).policy == Policy.PROJECTED
+    ):
+        return None
+    shares = []
+    if leaf.input_axes is not None and use.input_axes is not None:
+        space = subspaces.layers[leaf.path]
+        if isinstance(inputs, Samples):
+            shares.append(float(energy_kept(space, inputs.layers[leaf.path])))
+        else:
+            gram = inputs.layers[leaf.path].gram
+            shares.append(1 - _share(_trace(project_off(space, gram)), _trace(gram)))
+    if leaf.table_rows and use.table_rows:
+        counts = np.asarray(inputs.lookups[leaf.path], float)
+        shares.append(
+            1 - _share(counts[~np.asarray(subspaces.lookups[leaf.path])].sum(), counts.sum())
+        )
+    return min(shares, default=None)
+
+
+def _trace(matrices: jax.Array) -> float:
+    return float(np.asarray(matrices).diagonal(axis1=-2, axis2=-1).sum(dtype=float))
+
+
+def _removed(subspaces: Subspaces, leaf: Leaf, update: jax.Array) -> float:
+    kept = subspaces.project(leaf, update) * (leaf.policy != Policy.FROZEN)
+    whole, rest = np.asarray(update, float), np.asarray(kept, float)
+    return _share(np.linalg.norm(whole - rest), np.linalg.norm(whole))
+
+
+def _share(part: float | np.floating, whole: float | np.floating) -> float:
+    return float(np.clip(part / whole, 0, 1)) if whole != 0 else 0.0
+
+
+def summary(
+    subspaces: Subspaces, params: PyTree = None, *, free: Selector = None, frozen: Selector = None
+) -> str:
+    """A table to print, of each parameter's policy, rank, room and reason. See `diagnose`."""
+    leaves = diagnose(subspaces, params, free=free, frozen=frozen)
+    rows = [
+        [
+            path,
+            "×".join(map(str, leaf.shape)),
+            leaf.policy.name.lower(),
+            "" if leaf.rank is None else f"{leaf.rank} of {leaf.max_rank}",
+            "<1%" if 0 < leaf.room < 0.01 else f"{leaf.room:.0%}",
+            leaf.reason,
+        ]
+        for path, leaf in leaves.items()
+    ]
+    lines = [
+        markdown_table(["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"], rows),
+        f"{int(subspaces.tasks)} task(s) are protected with {subspaces.nbytes:,} bytes.",
+    ]
+    if full := [path for path, leaf in leaves.items() if leaf.rank is not None and not leaf.room]:
+        lines.append(textwrap.fill(f"No room is left in {', '.join(full)}. {NO_ROOM_ADVICE}", 100))
+    return "\n\n".join(lines)

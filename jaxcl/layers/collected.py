@@ -1,0 +1,191 @@
+"""What is kept of a task's layer inputs, and the pure steps that add a batch to it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxcl.layers.batch import Batch, read_batch
+from jaxcl.layers.layout import Layout, Leaf, PyTree
+from jaxcl.layers.padding import MaskFn
+from jaxcl.layers.tracing import ApplyFn, join_layouts
+from jaxcl.subspaces.energy import Moment
+from jaxcl.subspaces.linalg import matmul
+
+
+class Collected(struct.PyTreeNode):
+    """Something of each layer's inputs, held once for layers that read the same input.
+
+    Attributes:
+        inputs: {path: value}, for the first layer that reads each input.
+        lookups: {path: (rows,)}, how often each row of an embedding was read.
+        layout: The policy of every parameter.
+        aliases: (path, the first layer with the same input), for the other layers.
+    """
+
+    inputs: dict[str, Any]
+    lookups: dict[str, Array]
+    layout: Layout
+    aliases: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        lookups: Mapping[str, Array],
+        identify: Callable[[str], Hashable],
+        make: Callable[[Leaf], Any],
+    ) -> Self:
+        """Calls `make(leaf)` once for all layers with the same `identify(path)`."""
+        first: dict[Hashable, str] = {}
+        sources = {path: first.setdefault(identify(path), path) for path in layout.layers}
+        leaves = layout.layers
+        inputs = {path: make(leaves[path]) for path in first.values()}
+        aliases = tuple((path, source) for path, source in sources.items() if path != source)
+        return cls(inputs, dict(lookups), layout, aliases)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """For each layer, its key in `inputs`."""
+        aliases = dict(self.aliases)
+        return {path: aliases.get(path, path) for path in self.layout.layers}
+
+    def _joined(self, other: Self, join: Callable[[Any, Any], Any]) -> Self:
+        """Covers the data of both. Two layers go on sharing an input if they do so in both."""
+        layout = join_layouts(self.layout, other.layout)
+        pairs = [(part.sources, part.inputs) for part in (self, other)]
+
+        def make(leaf: Leaf) -> Any:
+            values = [
+                inputs[sources[leaf.path]] for sources, inputs in pairs if leaf.path in sources
+            ]
+            return leaf.over_groups(join)(*values) if len(values) == 2 else values[0]
+
+        lookups = {
+            path: jnp.add(self.lookups.get(path, 0), other.lookups.get(path, 0))
+            for path in layout.tables
+        }
+        return self.of(
+            layout, lookups, lambda path: tuple(sources.get(path) for sources, _ in pairs), make
+        )
+
+    def check_finite(self) -> None:
+        """Raises for the first layer whose inputs had a NaN or an infinity."""
+        check_finite(self.inputs, self.layout)
+
+
+class Moments(Collected):
+    """The second moment of each layer's inputs."""
+
+    @property
+    def layers(self) -> dict[str, Moment]:
+        """{path: moment}, for each layer."""
+        return {path: self.inputs[source] for path, source in self.sources.items()}
+
+    def joined(self, other: Self) -> Self:
+        """The moments of the data of both."""
+        return self._joined(other, lambda a, b: jax.tree.map(jnp.add, a, b))
+
+
+class Reservoir(NamedTuple):
+    """The rows (n, width) with the highest random priorities (n,). An empty place has −1."""
+
+    rows: Array
+    priorities: Array
+
+    def joined(self, other: "Reservoir", size: int) -> "Reservoir":
+        """The at most `size` rows of both that have the highest priorities."""
+        rows, priorities = jax.tree.map(lambda *parts: jnp.concatenate(parts), self, other)
+        priorities, kept = jax.lax.top_k(priorities, min(size, len(priorities)))
+        return Reservoir(rows[kept], priorities)
+
+
+class Samples(Collected):
+    """A uniform sample of each layer's input rows: the transposes of LMSP's matrices R."""
+
+    @property
+    def layers(self) -> dict[str, Array]:
+        """{path: (n, width)}, or (groups, n, width). Zero rows stand in for missing ones."""
+        return {path: self.inputs[source].rows for path, source in self.sources.items()}
+
+    def joined(self, other: Self, *, max_samples: int) -> Self:
+        """A sample of the data of both."""
+        return self._joined(other, lambda a, b: a.joined(b, max_samples))
+
+
+def _from_batch(kind: type[Any], batch: Batch, make: Callable[[Leaf], Any]) -> Any:
+    return kind.of(batch.model.layout, batch.lookups(), batch.model.signature, make)
+
+
+def update_moments(
+    moments: Moments | None,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    mask: MaskFn | None = None,
+) -> Moments:
+    """Adds one batch to `moments`, or starts from None. The pure step of `collect_moments`."""
+    batch = read_batch(apply_fn, params, inputs, mask=mask)
+
+    def add(moment: Moment, rows: Array, is_real: Array) -> Moment:
+        return Moment(moment.gram + matmul(rows.T, rows), moment.count + jnp.sum(is_real))
+
+    def measure(leaf: Leaf) -> Moment:
+        return batch.fold(leaf.path, add, Moment.zero(leaf.width, stack=leaf.stack))
+
+    new = _from_batch(Moments, batch, measure)
+    return new if moments is None else moments.joined(new)
+
+
+def update_samples(
+    key: Array,
+    samples: Samples | None,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    max_samples: int = 300,
+    mask: MaskFn | None = None,
+) -> Samples:
+    """Offers one batch to `samples`, or starts from None. The pure step of `collect_samples`."""
+    batch = read_batch(apply_fn, params, inputs, mask=mask)
+    keys = layer_keys(key, batch.model.layout)
+
+    def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:
+        (key, draw_key), kept = jax.random.split(state[0]), state[1]
+        draws = jnp.where(is_real, jax.random.uniform(draw_key, is_real.shape, jnp.float32), -1)
+        # A bad row always wins its place, so that it is reported and not sampled away.
+        draws = jnp.where(jnp.all(jnp.isfinite(rows), axis=1), draws, 2)
+        return key, kept.joined(Reservoir(rows, draws), len(kept.priorities))
+
+    def draw(leaf: Leaf) -> Reservoir:
+        shape = (*leaf.stack, min(max_samples, batch.row_count(leaf.path)))
+        empty = Reservoir(jnp.zeros((*shape, leaf.width), "float32"), -jnp.ones(shape, "float32"))
+        return batch.fold(leaf.path, add, (keys[leaf.path], empty))[1]
+
+    new = _from_batch(Samples, batch, draw)
+    return new if samples is None else samples.joined(new, max_samples=max_samples)
+
+
+def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:
+    """An independent key for each layer, or a stack of keys for one with groups."""
+    keys = {}
+    for index, (path, leaf) in enumerate(layout.layers.items()):
+        own = jax.random.fold_in(key, index)
+        keys[path] = jax.random.split(own, leaf.stack) if leaf.stack else own
+    return keys
+
+
+def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "inputs") -> None:
+    """Raises for the first layer with a NaN or an infinity. Values under `jit` are not known."""
+    for path in layout.layers:
+        for array in jax.tree.leaves(layers.get(path)):
+            if not isinstance(array, jax.core.Tracer) and not np.isfinite(array).all():
+                raise ValueError(
+                    f"The {what} of layer {path!r} are NaN, infinite or too large for float32."
+                )

@@ -1,0 +1,193 @@
+"""All that protects the tasks so far, and how a task is added to it."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxcl._checks import check_count
+from jaxcl.layers.batch import hide_options, with_options
+from jaxcl.layers.layout import Layout, Leaf, PyTree
+from jaxcl.layers.tracing import ApplyFn, join_layouts, trace_model
+from jaxcl.subspaces.basis import Subspace, project_off, resize, shrink_to_bucket, span, widen
+
+NO_ROOM_ADVICE = (
+    "To let such a layer go on learning, protect less of it (a lower energy, or fewer anchors and "
+    "a lower rank), widen it, learn a scaling with jaxcl.methods.lmsp, or give up its protection "
+    "with free=."
+)
+
+
+class Subspaces(struct.PyTreeNode):
+    """All that protects the tasks so far.
+
+    Attributes:
+        layers: {path: subspace}, for each parameter that multiplies an input.
+        lookups: {path: (rows,)}, True for the rows of an embedding that the old tasks read.
+        layout: The policy of every parameter.
+        tasks: (), int32, the number of tasks that are covered.
+    """
+
+    layers: dict[str, Subspace]
+    lookups: dict[str, Array]
+    layout: Layout
+    tasks: Array
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        """The protected rank of each layer in the order of use; with groups, the largest."""
+        return {path: int(np.max(self.layers[path].rank)) for path in self.layout.layers}
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the bases without their padding, and of the embeddings' masks."""
+        return sum(self.leaf_nbytes(leaf.path) for leaf in self.layout.leaves)
+
+    def leaf_nbytes(self, path: str) -> int:
+        """One parameter's part of `nbytes`."""
+        size = self.lookups[path].nbytes if path in self.lookups else 0
+        if space := self.layers.get(path):
+            size += space.basis.itemsize * space.width * int(np.sum(space.rank))
+        return size
+
+    def project(self, leaf: Leaf, update: Array) -> Array:
+        """The part of a projected leaf's update that the old tasks cannot see, in its dtype."""
+        if leaf.input_axes is not None:
+            matrix = project_off(self.layers[leaf.path], leaf.to_matrix(update))
+            update = leaf.from_matrix(matrix).astype(update.dtype)
+        if leaf.lookup_axis is not None:
+            held = jax.lax.broadcast_in_dim(self.lookups[leaf.path], leaf.shape, [leaf.lookup_axis])
+            update = jnp.where(held, 0, update)
+        return update
+
+
+def check_type(name: str, value: Any, expected: type, source: str) -> None:
+    """Raises unless `value` has the type that the function `source` returns."""
+    if not isinstance(value, expected):
+        raise TypeError(
+            f"{name} must be {expected.__name__}, as from {source}, not {type(value).__name__}."
+        )
+
+
+def check_subspaces(name: str, value: Any) -> None:
+    """Raises unless `value` is `Subspaces`."""
+    check_type(name, value, Subspaces, "principal_subspaces or local_subspaces")
+
+
+def empty_subspaces(
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, max_rank: int | None = None
+) -> Subspaces:
+    """Subspaces of no task, under which every update passes, for the first task's optimizer.
+
+    They give the optimizer's state a place for `replace_subspaces` to fill.
+
+    Args:
+        apply_fn: The model, as in `collect_moments`.
+        params: Its parameters.
+        inputs: One batch. Only its shapes are used.
+        max_rank: As in `principal_subspaces`.
+    """
+    layout = trace_model(with_options(apply_fn), *hide_options((params, inputs))).layout
+    lookups = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
+    empty = grow_subspaces(None, layout, lookups, lambda path, old: old, max_rank=max_rank)
+    return empty.replace(tasks=jnp.zeros_like(empty.tasks))
+
+
+def grow_subspaces(
+    previous: Subspaces | None,
+    layout: Layout,
+    lookups: Mapping[str, Array],
+    grow: Callable[[str, Subspace], Subspace],
+    *,
+    identify: Callable[[str], Hashable] = lambda path: path,
+    max_rank: int | None = None,
+) -> Subspaces:
+    """Adds a task to `previous`.
+
+    Args:
+        previous: What protects earlier tasks, if there are any.
+        layout: How the new task uses the parameters.
+        lookups: How often it reads each row of its embeddings.
+        grow: `grow(path, subspace)` extends one layer's subspace by the new task's inputs.
+        identify: Equal for layers that `grow` extends alike. It is called once for those that
+            also share their old subspace, and they share the result.
+        max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
+    """
+    if max_rank is not None:
+        check_count("max_rank", max_rank)
+    if previous is None:
+        previous = Subspaces({}, {}, Layout(()), jnp.zeros((), jnp.int32))
+    check_subspaces("previous", previous)
+    joint, used = join_layouts(previous.layout, layout), layout.layers
+    layers, done = {}, {}
+    for path, leaf in joint.layers.items():
+        known = previous.layers.get(path)
+        work = (path in used and identify(path), id(known))
+        if work not in done:
+            old = known or Subspace.empty(leaf.width, stack=leaf.stack)
+            new = grow(path, widen(old)) if path in used else old
+            done[work] = (
+                shrink_to_bucket(new) if max_rank is None else _cap(path, old, new, max_rank)
+            )
+        layers[path] = done[work]
+    held = {
+        path: jnp.logical_or(previous.lookups.get(path, False), lookups.get(path, False))
+        for path in joint.tables
+    }
+    return Subspaces(layers, held, joint, previous.tasks + 1)
+
+
+def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
+    is_traced = isinstance(old.rank, jax.core.Tracer)
+    if (old.capacity if is_traced else np.max(np.asarray(old.rank))) > max_rank:
+        raise ValueError(
+            f"max_rank={max_rank} would drop directions that layer {path!r} protects already."
+        )
+    if not isinstance(new.rank, jax.core.Tracer) and (rank := np.max(new.rank)) > max_rank:
+        warnings.warn(
+            f"Layer {path!r} needs rank {rank}, but max_rank={max_rank}: the weakest "
+            "directions of the newest task are not protected.",
+            stacklevel=4,
+        )
+    return resize(new, capacity=min(max_rank, new.width))
+
+
+def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subspaces:
+    """Protects all that either does."""
+    leaves = second.layout.layers
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        return leaves[path].over_groups(span)(old, second.layers[path])
+
+    joined = grow_subspaces(
+        first,
+        second.layout,
+        second.lookups,
+        grow,
+        identify=lambda path: id(second.layers[path]),
+        max_rank=max_rank,
+    )
+    return joined.replace(tasks=first.tasks + second.tasks)
+
+
+def without_room(subspaces: Subspaces) -> list[str]:
+    """The projected parameters whose every update is zero."""
+    full = {path for path, held in subspaces.lookups.items() if np.all(held)}
+    full |= {path for path, space in subspaces.layers.items() if np.all(space.rank == space.width)}
+    return [leaf.path for leaf in subspaces.layout.leaves if leaf.path in full]
+
+
+def warn_of_full_layers(previous: Subspaces | None, subspaces: Subspaces) -> None:
+    """Names the layers that the newest task has filled. Values under `jit` are not known."""
+    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(subspaces)):
+        return
+    known = without_room(previous) if previous else []
+    if full := [path for path in without_room(subspaces) if path not in known]:
+        warnings.warn(
+            f"No room is left in {full}: updates are zero. {NO_ROOM_ADVICE}", stacklevel=3
+        )

@@ -1,0 +1,250 @@
+"""The places where a projected parameter meets data, and the rows that it meets there."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl.layers.axes import Axes, Axis, Part, flatten, reshape
+from jaxcl.layers.layout import Leaf, Policy
+from jaxcl.layers.products import Index, Product
+from jaxcl.layers.program import Operand, Operation
+
+State = TypeVar("State")
+
+# A convolution's patches are made in parts of about this many numbers.
+_MAX_PATCH_NUMBERS = 2**23
+
+
+class View(NamedTuple):
+    """How a value in the program depends on a parameter. It is linear in it.
+
+    Attributes:
+        leaf: The parameter.
+        axes: The value's axes, in terms of the parameter's. Along a known part, all elements of
+            the value are made from their own elements of the parameter in the same way.
+        loops: The same for each loop around the value, outermost first.
+        picks: (axis, index) for each of the parameter's axes of which one entry was taken.
+        is_plain: Whether the value is the parameter itself, at most transposed and cast.
+    """
+
+    leaf: Leaf
+    axes: Axes
+    loops: Axes = ()
+    picks: tuple[tuple[int, int], ...] = ()
+    is_plain: bool = True
+
+    def whole_axis(self, axis: Axis) -> int | None:
+        """The parameter's axis that `axis` is, if it is exactly one."""
+        if len(axis) != 1 or (own := axis[0].axis) is None:
+            return None
+        return own if axis[0] == Part(own, self.leaf.shape[own]) else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """One place where a leaf multiplies activations. A shared layer has several.
+
+    Attributes:
+        leaf: The weight, as this use alone would protect it.
+        view: How the operation's weight operand depends on it.
+        product: How the operation reads as a matrix product.
+        operand: The activations.
+        grouped: The axes of `shape` that tell the leaf's groups apart.
+        groups: The leaf's group for each index into those axes, flattened.
+        reads_examples: Whether row i is just the model's input example i, flattened.
+    """
+
+    leaf: Leaf
+    view: View
+    product: Product
+    operand: Operand
+    grouped: tuple[int, ...]
+    groups: tuple[int, ...]
+    reads_examples: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the rows are laid in: the loops, and then the product's."""
+        return self.operand.loop_shape + self.product.shape
+
+    @property
+    def row_count(self) -> int:
+        """The number of rows for each of `groups`."""
+        return math.prod(self.shape) // len(self.groups)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the operation is `rows @ leaf.to_matrix(weight)`, outside any loop or call."""
+        is_ungrouped = all(count == 1 for _, count in self.product.groups)
+        return self.view.is_plain and is_ungrouped and len(self.operand.route) == 1
+
+    @property
+    def _features(self) -> Axis:
+        return flatten(self.view.axes[axis] for axis in self.product.feature_axes)
+
+    @property
+    def _feature_order(self) -> list[int]:
+        parts = self._features
+        return sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].stride))
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for two sites that have the same rows."""
+        *calls, operation = self.operand.route
+        features = tuple((part.size, part.flipped) for part in self._features)
+        return (
+            (*calls, operation.operands[self.operand.position]),
+            (self.product.geometry, features, *self._feature_order),
+            (self.grouped, self.groups, self.leaf.stack),
+        )
+
+    def _by_group(self, array: Array) -> Array:
+        """From (*shape, ...) to (len(groups), row_count, ...)."""
+        moved = jnp.moveaxis(array, self.grouped, range(len(self.grouped)))
+        return moved.reshape(len(self.groups), -1, *array.shape[len(self.shape) :])
+
+    def rows(self, activations: Array) -> Array:
+        """The rows (len(groups), row_count, width) in float32, from the recorded operand."""
+        to_rows = self.product.to_rows
+        for _ in self.operand.loop_shape:
+            to_rows = jax.vmap(to_rows)
+        rows, parts = self._by_group(to_rows(activations)), self._features
+        features = rows.reshape(*rows.shape[:2], *(part.size for part in parts))
+        features = jnp.flip(features, [2 + i for i, part in enumerate(parts) if part.flipped])
+        ordered = jnp.transpose(features, [0, 1, *(2 + i for i in self._feature_order)])
+        return ordered.reshape(rows.shape).astype(jnp.float32)
+
+    def fold(
+        self,
+        add: Callable[[State, Array, Array], State],
+        state: State,
+        activations: Array,
+        is_real: Array,
+    ) -> State:
+        """Calls `add(state, rows, is_real)` on all rows, a bounded number at a time.
+
+        Args:
+            add: Takes rows (len(groups), n, width) and a mask (len(groups), n) of those that count.
+                The others are zero.
+            state: What it adds to.
+            activations: The recorded operand.
+            is_real: A mask of `shape`.
+        """
+
+        def add_rows(state: State, activations: Array, is_real: Array) -> State:
+            is_real = self._by_group(is_real)
+            return add(state, jnp.where(is_real[..., None], self.rows(activations), 0), is_real)
+
+        parts = math.ceil(math.prod(self.shape) * self.leaf.width / _MAX_PATCH_NUMBERS)
+        if self.product.example_axis is None or parts == 1:
+            return add_rows(state, activations, is_real)
+        loops = len(self.operand.loop_shape)
+        axis, origin = self.product.example_axis, self.product.origins[self.product.example_axis]
+        assert origin is not None
+        examples = self.product.shape[axis]
+        size = math.ceil(examples / parts)
+
+        def add_part(index: Array, state: State) -> State:
+            # The last part is moved back to fit, and so repeats examples that must not count.
+            start = jnp.minimum(index * size, examples - size)
+            part = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size
+            )
+            is_new = jax.lax.broadcasted_iota(jnp.int32, self.shape, loops + axis) >= index * size
+            return add_rows(
+                state,
+                part(activations, axis=loops + origin),
+                part(is_real & is_new, axis=loops + axis),
+            )
+
+        return jax.lax.fori_loop(0, math.ceil(examples / size), add_part, state)
+
+    def result(self, outputs: Array) -> Array:
+        """The result of a plain site's operation, from its output rows (row_count, outputs)."""
+        rows = len(self.product.result_axes) - len(self.product.output_axes)
+        own_axes = [self.view.whole_axis(self.view.axes[a]) or 0 for a in self.product.output_axes]
+        order = [*range(rows), *(rows + np.argsort(own_axes, kind="stable"))]
+        axes = [self.product.result_axes[index] for index in order]
+        result = self.operand.route[-1].result_type()
+        unflattened = outputs.reshape([result.shape[axis] for axis in axes])
+        return jnp.transpose(unflattened, np.argsort(axes).tolist()).astype(result.dtype)
+
+
+def make_site(view: View, product: Product, operand: Operand) -> Site | None:
+    """The site of a product, or None unless the input meets whole axes of the leaf."""
+    shape = view.leaf.shape
+    features = flatten(view.axes[axis] for axis in product.feature_axes)
+    input_axes = sorted({part.axis for part in features if part.axis is not None})
+    if any(part.axis is None for part in features):
+        return None
+    if math.prod(part.size for part in features) != math.prod(shape[axis] for axis in input_axes):
+        return None
+
+    # Blocks that are not blocks of the leaf pool their rows, which protects more than is needed.
+    blocks = [*view.loops, *(reshape((view.axes[a],), [count])[0] for a, count in product.groups)]
+    grouped = tuple(
+        index
+        for index, parts in enumerate(blocks)
+        if parts and all(_is_leading(part, shape) for part in parts)
+    )
+    indices = [(p.axis, p.size) for i in grouped for p in blocks[i] if p.axis is not None]
+    counts = dict(sorted([*indices, *((axis, shape[axis]) for axis, _ in view.picks)]))
+    numbers = np.arange(math.prod(counts.values())).reshape(tuple(counts.values()))
+    order = [list(counts).index(axis) for axis, _ in (*view.picks, *indices)]
+    groups = numbers.transpose(order)[tuple(index for _, index in view.picks)]
+
+    reason = f"is the weight of {operand.route[-1].name!r}"
+    leaf = Leaf(
+        view.leaf.path, shape, Policy.PROJECTED, reason, tuple(input_axes), tuple(counts.items())
+    )
+    return Site(leaf, view, product, operand, grouped, tuple(np.ravel(groups).tolist()))
+
+
+def _is_leading(part: Part, shape: tuple[int, ...]) -> bool:
+    """Whether a part counts through equal consecutive blocks of one of the leaf's axes."""
+    return (
+        part.axis is not None and not part.flipped and part.size * part.stride == shape[part.axis]
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lookup:
+    """One place where rows of a leaf are picked by index.
+
+    Attributes:
+        leaf: The table, as this use alone would protect it.
+        operand: The indices.
+        column: Where they are on that operand's last axis, or None if it is one scalar.
+    """
+
+    leaf: Leaf
+    operand: Operand
+    column: int | None
+
+    def counts(self, indices: Array, is_real: Array) -> Array:
+        """How often each row is read, in float32, from the recorded operand and a mask of it."""
+        if self.column is not None:
+            indices, is_real = indices[..., self.column], is_real[..., self.column]
+        rows = self.leaf.table_rows
+        # An index out of range reads the nearest row or none.
+        return (
+            jnp.zeros(rows, jnp.float32)
+            .at[jnp.clip(indices.astype(jnp.int32), 0, rows - 1)]
+            .add(is_real)
+        )
+
+
+def make_lookup(view: View, index: Index, route: tuple[Operation, ...]) -> Lookup | None:
+    """The lookup along one axis, or None unless that is a whole axis of the leaf."""
+    if (axis := view.whole_axis(view.axes[index.axis])) is None:
+        return None
+    reason = "is looked up, as an embedding is"
+    leaf = Leaf(view.leaf.path, view.leaf.shape, Policy.PROJECTED, reason, lookup_axis=axis)
+    return Lookup(leaf, Operand(route, index.position), index.column)

@@ -1,0 +1,235 @@
+"""Follows each parameter through a program, to all of its uses.
+
+The old outputs stay as they are if every operation's result does, but for those that only prepare
+a weight. So a parameter is followed through linear preparations until it meets data in a product
+or a lookup, and is frozen if it ends anywhere else.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxcl.layers.axes import COPYING, REARRANGING, moved, own_axes, unknown_axes
+from jaxcl.layers.layout import Leaf, Policy
+from jaxcl.layers.products import read_indices, read_product
+from jaxcl.layers.program import Operand, Operation, Program
+from jaxcl.layers.sites import Lookup, Site, View, make_lookup, make_site
+
+# A frozen parameter with one of these reasons is no layer that was missed.
+ADDED = "is added to activations, as a bias is"
+JOINED = "is joined to activations, as a class token or a first state is"
+_REASONS = {
+    **dict.fromkeys(("add", "add_any", "sub"), ADDED),
+    **dict.fromkeys(("concatenate", "stack", "select_n"), JOINED),
+    **dict.fromkeys(("mul", "div"), "scales activations, as a norm scale does"),
+}
+_SUMS = {"add", "add_any", "sub", "neg"}
+
+
+class _Value(NamedTuple):
+    """What is known of a slot.
+
+    Attributes:
+        views: The parameters that it is linear in.
+        is_data: Whether it depends on the model's inputs. Then it has no views.
+        is_examples: Whether it is the model's only input, with one example per leading index.
+    """
+
+    views: tuple[View, ...] = ()
+    is_data: bool = False
+    is_examples: bool = False
+
+
+class Uses(NamedTuple):
+    """All uses of the parameters.
+
+    Attributes:
+        leaves: For each use, the leaf with the policy that this use alone would give.
+        sites: The uses in products.
+        lookups: The uses as a table.
+    """
+
+    leaves: list[Leaf]
+    sites: list[Site]
+    lookups: list[Lookup]
+
+
+def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int) -> Uses:
+    """Lists the uses of `leaves`, which are the program's first arguments."""
+
+    def follow(layers: Collection[str]) -> Uses:
+        walk = _Walk(Uses([], [], []), layers)
+        parameters = [_Value((View(leaf, own_axes(leaf.shape)),)) for leaf in leaves]
+        inputs = [_Value(is_data=True, is_examples=input_count == 1)] * input_count
+        for output in walk.through(program, parameters + inputs):
+            walk.freeze(output, "is an output")
+        return walk.uses
+
+    # A product without data may prepare a weight (A @ B in merged LoRA), or be a layer's work on a
+    # constant (a cell's first state). The second reading is for layers that the first would freeze.
+    uses = follow(())
+    frozen = {use.path for use in uses.leaves if use.policy == Policy.FROZEN}
+    layers = frozen.intersection(site.leaf.path for site in uses.sites)
+    return follow(layers) if layers else uses
+
+
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    """A pass over one body, inside `calls`, that appends to `uses`."""
+
+    uses: Uses
+    layers: Collection[str]
+    calls: tuple[Operation, ...] = ()
+
+    def freeze(self, value: _Value, reason: str) -> None:
+        self.uses.leaves.extend(view.leaf.frozen(reason) for view in value.views)
+
+    def through(self, program: Program, arguments: Sequence[_Value]) -> list[_Value]:
+        values = dict(enumerate(arguments))
+        for operation in program.operations:
+            operands = [values.get(slot, _Value()) for slot in operation.operands]
+            has_weights = any(operand.views for operand in operands)
+            read = self._call if has_weights and operation.body else self._primitive
+            values.update(zip(operation.results, read(operation, operands), strict=True))
+        return [values.get(slot, _Value()) for slot in program.outputs]
+
+    def _call(self, call: Operation, operands: Sequence[_Value]) -> list[_Value]:
+        inside, body, loop = (
+            dataclasses.replace(self, calls=(*self.calls, call)),
+            call.body,
+            call.loop,
+        )
+        assert body is not None
+        # A custom derivative may change the weight's gradient, so it is no longer plain.
+        operands = [
+            value._replace(views=tuple(view._replace(is_plain=False) for view in value.views))
+            for value in operands
+        ]
+        if loop is None:
+            return inside.through(body, operands)
+
+        (unknown,) = unknown_axes([loop.length])
+        state = _Value(is_data=any(operand.is_data for operand in operands))
+        # A carry that the body returns as it is, is a constant.
+        changes = [body.outputs[i] != loop.constants + i for i in range(loop.carries)]
+        arguments = []
+        for position, value in enumerate(operands):
+            carry = position - loop.constants
+            if carry >= loop.carries:
+                views = [
+                    v._replace(axes=v.axes[1:], loops=(*v.loops, v.axes[0])) for v in value.views
+                ]
+            elif carry >= 0 and changes[carry]:
+                self.freeze(value, JOINED)
+                value, views = state, []
+            else:
+                views = [view._replace(loops=(*view.loops, unknown)) for view in value.views]
+            arguments.append(_Value(tuple(views), value.is_data))
+
+        results = []
+        for index, value in enumerate(inside.through(body, arguments)):
+            if index >= loop.carries:
+                views = [
+                    v._replace(axes=(v.loops[-1], *v.axes), loops=v.loops[:-1]) for v in value.views
+                ]
+                results.append(_Value(tuple(views), value.is_data))
+            elif changes[index]:
+                self.freeze(value, JOINED)
+                results.append(state)
+            else:
+                results.append(operands[loop.constants + index])
+        return results
+
+    def _primitive(self, operation: Operation, operands: Sequence[_Value]) -> list[_Value]:
+        is_data = any(operand.is_data for operand in operands)
+        results: list[list[View]] = [[] for _ in operation.results]
+        for position, operand in enumerate(operands):
+            for view in operand.views:
+                if self._meet(operation, operands, position, view):
+                    continue
+                if not is_data and (views := _prepare(operation, position, view)):
+                    for result, prepared in zip(results, views, strict=True):
+                        result.append(prepared)
+                    continue
+                reason = f"is used by {operation.name!r} in a way that is not a known layer"
+                known = _REASONS.get(operation.name) if is_data else None
+                self.uses.leaves.append(view.leaf.frozen(known or reason))
+        is_examples = _keeps_examples(operation) and operands[0].is_examples
+        # Without dropping repeats, w + w applied n times would leave 2ⁿ views.
+        return [_Value(tuple(dict.fromkeys(views)), is_data, is_examples) for views in results]
+
+    def _meet(
+        self, operation: Operation, operands: Sequence[_Value], position: int, view: View
+    ) -> bool:
+        """Records a use as a table or in a product, if this is one."""
+        route = (*self.calls, operation)
+        for index in read_indices(operation) if position == 0 else ():
+            if lookup := make_lookup(view, index, route):
+                self.uses.lookups.append(lookup)
+                self.uses.leaves.append(lookup.leaf)
+                return True
+        if not (product := read_product(operation, position)):
+            return False
+        other = operands[1 - position]
+        # Two weights that both move would change their product by ΔA ΔB.
+        is_steady = not any(factor.leaf.path in self.layers for factor in other.views)
+        if not (other.is_data or (is_steady and view.leaf.path in self.layers)):
+            return False
+        if not (site := make_site(view, product, Operand(route, 1 - position))):
+            return False
+        reads_examples = other.is_examples and product.geometry == ((0,), (1,))
+        self.uses.sites.append(dataclasses.replace(site, reads_examples=reads_examples))
+        self.uses.leaves.append(site.leaf)
+        return True
+
+
+def _prepare(operation: Operation, position: int, view: View) -> list[View] | None:
+    """The view in each result of an operation without data, or None unless it is linear in it."""
+    name = operation.name
+    is_scaling = name == "mul" or (name, position) == ("div", 0)
+    if not (is_scaling or name in {*REARRANGING, *COPYING, *_SUMS, "dot_general"}):
+        return None
+    dtypes = operation.operand_type(position).dtype, operation.result_type().dtype
+    results = moved(operation, position, view.axes)
+    if results is None or not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        return None
+
+    # Where the other factor varies, the elements are no longer all made in the same way.
+    varying: Collection[int] = ()
+    if is_scaling:
+        shape = operation.operand_type(1 - position).shape
+        varying = [axis for axis, size in enumerate(shape) if size != 1]
+    elif name == "dot_general":
+        varying = range(len(operation.options["dimension_numbers"][1][0]))
+    is_plain = view.is_plain and name in ("transpose", "convert_element_type", "copy")
+    views = []
+    for index, axes in enumerate(results):
+        unknown = unknown_axes(operation.result_type(index).shape)
+        axes = tuple(unknown[i] if i in varying else axis for i, axis in enumerate(axes))
+        picks = view.picks + _picks(operation, index, view)
+        views.append(view._replace(axes=axes, picks=picks, is_plain=is_plain))
+    return views
+
+
+def _picks(operation: Operation, result: int, view: View) -> tuple[tuple[int, int], ...]:
+    """(the leaf's axis, index) wherever a result is one entry of a stack, as `weights[i]` is."""
+    options = operation.options
+    if operation.name == "unstack":
+        entries = {options["axis"]: result}
+    elif operation.name == "slice":
+        sizes = enumerate(operation.result_type().shape)
+        entries = {axis: options["start_indices"][axis] for axis, size in sizes if size == 1}
+    else:
+        return ()
+    own_axes = {axis: view.whole_axis(view.axes[axis]) for axis in entries}
+    return tuple((own, int(entries[axis])) for axis, own in own_axes.items() if own is not None)
+
+
+def _keeps_examples(operation: Operation) -> bool:
+    return (
+        operation.name == "reshape"
+        and operation.options["dimensions"] is None
+        and operation.operand_type(0).shape[:1] == operation.result_type().shape[:1]
+    )

@@ -1,0 +1,80 @@
+"""Assertions for your own tests, in the manner of chex. They take values, not tracers."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcl.inspection.diagnostics import diagnose
+from jaxcl.layers.layout import PyTree, leaves_by_path
+from jaxcl.layers.protection import Subspaces
+from jaxcl.layers.tracing import ApplyFn
+from jaxcl.subspaces.basis import Subspace
+from jaxcl.transforms.policies import Selector
+
+__all__ = ["assert_orthogonal", "assert_orthonormal", "assert_outputs_unchanged"]
+
+
+def _assert_small(errors: dict[str, Any], tolerance: float, claim: str) -> None:
+    # Written so that NaN fails.
+    if failed := {name: error for name, error in errors.items() if not error <= tolerance}:
+        listed = ", ".join(f"{name}: {error:.3g}" for name, error in failed.items())
+        raise AssertionError(f"[jaxcl] {claim} by more than {tolerance:g} ({listed}).")
+
+
+def assert_orthonormal(basis: jax.Array | Subspace | Subspaces, *, atol: float = 1e-5) -> None:
+    """Checks that UᵀU = I, but for the padding of a `Subspace`, which must be zero.
+
+    Args:
+        basis: Columns (..., width, rank), a `Subspace`, or `Subspaces` for all of its layers.
+        atol: The largest error allowed in an entry.
+    """
+
+    def error(space: jax.Array | Subspace) -> float:
+        columns = np.asarray(space.basis if isinstance(space, Subspace) else space, float)
+        indices = np.arange(columns.shape[-1])
+        rank = np.asarray(space.rank if isinstance(space, Subspace) else len(indices))
+        is_real = indices < rank[..., None, None]
+        if np.any(rank > len(indices)) or np.any(columns * ~is_real):
+            return np.inf
+        return np.max(np.abs(columns.mT @ columns - np.eye(len(indices)) * is_real), initial=0)
+
+    spaces = basis.layers if isinstance(basis, Subspaces) else {"basis": basis}
+    errors = {name: error(space) for name, space in spaces.items()}
+    _assert_small(errors, atol, "A basis is off from orthonormal")
+
+
+def assert_orthogonal(
+    updates: PyTree, subspaces: Subspaces, *, rtol: float = 1e-4, free: Selector = None
+) -> None:
+    """Checks that a step stays out of what is protected, and leaves frozen parameters alone.
+
+    Args:
+        updates: A step, or the difference of two sets of parameters.
+        subspaces: The memory.
+        rtol: The largest share of a parameter's step, by norm, that may lie in the memory.
+        free: As given to `project_gradients`.
+    """
+    leaves = diagnose(subspaces, updates=updates, free=free)
+    errors = {path: leaf.update_removed for path, leaf in leaves.items()}
+    _assert_small(errors, rtol, "A step reaches into the protected space")
+
+
+def assert_outputs_unchanged(
+    apply_fn: ApplyFn, old_params: PyTree, new_params: PyTree, inputs: PyTree, *, rtol: float = 1e-4
+) -> None:
+    """Checks that ‖f(new) − f(old)‖ ≤ rtol ‖f(old)‖ for every output of `apply_fn` on `inputs`."""
+    old, new = (leaves_by_path(apply_fn(params, inputs)) for params in (old_params, new_params))
+    if not any(np.size(output) for output in old.values()):
+        raise AssertionError("[jaxcl] apply_fn has no outputs to compare.")
+
+    def change(path: str) -> float:
+        before, after = np.asarray(old[path], complex), np.asarray(new[path], complex)
+        # A masked logit is −∞ both times.
+        is_masked = np.isinf(before) & (before == after)
+        before, after = before[~is_masked], after[~is_masked]
+        distance, size = float(np.linalg.norm(after - before)), float(np.linalg.norm(before))
+        return distance and distance / (size or sys.float_info.min)
+
+    _assert_small({path or "output": change(path) for path in old}, rtol, "Old outputs have moved")

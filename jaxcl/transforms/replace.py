@@ -1,0 +1,108 @@
+"""Puts a new task's subspaces into an optimizer state that is kept across tasks."""
+
+import warnings
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from jaxcl.layers.layout import Leaf, Policy, tighter
+from jaxcl.layers.protection import Subspaces, check_subspaces
+from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
+from jaxcl.transforms.projection import ConstrainState, ProjectGradientsState
+
+State = TypeVar("State")
+
+
+def replace_subspaces(opt_state: State, subspaces: Subspaces) -> State:
+    """Returns `opt_state` with `subspaces` in every `project_gradients` that it holds.
+
+    A compiled step is reused if the subspaces have one `max_rank` and no policy has changed.
+
+    Args:
+        opt_state: Any tree that holds an optax state, such as a `TrainState`. An `nnx.Optimizer`
+            is changed in place, as NNX objects are.
+        subspaces: What covers all tasks so far. Covering less than the state does draws a warning.
+
+    Raises:
+        ValueError: If the state holds no projection, or one for another model.
+    """
+    check_subspaces("subspaces", subspaces)
+    if isinstance(opt_state, nnx.Optimizer):
+        opt_state.opt_state = replace_subspaces(opt_state.opt_state, subspaces)
+        return opt_state
+    if not _nodes(opt_state, ProjectGradientsState):
+        raise ValueError(
+            "opt_state holds no subspaces. Make the optimizer with jaxcl.project_gradients, for "
+            "the first task from jaxcl.empty_subspaces."
+        )
+    _warn_of_old_momentum(opt_state)
+
+    def replace(node: Any) -> Any:
+        if not isinstance(node, ProjectGradientsState):
+            return node
+        held = nnx.as_pure(node.subspaces)
+        _check_successor(held, subspaces)
+        # A copy, so that a step that donates its state does not delete the user's memory.
+        new = jax.tree.map(
+            jnp.copy, subspaces.replace(tasks=jnp.maximum(held.tasks, subspaces.tasks))
+        )
+        if isinstance(node.subspaces.tasks, nnx.Variable):
+            new = jax.tree.map(type(node.subspaces.tasks), new)
+        return ProjectGradientsState(new)
+
+    return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, ProjectGradientsState))
+
+
+def _nodes(tree: Any, *types: type) -> list[Any]:
+    """The outermost nodes of these types, in order."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
+    return [node for node in nodes if isinstance(node, types)]
+
+
+def _warn_of_old_momentum(opt_state: Any) -> None:
+    nodes = _nodes(opt_state, ConstrainState, ProjectGradientsState, optax.TraceState)
+    kinds = [type(node) for node in nodes if not isinstance(node, ConstrainState)]
+    if ProjectGradientsState in kinds and kinds[-1] is optax.TraceState:
+        warnings.warn(
+            "Momentum that is chained after the projection carries the last task's steps into the "
+            "protected space. Use jaxcl.constrain(projection, optimizer) to keep it across tasks.",
+            stacklevel=3,
+        )
+
+
+def _check_successor(held: Subspaces, new: Subspaces) -> None:
+    leaves = new.layout.by_path
+    for leaf in held.layout.leaves:
+        if leaf.path not in leaves and leaf.policy != Policy.FREE:
+            raise ValueError(
+                f"The optimizer's state protects {leaf.path!r}, which the subspaces do not know. "
+                "Were they made for another model?"
+            )
+        tighter(leaf, leaves.get(leaf.path, leaf))  # Raises if the shapes differ.
+    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((held, new))):
+        return
+    protected = [leaf for leaf in held.layout.leaves if held.tasks and leaf.policy != Policy.FREE]
+    if dropped := [leaf.path for leaf in protected if not _covers(new, held, leaf)]:
+        warnings.warn(
+            f"The subspaces protect less of {dropped} than the optimizer's state did. To cover all "
+            "tasks so far, make them with previous=.",
+            stacklevel=2,
+        )
+
+
+def _covers(new: Subspaces, held: Subspaces, leaf: Leaf) -> bool:
+    successor = new.layout.by_path[leaf.path]
+    if successor.policy == Policy.FROZEN:
+        return True
+    if tighter(successor, leaf) != successor:
+        return False
+    if leaf.table_rows and np.any(held.lookups[leaf.path] & ~new.lookups[leaf.path]):
+        return False
+    if leaf.input_axes is None:
+        return True
+    outside = project_off(new.layers[leaf.path], held.layers[leaf.path].basis)
+    return bool(np.all(np.linalg.norm(outside, axis=-2) <= 2 * SAME_DIRECTION))

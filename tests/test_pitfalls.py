@@ -1,0 +1,240 @@
+"""Faults that users of similar software have reported."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcl
+from jaxcl.testing import assert_orthogonal, assert_orthonormal, assert_outputs_unchanged
+from tests import protected
+from tests.common import KEY, assert_full_precision, low_rank_rows, normal, orthonormal
+from tests.models import MODELS
+
+RNG = np.random.default_rng(0)
+PARAMS = {"kernel": normal(RNG, 16, 8) / 50, "bias": normal(RNG, 8)}
+OLD, NEW = low_rank_rows(RNG, 32, orthonormal(RNG, 16, 4)), normal(RNG, 32, 16)
+
+
+def dense(params, inputs):
+    return inputs @ params["kernel"] + params["bias"]
+
+
+def protect(*batches, apply_fn=dense, params=PARAMS, energy=1.0):
+    return jaxcl.principal_subspaces(
+        jaxcl.collect_moments(apply_fn, params, batches), energy=energy
+    )
+
+
+def train(optimizer, params, state, steps=100):
+    def step(_, carry):
+        gradients = jax.grad(lambda p: jnp.mean((dense(p, NEW) - NEW[:, :8]) ** 2))(carry[0])
+        updates, state = optimizer.update(gradients, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return jax.lax.fori_loop(0, steps, step, (params, state))
+
+
+def leak(spaces, old, new):
+    change = jax.tree.map(lambda a, b: np.float32(a) - np.float32(b), new, old)
+    return jaxcl.diagnose(spaces, updates=change)["kernel"].update_removed
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(1e-2),
+        optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)),
+        optax.chain(optax.clip(1e-2), optax.sgd(0.1)),
+        optax.sgd(0.1, momentum=0.9),
+    ],
+    ids=["adam", "weight decay", "clipping", "old momentum"],
+)
+def test_what_leaks_behind_a_projection_is_exact_under_constrain(optimizer):
+    spaces = protect(OLD)
+    projection = jaxcl.project_gradients(spaces)
+    params, old_state = train(optimizer, PARAMS, optimizer.init(PARAMS), steps=10)
+    chained, _ = train(
+        optax.chain(projection, optimizer), params, (projection.init(params), old_state)
+    )
+    assert leak(spaces, params, chained) > 0.03
+
+    optimizer = jaxcl.constrain(projection, optimizer)
+    exact, _ = train(optimizer, params, optimizer.init(params)._replace(inner_state=old_state))
+    assert_orthogonal(optax.tree.sub(exact, params), spaces, rtol=1e-5)
+    assert_outputs_unchanged(dense, params, exact, OLD, rtol=1e-5)
+    assert np.asarray(exact["bias"]).tobytes() == np.asarray(params["bias"]).tobytes()
+
+
+def test_an_old_head_is_protected_and_a_frozen_one_keeps_its_bits():
+    params = {name: normal(RNG, 16, 8) for name in ("old", "frozen", "new")}
+    spaces = protect(OLD, apply_fn=lambda p, x: x @ p["old"], params=params)
+    optimizer = jaxcl.constrain(jaxcl.project_gradients(spaces, frozen="frozen"), optax.adamw(0.1))
+    trained = optax.apply_updates(
+        params, optimizer.update(params, optimizer.init(params), params)[0]
+    )
+    assert_outputs_unchanged(lambda p, x: x @ p["old"], params, trained, OLD)
+    assert [path for path in params if np.array_equal(params[path], trained[path])] == ["frozen"]
+
+
+def test_a_bias_a_norm_and_an_unknown_layer_are_all_in_the_summary():
+    model = nn.Sequential([nn.Dense(8), nn.LayerNorm(use_bias=False), nn.PReLU()])
+    params = model.init(KEY, OLD)
+    lines = jaxcl.summary(protect(OLD[:2], apply_fn=model.apply, params=params)).splitlines()
+    assert [[cell.strip() for cell in line.split("|")[1:4:2]] for line in lines[2:6]] == [
+        ["params/layers_0/kernel", "projected"],
+        ["params/layers_0/bias", "frozen"],
+        ["params/layers_1/scale", "frozen"],
+        ["params/layers_2/negative_slope", "frozen"],
+    ]
+
+
+def test_bfloat16_parameters_keep_their_dtype_and_leak_with_a_warning():
+    spaces, params = protect(OLD), optax.tree.cast(PARAMS, jnp.bfloat16)
+    optimizer = optax.MultiSteps(
+        jaxcl.constrain(jaxcl.project_gradients(spaces), optax.adam(1e-4)), 2
+    )
+    with pytest.warns(UserWarning, match="'kernel'.*bfloat16.*Rounding.*float32"):
+        state = optimizer.init(params)
+    with pytest.warns(UserWarning, match="bfloat16"):
+        updates, state = optimizer.update(
+            params, optimizer.update(params, state, params)[1], params
+        )
+    chex.assert_trees_all_equal_dtypes(updates, params)
+    assert (
+        state.inner_opt_state.projection_state.subspaces.layers["kernel"].basis.dtype == "float32"
+    )
+    assert leak(spaces, params, optax.apply_updates(params, updates)) > 0.05
+
+
+class Normalised(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        return nn.Dense(3)(nn.BatchNorm(use_running_average=not train)(nn.Dense(16)(x)))
+
+
+def test_with_frozen_statistics_the_batch_size_does_not_matter():
+    model, inputs = Normalised(), np.concatenate([OLD, OLD + 1])
+    variables = model.init(KEY, inputs)
+    whole = protect(inputs, apply_fn=model.apply, params=variables)
+    for size in (1, 7):
+        batches = np.split(inputs, range(size, 64, size))
+        outputs = np.concatenate([model.apply(variables, batch) for batch in batches])
+        np.testing.assert_allclose(outputs, model.apply(variables, inputs), atol=1e-5)
+        assert protect(*batches, apply_fn=model.apply, params=variables).ranks == whole.ranks
+
+
+@pytest.mark.parametrize("statistics", ["frozen", "per task", "shared"])
+def test_only_shared_running_statistics_forget_and_drift_names_them(statistics):
+    model = Normalised()
+    old = new = model.init(KEY, OLD)
+    moments = jaxcl.collect_moments(model.apply, old, [OLD])
+    for _ in range(3):  # The second task, at a learning rate of zero.
+        _, changed = model.apply(new, NEW + 5, statistics != "frozen", mutable="batch_stats")
+        new = {**new, **changed}
+    served = {**new, "batch_stats": old["batch_stats"]} if statistics == "per task" else new
+    is_kept = np.array_equal(model.apply(served, OLD), model.apply(old, OLD))
+    assert is_kept == (statistics != "shared")
+    names = ("batch_stats/BatchNorm_0/mean", "batch_stats/BatchNorm_0/var")
+    assert sorted(jaxcl.drift(moments, old, served).unmeasured) == ([] if is_kept else [*names])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "rank"),
+    [(0 * OLD, 0), (0 * OLD + 3, 1), (np.tile(OLD[:2], (16, 1)), 2)],
+    ids=["zero", "constant", "duplicated"],
+)
+def test_degenerate_activations_give_a_valid_basis(inputs, rank):
+    samples = jaxcl.collect_samples(KEY, dense, PARAMS, [inputs])
+    for spaces in (protect(inputs), jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5)):
+        assert_orthonormal(spaces)
+        assert spaces.ranks == {"kernel": rank}
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_bad_moments_name_the_layer_and_leave_the_old_subspaces_whole(value):
+    previous = protect(OLD)
+    moments = jaxcl.update_moments(None, dense, PARAMS, np.where(NEW > 2, value, NEW))
+    with pytest.raises(ValueError, match="layer 'kernel'"):
+        jaxcl.principal_subspaces(moments, previous=previous)
+    chex.assert_trees_all_equal(previous, protect(OLD))
+
+
+@pytest.mark.parametrize("energy", [0.9, 1.0])
+def test_repeating_or_rebatching_the_data_keeps_the_rank(energy):
+    inputs, params = low_rank_rows(RNG, 60, orthonormal(RNG, 64, 8)), np.ones((64, 2))
+    ranks = [
+        protect(*batches, apply_fn=lambda w, x: x @ w, params=params, energy=energy).ranks[""]
+        for batches in ([inputs], [inputs] * 10, np.split(inputs, 20))
+    ]
+    assert ranks == [8 if energy == 1 else 7] * 3
+
+
+def test_inputs_that_cancel_in_the_mean_are_protected():
+    assert protect(np.concatenate([OLD, -OLD])).ranks == {"kernel": 4}
+
+
+@pytest.mark.parametrize("groups", [1, 64])
+def test_patches_are_never_all_in_memory(groups):
+    model = nn.Conv(64, (3, 3), feature_group_count=groups)
+
+    def scratch_bytes(examples):
+        inputs = jax.ShapeDtypeStruct((examples, 56, 56, 64), "float32")
+        update = jax.jit(lambda params, x: jaxcl.update_moments(None, model.apply, params, x))
+        compiled = update.lower(jax.eval_shape(model.init, KEY, inputs), inputs).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    # All patches of 256 examples would take 1.85 GB.
+    assert scratch_bytes(256) < min(1.25 * scratch_bytes(32), 2e8)
+
+
+def test_every_product_of_the_core_is_pinned_to_full_precision():
+    model = MODELS["linen grouped conv"]()
+    inputs = model.inputs(RNG)
+
+    def whole_core(params):
+        moments = jaxcl.update_moments(None, model.apply_fn, params, inputs)
+        samples = jaxcl.update_samples(KEY, None, model.apply_fn, params, inputs)
+        spaces = jaxcl.principal_subspaces(moments), jaxcl.local_subspaces(KEY, samples)
+        return protected.project(jaxcl.merge(*spaces), params)
+
+    model = model._replace(apply_fn=model.apply_fn.__self__.clone(precision="highest").apply)
+    assert_full_precision(whole_core, model.params)
+
+
+def test_a_large_projection_leaks_no_more_than_round_off():
+    params = {"kernel": normal(RNG, 512, 64), "bias": np.zeros(64)}
+    spaces = protect(low_rank_rows(RNG, 512, orthonormal(RNG, 512, 128)), params=params)
+    assert spaces.ranks == {"kernel": 128}
+    assert_orthogonal(protected.project(spaces, params), spaces, rtol=1e-5)
+
+
+def compare_four_devices_with_one():
+    mesh = jax.make_mesh((4,), ("all",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def run(params, inputs):
+        moments = jaxcl.collect_moments(dense, params, [inputs])
+        projection = jaxcl.project_gradients(jaxcl.principal_subspaces(moments, energy=1.0))
+        return moments, jax.jit(projection.update)(params, projection.init(params))[0]
+
+    params = jax.device_put(PARAMS, jax.NamedSharding(mesh, jax.P("all")))
+    for spec in (jax.P("all"), jax.P(None, "all")):
+        sharded = run(params, jax.device_put(OLD, jax.NamedSharding(mesh, spec)))
+        chex.assert_trees_all_close(*jax.device_get((sharded, run(PARAMS, OLD))), atol=1e-5)
+
+
+def test_sharded_inputs_and_parameters_give_the_result_of_one_device():
+    devices = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    script = "from tests import test_pitfalls; test_pitfalls.compare_four_devices_with_one()"
+    finished = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | devices, cwd=Path(__file__).parents[1]
+    )
+    assert finished.returncode == 0
