@@ -1,0 +1,117 @@
+"""The data sets: what they look like, and in which files and folders they are kept."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxcl.benchmarks.sources import cifar, folders, idx, svhn
+from jaxcl.benchmarks.sources.dataset import Examples, Spec
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    path = folder / name
+    return path if (path.is_dir() if name.endswith("/") else path.is_file()) else None
+
+
+class Layout(NamedTuple):
+    """One way to store a data set.
+
+    Attributes:
+        name: What the results call it.
+        files: What it consists of. The names of folders end in a slash.
+        read: Makes the training and test examples from the paths of `files`.
+        folder: Where the publisher's archive, or torchvision, puts the files.
+        find: Looks for one of `files` in a folder.
+    """
+
+    name: str
+    files: tuple[str, ...]
+    read: Callable[[Sequence[Path], Spec], tuple[Examples, Examples]]
+    folder: str = "."
+    find: Callable[[Path, str], Path | None] = _find
+
+
+class Entry(NamedTuple):
+    """Where to look for a data set.
+
+    Attributes:
+        spec: What it must look like.
+        layouts: Its publisher's layouts. The first is the one that messages ask for.
+        aliases: Names for its folder, besides its own.
+        tfds_name: Its name in the catalogue of tensorflow-datasets, if it is there.
+    """
+
+    spec: Spec
+    layouts: tuple[Layout, ...]
+    aliases: tuple[str, ...]
+    tfds_name: str | None = None
+
+
+def _cifar(versions: Sequence[cifar.Version]) -> tuple[Layout, ...]:
+    return (
+        *(Layout(each.name, each.files, each.read, each.folder) for each in versions),
+        *(Layout(each.name, (each.archive,), each.read_archive) for each in versions),
+    )
+
+
+IDX = Layout("IDX files", idx.FILES, idx.read, "raw", idx.find)
+CATALOG = {
+    "mnist": Entry(Spec("MNIST", (28, 28), 10, (60_000, 10_000)), (IDX,), ("MNIST",), "mnist"),
+    "fashion_mnist": Entry(
+        Spec("Fashion-MNIST", (28, 28), 10, (60_000, 10_000)),
+        (IDX,),
+        ("FashionMNIST", "fashion-mnist"),
+        "fashion_mnist",
+    ),
+    "notmnist": Entry(
+        # Its publisher gives no split. These are the counts of the 5-Datasets benchmark.
+        Spec("notMNIST", (28, 28), 10, (16_853, 1_873)),
+        (
+            Layout("image folders", ("Train/", "Test/"), folders.read_notmnist, "notMNIST"),
+            Layout("small, a tenth held out", ("notMNIST_small/",), folders.read_notmnist_small),
+        ),
+        ("notMNIST",),
+    ),
+    "cifar10": Entry(
+        Spec("CIFAR-10", (32, 32, 3), 10, (50_000, 10_000)),
+        _cifar(cifar.CIFAR10),
+        ("CIFAR10", "cifar-10"),
+        "cifar10",
+    ),
+    "cifar100": Entry(
+        Spec("CIFAR-100", (32, 32, 3), 100, (50_000, 10_000)),
+        _cifar(cifar.CIFAR100),
+        ("CIFAR100", "cifar-100"),
+        "cifar100",
+    ),
+    "svhn": Entry(
+        Spec("SVHN", (32, 32, 3), 10, (73_257, 26_032)),
+        (Layout("MATLAB files", svhn.FILES, svhn.read),),
+        ("SVHN",),
+        "svhn_cropped",
+    ),
+    "mini_imagenet": Entry(
+        Spec("miniImageNet", (84, 84, 3), 100, (50_000, 10_000)),
+        (
+            Layout(
+                "image folders",
+                ("one folder of images per class",),
+                folders.read_mini_imagenet,
+                find=folders.find_mini_imagenet,
+            ),
+        ),
+        ("mini-imagenet", "miniimagenet", "miniImageNet"),
+    ),
+    "tiny_imagenet": Entry(
+        Spec("TinyImageNet", (64, 64, 3), 200, (100_000, 10_000)),
+        (
+            Layout(
+                "image folders",
+                ("train/", "val/val_annotations.txt"),
+                folders.read_tiny_imagenet,
+                "tiny-imagenet-200",
+            ),
+        ),
+        ("tiny-imagenet", "tinyimagenet", "TinyImageNet"),
+    ),
+}

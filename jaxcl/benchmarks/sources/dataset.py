@@ -1,0 +1,88 @@
+"""What every reader returns, and the checks that they share."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Examples(NamedTuple):
+    """Images (n, h, w) or (n, h, w, 3), and labels (n,) that count from 0, both uint8."""
+
+    images: np.ndarray
+    labels: np.ndarray
+
+
+class Dataset(NamedTuple):
+    """A data set's two parts, and the form in which it was found, without a path."""
+
+    train: Examples
+    test: Examples
+    source: str
+
+    @property
+    def checksum(self) -> str:
+        """The start of the SHA-256 of all pixels and labels, however they were stored."""
+        digest = hashlib.sha256()
+        for array in (*self.train, *self.test):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:16]
+
+
+class Spec(NamedTuple):
+    """What a data set looks like in any format.
+
+    Attributes:
+        title: Its name in messages.
+        shape: The shape of one image.
+        classes: The number of classes.
+        counts: The official numbers of training and test images.
+    """
+
+    title: str
+    shape: tuple[int, ...]
+    classes: int
+    counts: tuple[int, int]
+
+
+@contextlib.contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Turns any failure into a `ValueError` of one line that names the file."""
+    try:
+        yield
+    except ImportError:
+        raise
+    # On a damaged file, pickle, SciPy, Pillow and TFDS each raise almost anything.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ValueError(f"Cannot read {path}: {reason}.") from error
+
+
+def checked_images(images: np.ndarray, spec: Spec) -> np.ndarray:
+    """Refuses images that cannot be the data set's, and drops the channel axis of grey ones."""
+    if images.shape[1:] == (*spec.shape, 1):
+        images = images[..., 0]
+    if images.dtype != np.uint8 or images.shape[1:] != spec.shape or not len(images):
+        raise ValueError(
+            f"its images are {images.dtype} {images.shape}, not uint8 "
+            f"(n, {', '.join(map(str, spec.shape))}) with n > 0"
+        )
+    return np.ascontiguousarray(images)
+
+
+def checked_examples(images: np.ndarray, labels: np.ndarray, spec: Spec) -> Examples:
+    """Refuses images or labels that cannot be the data set's."""
+    images = checked_images(images, spec)
+    if labels.shape not in ((len(images),), (len(images), 1)):
+        raise ValueError(f"it has labels of shape {labels.shape} for {len(images)} images")
+    if not np.isin(labels, np.arange(spec.classes)).all():
+        raise ValueError(f"not all its labels are among the {spec.classes} classes of {spec.title}")
+    return Examples(images, labels.ravel().astype(np.uint8))
+
+
+def concatenate(parts: Sequence[Examples]) -> Examples:
+    """Joins examples, in order."""
+    return Examples(*map(np.concatenate, zip(*parts, strict=True)))

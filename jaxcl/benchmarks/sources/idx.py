@@ -1,0 +1,82 @@
+"""Reads the IDX files of MNIST and Fashion-MNIST, and tells the two apart."""
+
+import gzip
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcl.benchmarks.sources.dataset import (
+    Examples,
+    Spec,
+    checked_examples,
+    checked_images,
+    reading,
+)
+
+FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+# The two data sets share names, shapes and counts. These are the CRC-32s of their files' values.
+_OWNERS = {
+    **dict.fromkeys((0xF3639B56, 0xBA07E8EF, 0xE4CA5F57, 0xEE8604D9), "MNIST"),
+    **dict.fromkeys((0xAE65DCCD, 0x2ED6E46A, 0x12728439, 0x242BC73F), "Fashion-MNIST"),
+}
+
+
+def _read_array(path: Path) -> np.ndarray:
+    content = path.read_bytes()
+    if content.startswith(b"\x1f\x8b"):
+        content = gzip.decompress(content)
+    if len(content) < 4 or not content.startswith(b"\x00\x00\x08"):
+        raise ValueError("it is not an IDX file of unsigned bytes")
+    dimensions = content[3]
+    shape = struct.unpack_from(f">{dimensions}I", content, 4)
+    values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
+    if values.size != math.prod(shape):
+        raise ValueError(f"it holds {values.size} values, but its header gives {shape}")
+    return values.reshape(shape)
+
+
+def _read_own_array(path: Path, spec: Spec) -> np.ndarray:
+    array = _read_array(path)
+    if (owner := _OWNERS.get(zlib.crc32(array.data), spec.title)) != spec.title:
+        raise ValueError(f"it belongs to {owner}, not to {spec.title}")
+    return array
+
+
+def find(folder: Path, name: str) -> Path | None:
+    """Finds one of `FILES`, packed or not."""
+    unpacked = name.removesuffix(".gz")
+    # Some unpackers turn "-idx" into ".idx".
+    spellings = (unpacked, name, unpacked.replace("-idx", ".idx"))
+    return next(filter(Path.is_file, (folder / spelling for spelling in spellings)), None)
+
+
+def title_of(folder: Path) -> str:
+    """Says whose files a folder holds: by their content if official, else by the folder's name."""
+    place = folder.resolve()
+    name = place.parent.name if place.name == "raw" else place.name
+    title = "Fashion-MNIST" if "fashion" in name.lower() else "MNIST"
+    if (path := find(folder, FILES[1])) is None:
+        return title
+    with reading(path):
+        return _OWNERS.get(zlib.crc32(_read_array(path).data), title)
+
+
+def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
+    """Reads the four `FILES`."""
+
+    def part(image_path: Path, label_path: Path) -> Examples:
+        with reading(image_path):
+            images = checked_images(_read_own_array(image_path, spec), spec)
+        with reading(label_path):
+            return checked_examples(images, _read_own_array(label_path, spec), spec)
+
+    return part(*paths[:2]), part(*paths[2:])

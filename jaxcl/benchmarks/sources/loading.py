@@ -1,0 +1,98 @@
+"""Finds a data set in a folder, in whichever form it has there."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxcl.benchmarks.sources import downloads, idx, npz, prepared
+from jaxcl.benchmarks.sources.catalog import CATALOG, IDX, Layout
+from jaxcl.benchmarks.sources.dataset import Dataset
+
+
+def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Dataset:
+    """Reads a data set from its publisher's files, an `.npz` file or a prepared TFDS folder.
+
+    Args:
+        name: One of "demo_digits", "mnist", "fashion_mnist", "notmnist", "cifar10", "cifar100",
+            "svhn", "mini_imagenet" and "tiny_imagenet".
+        data_dir: The data set's folder, or the one above it.
+        download: Whether to fetch MNIST, Fashion-MNIST, CIFAR or SVHN into `data_dir / name` if it
+            is not found. Nothing else uses the network.
+
+    Returns:
+        The data set. Its `source` says so if the numbers of images are not the official ones.
+
+    Raises:
+        FileNotFoundError: If files are missing or cannot be downloaded.
+        ValueError: If a file is damaged, or is not of this data set.
+    """
+    if name == "demo_digits":
+        return npz.read_demo_digits()
+    if name not in CATALOG:
+        raise ValueError(f"There is no data set {name!r}, only demo_digits, {', '.join(CATALOG)}.")
+    data_dir = Path(data_dir).expanduser()
+    dataset = _read(name, data_dir)
+    if dataset is None and download and name in downloads.REMOTES:
+        _download(name, data_dir / name)
+        dataset = _read(name, data_dir)
+    if dataset is None:
+        raise FileNotFoundError(_what_goes_where(name, data_dir))
+
+    counts, official = (
+        (len(dataset.train.labels), len(dataset.test.labels)),
+        CATALOG[name].spec.counts,
+    )
+    if counts == official:
+        return dataset
+    note = "{:,} training and {:,} test images, not the official {:,} and {:,}"
+    return dataset._replace(source=f"{dataset.source} ({note.format(*counts, *official)})")
+
+
+def _places(name: str, data_dir: Path) -> Iterator[tuple[Layout, Path]]:
+    """The layouts and folders to try, in order."""
+    entry = CATALOG[name]
+    archive = Layout(".npz file", (f"{name}.npz",), npz.read)
+    for layouts in (entry.layouts, [archive]):
+        for outer in (name, *entry.aliases, "."):
+            for layout in layouts:
+                for folder in (data_dir / outer / layout.folder, data_dir / outer):
+                    # Outside a folder with the data set's name, IDX files may be the other one's.
+                    if (
+                        layout is not IDX
+                        or outer != "."
+                        or idx.title_of(folder) == entry.spec.title
+                    ):
+                        yield layout, folder
+
+
+def _read(name: str, data_dir: Path) -> Dataset | None:
+    entry = CATALOG[name]
+    for layout, folder in _places(name, data_dir):
+        paths = [path for file in layout.files if (path := layout.find(folder, file))]
+        if len(paths) == len(layout.files):
+            return Dataset(*layout.read(paths, entry.spec), f"{entry.spec.title} {layout.name}")
+    if builder_dir := prepared.find(data_dir, entry.tfds_name or name):
+        return prepared.read(builder_dir, entry.spec)
+    return None
+
+
+def _download(name: str, folder: Path) -> None:
+    find = CATALOG[name].layouts[0].find
+    for remote in downloads.REMOTES[name]:
+        if not find(folder, remote.name):
+            downloads.fetch(remote, folder)
+
+
+def _what_goes_where(name: str, data_dir: Path) -> str:
+    entry, remotes = CATALOG[name], downloads.REMOTES.get(name, ())
+    title = entry.spec.title
+    option = ", or pass --download" if remotes else ""
+    for layout, folder in _places(name, data_dir):
+        missing = [file for file in layout.files if not layout.find(folder, file)]
+        # A lone train/ in `data_dir` says nothing about whose it is.
+        if len(missing) < len(layout.files) and (remotes or folder != data_dir):
+            return f"{title} is incomplete. Put {', '.join(missing)} in {folder}{option}."
+    files = ", ".join([remote.name for remote in remotes] or entry.layouts[0].files)
+    message = f"{title} is not in {data_dir}. Put {files} in {data_dir / name}{option}."
+    if entry.tfds_name:
+        message += f" TFDS's {entry.tfds_name} is read too, but preparing it needs TensorFlow."
+    return message

@@ -1,0 +1,38 @@
+"""Reads NumPy archives: the user's, and the digits that come with the package."""
+
+import importlib.resources
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcl.benchmarks.sources.dataset import Dataset, Examples, Spec, checked_examples, reading
+
+_KEYS = ("x_train", "y_train", "x_test", "y_test")
+_DEMO_TEST_SIZE = 1000
+
+
+def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
+    """Reads an archive of `x_train`, `y_train`, `x_test` and `y_test`."""
+    (path,) = paths
+    with reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        if missing := [key for key in _KEYS if key not in archive]:
+            raise ValueError(f"it lacks {', '.join(missing)}")
+        return (
+            checked_examples(archive["x_train"], archive["y_train"], spec),
+            checked_examples(archive["x_test"], archive["y_test"], spec),
+        )
+
+
+def read_demo_digits() -> Dataset:
+    """The packaged digits: 400 of each class for training, and 100 for testing."""
+    resource = importlib.resources.files("jaxcl.benchmarks") / "data" / "mnist_5k.npz"
+    with resource.open("rb") as file, np.load(file) as archive:
+        images, labels = archive["images"], archive["labels"]
+    # The file cycles through the classes, so every slice of it is balanced.
+    train, test = slice(-_DEMO_TEST_SIZE), slice(-_DEMO_TEST_SIZE, None)
+    return Dataset(
+        Examples(images[train], labels[train]),
+        Examples(images[test], labels[test]),
+        "5,000 MNIST digits packaged with jaxcl",
+    )

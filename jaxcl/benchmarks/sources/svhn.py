@@ -1,0 +1,26 @@
+"""Reads SVHN's cropped digits from their MATLAB files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcl.benchmarks.sources.dataset import Examples, Spec, checked_examples, reading
+
+FILES = ("train_32x32.mat", "test_32x32.mat")
+
+
+def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
+    """Reads the two `FILES`."""
+    import scipy.io
+
+    def part(path: Path) -> Examples:
+        with reading(path):
+            arrays = scipy.io.loadmat(path)
+            if not {"X", "y"} <= arrays.keys():
+                raise ValueError("it lacks X or y")
+            digits = np.where(arrays["y"] == 10, 0, arrays["y"])
+            return checked_examples(np.moveaxis(arrays["X"], -1, 0), digits, spec)
+
+    train, test = map(part, paths)
+    return train, test
