@@ -21,12 +21,13 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in folder.glob("[!._]*") if path.is_dir()]
 
 
-def _image_files(folder: Path) -> list[Path]:
-    """The images under a folder, by name: the order of a listing differs between machines."""
+def _image_files(folder: Path, patterns: Sequence[str] = ("*", "images/*")) -> list[Path]:
+    """The images in a folder, by name: the order of a listing differs between machines."""
     paths = [
         path
-        for path in folder.rglob("[!.]*")
-        if path.suffix.lower() in _SUFFIXES and path.name not in _BROKEN
+        for pattern in patterns
+        for path in folder.glob(pattern)
+        if path.suffix.lower() in _SUFFIXES and path.name[0] != "." and path.name not in _BROKEN
     ]
     if not paths:
         raise FileNotFoundError(f"{folder} holds no JPEG or PNG images.")
@@ -42,9 +43,10 @@ def _classes(folder: Path, spec: Spec) -> dict[str, list[Path]]:
     names = {path.name for path in folders}
     if len(names) < len(folders):
         raise ValueError(f"{folder} has several folders for one class.")
-    if not 0 < len(names) <= spec.classes:
+    if not 2 <= len(names) <= spec.classes:
         raise ValueError(
-            f"{folder} has {len(names)} class folders, but {spec.title} has {spec.classes} classes."
+            f"{folder} needs a folder for each of {spec.title}'s {spec.classes} classes, "
+            f"and has {len(names)}."
         )
     return {path.name: _image_files(path) for path in sorted(folders, key=lambda path: path.name)}
 
@@ -61,7 +63,7 @@ def _decode(
             if not resize and file.size != (width, height):
                 raise ValueError(f"it is {file.width}x{file.height}, not {width}x{height}")
             image = file.convert("RGB" if channels else "L")
-            images[index] = image.resize((width, height), Image.Resampling.LANCZOS)
+            images[index] = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS))
     return Examples(images, np.array(labels, np.uint8))
 
 
@@ -102,7 +104,7 @@ def find_mini_imagenet(folder: Path, name: str) -> Path | None:
     """Takes a folder for miniImageNet only if its name or its classes' WordNet ids say so."""
     del name  # Classes can have any name.
     subfolders = _subfolders(folder)
-    named = re.search("mini.?imagenet", folder.resolve().name, re.IGNORECASE)
+    named = re.fullmatch("mini.?imagenet", folder.resolve().name, re.IGNORECASE)
     # TinyImageNet's classes have WordNet ids too, but keep their images one level further down.
     has_ids = any(
         re.fullmatch(r"n\d{8}", path.name) and not (path / "images").exists() for path in subfolders
@@ -123,7 +125,7 @@ def read_tiny_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Exa
     classes = _classes(train_folder, spec)
     label_of = {wnid: label for label, wnid in enumerate(classes)}
     # Users of torchvision often move these images into one folder per class.
-    files = {path.name: path for path in _image_files(annotations.parent)}
+    files = {path.name: path for path in _image_files(annotations.parent, ["**/*"])}
     with reading(annotations):
         rows = [line.split() for line in annotations.read_text(encoding="utf-8").splitlines()]
         wnid_of = {row[0]: row[1] for row in rows if len(row) > 1}

@@ -1,7 +1,6 @@
 """Reads data sets that tensorflow-datasets (TFDS) has prepared, without TensorFlow."""
 
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -61,12 +60,16 @@ def _read_split(builder: Any, split: str, spec: Spec) -> Examples:
 
 
 def _tfrecords(path: Path) -> Iterator[bytes]:
-    """Splits a file into its records: a length, 4 bytes of checksum, the data, and 4 more."""
+    """Splits a file into its records. Each is a length and its checksum, then data and theirs."""
+    import google_crc32c
+
     content, start = path.read_bytes(), 0
-    while start + 12 <= len(content):
-        (length,) = struct.unpack_from("<Q", content, start)
-        data, start = content[start + 12 : start + 12 + length], start + 16 + length
-        if start <= len(content):
-            yield data
-    if start != len(content):
-        raise ValueError(f"{path.name} is damaged or cut short")
+    while start < len(content):
+        end = start + 12 + int.from_bytes(content[start : start + 8], "little")
+        data = content[start + 12 : end]
+        crc = google_crc32c.value(data)
+        masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+        if content[end : end + 4] != masked.to_bytes(4, "little"):
+            raise ValueError(f"{path.name} is damaged or cut short")
+        yield data
+        start = end + 4
