@@ -10,18 +10,21 @@ from jaxcl.layers.collected import Moments, Samples, update_moments, update_samp
 from jaxcl.layers.layout import Layout, Leaf, Policy
 from jaxcl.layers.protection import Subspaces, empty_subspaces
 from jaxcl.layers.rules import local_subspaces, principal_subspaces
-from jaxcl.transforms.projection import constrain, project_gradients
+from jaxcl.transforms.projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.replace import replace_subspaces
+from jaxcl.transforms.state import ProjectGradientsState
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConstrainState",
     "Diagnosis",
     "Drift",
     "Layout",
     "Leaf",
     "Moments",
     "Policy",
+    "ProjectGradientsState",
     "Samples",
     "Subspaces",
     "collect_moments",

@@ -216,6 +216,14 @@ MODELS = {
         lambda x, w: jnp.einsum("bkh,hko->bo", x, w.reshape(4, 6, 3)), (3, 6, 4), w=(D, 3)
     ),
     "plain unrolled cell": plain(unrolled, SEQUENCES, w_in=(D, D), w_state=(D, D), start=(D,)),
+    "plain layers on constants": plain(
+        lambda x, w, v, u, start: x @ w + start @ v + jnp.eye(3, D) @ u,
+        VECTORS,
+        w=(D, 2),
+        u=(D, 2),
+        v=(D, 2),
+        start=(D,),
+    ),
     "plain nested scans": plain(nested_scans, VECTORS, w=(2, 3, D, D)),
     "plain loop over a stack": plain(python_loop, VECTORS, w=(2, D, D)),
     "plain custom vjp": plain(jax.jit(custom_vjp_dense), VECTORS, w=(D, 4)),

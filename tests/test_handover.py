@@ -40,7 +40,7 @@ def test_files_of_format_1_still_open_and_protect():
     loaded = jaxcl.load(STORED / "moments_v1.npz")
     chex.assert_trees_all_close(loaded.layers, moments(OLD).layers, atol=1e-6)
     later = subspaces(NEW, previous=jaxcl.load(STORED / "subspaces_v1.npz"))
-    assert (later.tasks, later.ranks) == (2, {"embed": 3, "left": 3, "right": 3, "experts": 3})
+    assert (later.task_count, later.ranks) == (2, {"embed": 3, "left": 3, "right": 3, "experts": 6})
     for spaces in (later, jaxcl.principal_subspaces(loaded, energy=1.0)):
         assert_outputs_unchanged(
             apply_fn, PARAMS, optax.apply_updates(PARAMS, project(spaces)), OLD
@@ -118,7 +118,7 @@ def test_merged_moments_are_those_of_all_the_data():
 def test_merged_subspaces_protect_both_and_no_more():
     merged = jaxcl.merge(subspaces(OLD), subspaces(NEW))
     assert_orthonormal(merged)
-    assert (merged.tasks, merged.ranks) == (2, subspaces(OLD, NEW).ranks)
+    assert (merged.task_count, merged.ranks) == (2, subspaces(OLD, NEW).ranks)
     chex.assert_trees_all_close(project(merged), project(subspaces(OLD, NEW)), atol=1e-4)
 
 

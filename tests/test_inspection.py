@@ -56,9 +56,9 @@ def test_drift_refuses_another_model(spaces):
 
 
 def test_diagnostics_are_plain_data(spaces):
-    leaves = jaxcl.diagnose(spaces, inputs=moments(NEW), updates=STEP)
+    leaves = jaxcl.diagnose(spaces, collected=moments(NEW), updates=STEP)
     json.dumps(leaves, allow_nan=False)
-    assert {path: (leaf.rank, leaf.max_rank, leaf.nbytes) for path, leaf in leaves.items()} == {
+    assert {path: (leaf.rank, leaf.full_rank, leaf.nbytes) for path, leaf in leaves.items()} == {
         "embed": (2, 8, 2 * 8 * 4 + 10),
         "left": (2, 8, 2 * 8 * 4),
         "right": (2, 8, 2 * 8 * 4),
@@ -72,11 +72,11 @@ def test_diagnostics_are_plain_data(spaces):
     kept = np.sum((new @ basis) ** 2) / np.sum(new**2)
     assert leaves["left"].energy_kept == pytest.approx(kept, abs=1e-5)
     samples = jaxcl.collect_samples(KEY, apply_fn, PARAMS, [NEW])
-    assert jaxcl.diagnose(spaces, inputs=samples)["left"].energy_kept == pytest.approx(
+    assert jaxcl.diagnose(spaces, collected=samples)["left"].energy_kept == pytest.approx(
         kept, abs=1e-5
     )
     lookups = jaxcl.collect_moments(lambda p, tokens: p["embed"][tokens], PARAMS, [NEW])
-    assert jaxcl.diagnose(spaces, inputs=lookups)["embed"].energy_kept == 0.5
+    assert jaxcl.diagnose(spaces, collected=lookups)["embed"].energy_kept == 0.5
 
     removed = np.linalg.norm(basis.T @ STEP["left"]) / np.linalg.norm(STEP["left"])
     assert leaves["left"].update_removed == pytest.approx(removed, abs=1e-5)

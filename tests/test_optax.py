@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from flax.training.train_state import TrainState
 
 import jaxcl
@@ -202,3 +202,50 @@ def test_a_state_from_before_the_first_task_is_refused(spaces):
     state = constrained(jaxcl.empty_subspaces(apply_fn, PARAMS, TASKS[0])).init(PARAMS)
     with pytest.raises(ValueError, match="protects 0 task"):
         constrained(spaces).update(PARAMS, state, PARAMS)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda update: update], ids=["jit", "eager"])
+def test_a_state_of_other_subspaces_for_as_many_tasks_is_refused(spaces, transform):
+    state, more = constrained(spaces).init(PARAMS), protect(PARAMS, np.vstack(TASKS[:2]))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="other subspaces"):
+        jax.block_until_ready(transform(constrained(more).update)(PARAMS, state, PARAMS))
+    for optimizer in (constrained(spaces), constrained(more)):
+        replaced = jaxcl.replace_subspaces(state, more)
+        assert_orthogonal(transform(optimizer.update)(PARAMS, replaced, PARAMS)[0], more)
+
+
+def test_a_checkpoint_keeps_what_was_frozen_after_its_template_was_made():
+    params = {**PARAMS, "later_bias": jnp.ones(4)}
+    empty = jaxcl.empty_subspaces(apply_fn, params, TASKS[0], max_rank=12)
+    spaces = protect(params, TASKS[1], empty, lambda p, x: apply_fn(p, x) + p["later_bias"])
+    optimizer = constrained(empty)
+    saved = serialization.to_bytes(jaxcl.replace_subspaces(optimizer.init(params), spaces))
+    restored = serialization.from_bytes(optimizer.init(params), saved)
+    assert_orthogonal(optimizer.update(params, restored, params)[0], spaces)
+
+
+def test_a_step_from_empty_subspaces_can_be_exported_and_its_state_has_no_empty_array(spaces):
+    empty = jaxcl.empty_subspaces(apply_fn, PARAMS, TASKS[0])
+    optimizer = constrained(empty)
+    state = optimizer.init(PARAMS)
+    assert all(leaf.size for leaf in jax.tree.leaves(state))
+    assert_orthogonal(optimizer.update(PARAMS, state, PARAMS)[0], empty)
+    state = jaxcl.replace_subspaces(state, spaces)
+    exported = jax.export.export(jax.jit(optimizer.update))(PARAMS, state, PARAMS)
+    assert_orthogonal(exported.call(PARAMS, state, PARAMS)[0], spaces)
+
+
+def test_variables_that_an_nnx_model_shares_are_protected():
+    rngs = nnx.Rngs(0)
+    body = nnx.Sequential(nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.LayerNorm(WIDTH, rngs=rngs))
+    model = nnx.Dict(
+        {name: nnx.Sequential(body, nnx.Linear(WIDTH, 2, rngs=rngs)) for name in ("new", "old")}
+    )
+    old_model = nnx.clone(model)
+    moments = jaxcl.collect_moments(lambda m, x: m["old"](x), model, [TASKS[0]])
+    spaces = jaxcl.principal_subspaces(moments, energy=1.0)
+    optimizer = nnx.Optimizer(model, constrained(spaces), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda m: jnp.sum(m["new"](TASKS[1])))(model))
+    assert_outputs_unchanged(lambda m, x: m["old"](x), old_model, model, TASKS[0])
+    assert relative_change(body(TASKS[1]), old_model["old"].layers[0](TASKS[1])) > 1e-2
+    assert jaxcl.drift(moments, old_model, model).unmeasured == ()

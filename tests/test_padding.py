@@ -42,7 +42,9 @@ def sequence_model(body):
 @pytest.mark.parametrize("name", BODIES)
 def test_masked_batches_give_the_moments_of_unpadded_ones(name):
     apply_fn, params = sequence_model(BODIES[name])
-    masked = jaxcl.collect_moments(apply_fn, params, [TOKENS], mask=lambda tokens: tokens != 0)
+    masked = jaxcl.collect_moments(
+        apply_fn, params, [TOKENS], input_mask=lambda tokens: tokens != 0
+    )
     expected = jaxcl.collect_moments(apply_fn, params, UNPADDED)
     for path, moment in masked.layers.items():
         np.testing.assert_allclose(moment.gram, expected.layers[path].gram, atol=1e-5)
@@ -56,12 +58,19 @@ PARAMS = {"a": jnp.ones((4, 2)), "b": jnp.ones((4, 2))}
 
 
 def counts(apply_fn, inputs, mask):
-    moments = jaxcl.collect_moments(apply_fn, PARAMS, [inputs], mask=mask)
+    moments = jaxcl.collect_moments(apply_fn, PARAMS, [inputs], input_mask=mask)
     return [int(moment.count) for moment in moments.layers.values()]
 
 
 @pytest.mark.parametrize(
-    "mix", [jnp.matrix_transpose, lambda x: jnp.roll(x, 1, axis=1), lambda x: jnp.sort(x, axis=1)]
+    "mix",
+    [
+        jnp.matrix_transpose,
+        lambda x: jnp.roll(x, 1, axis=1),
+        lambda x: jnp.sort(x, axis=1),
+        lambda x: jax.lax.scan(lambda x, _: (x[:, ::-1], None), x, length=3)[0],
+        lambda x: jax.lax.scan(lambda x, _: (jnp.roll(x, 1, axis=1), None), x, length=3)[0],
+    ],
 )
 def test_rows_that_are_no_longer_tokens_all_count(mix):
     assert counts(lambda p, x: (x @ p["a"], mix(x) @ p["b"]), X, lambda _: IS_REAL) == [10, 16]
@@ -75,12 +84,14 @@ def test_each_sequence_may_have_its_own_mask():
     assert counts(apply_fn, inputs, lambda _: {"source": IS_REAL, "target": ~IS_REAL}) == [10, 6]
     assert counts(apply_fn, inputs, lambda _: {"source": IS_REAL, "target": None}) == [10, 16]
     assert counts(apply_fn, inputs, lambda _: np.arange(4) < 3) == [12, 12]
+    with pytest.raises(ValueError, match="starts 2 of the inputs, perhaps by chance"):
+        counts(apply_fn, inputs, lambda _: IS_REAL)
 
 
 def test_padding_is_never_sampled_and_may_be_nan():
     padded = np.where(IS_REAL[..., None], X, np.nan)
     samples = jaxcl.collect_samples(
-        KEY, lambda p, x: x @ p["a"], PARAMS, [padded], max_samples=10, mask=lambda _: IS_REAL
+        KEY, lambda p, x: x @ p["a"], PARAMS, [padded], max_samples=10, input_mask=lambda _: IS_REAL
     )
     np.testing.assert_array_equal(np.sort(samples.layers["a"], 0), np.sort(X[IS_REAL], 0))
 

@@ -166,9 +166,12 @@ def test_collecting_with_dropout_on_draws_a_warning():
         jaxcl.collect_moments(lambda model, x: model(x), model, [FIRST])
 
 
-def test_a_parameter_that_is_closed_over_raises():
+@pytest.mark.parametrize("params", [PARAMS, jax.tree.map(np.array, PARAMS)], ids=["jax", "numpy"])
+def test_a_parameter_that_is_closed_over_raises(params):
     with pytest.raises(ValueError, match="closes over the parameter 'hidden'"):
-        jaxcl.collect_moments(lambda p, x: x @ PARAMS["hidden"] @ p["head"], PARAMS, [FIRST])
+        jaxcl.collect_moments(lambda p, x: x @ params["hidden"] @ p["head"], params, [FIRST])
+    with pytest.raises(ValueError, match="closes over the parameter 'hidden'"):
+        jaxcl.collect_moments(lambda p, x: x @ p["hidden"] @ params["hidden"], params, [FIRST])
 
 
 def test_local_spaces_that_protect_little_draw_a_warning():

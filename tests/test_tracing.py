@@ -166,7 +166,7 @@ def test_an_input_is_shared_through_casts_and_only_while_it_is_the_same():
         pairs = zip((inputs[0], inputs[-1]), params.values(), strict=True)
         return [x.astype("bfloat16") @ w.astype("bfloat16") for x, w in pairs]
 
-    assert len(jaxcl.collect_moments(apply_fn, params, [[first]]).inputs) == 1
+    assert len(jaxcl.collect_moments(apply_fn, params, [[first]]).distinct) == 1
     moments = jaxcl.collect_moments(apply_fn, params, [[first], [first, second], [first]])
     diagonals = [np.diag(moment.gram).tolist() for moment in moments.layers.values()]
     assert diagonals == [[3, 0, 0, 0], [2, 1, 0, 0]]
@@ -214,7 +214,7 @@ def test_every_leaf_gets_a_policy_in_order_of_use():
         lambda w, x: x @ w + w[x[:, 0].astype(int)],
         lambda w, x: x @ w + w.sum(),
         lambda w, x: x @ w @ w.T,
-        lambda w, x: x @ (jnp.ones((4, 4)) @ w),
+        lambda w, x: x @ jax.lax.map(lambda pair: pair[0] * pair[1], (w, jnp.arange(4.0))),
         lambda w, x: x @ (w @ w),
         lambda w, x: x @ w.astype(jnp.int32),
         lambda w, x: (x @ w, w),
@@ -274,13 +274,14 @@ def test_inputs_may_be_any_tree_and_are_collected_in_float32():
 
 
 def test_a_whole_equinox_model_may_stand_for_its_parameters():
-    model = eqx.nn.MLP(4, 2, 8, 1, key=KEY)
+    model = eqx.nn.Sequential([*eqx.nn.MLP(4, 2, 8, 1, key=KEY).layers, eqx.nn.Dropout(0.0)])
     moments = jaxcl.collect_moments(lambda m, x: jax.vmap(m)(x), model, [normal(RNG, 2, 4)])
     projection = jaxcl.project_gradients(jaxcl.principal_subspaces(moments))
     params = eqx.filter(model, eqx.is_array)
     updates, _ = projection.update(params, projection.init(params))
     assert updates.layers[0].weight.any()
     assert not updates.layers[0].bias.any()
+    assert len(jaxcl.diagnose(jaxcl.principal_subspaces(moments), model)) == 4
 
 
 def test_only_nnx_wrappers_lose_the_name_value():

@@ -66,7 +66,7 @@ def main() -> None:
         learnt.append((apply_fn, state.params, tokens))
 
         moments = jaxcl.collect_moments(
-            apply_fn, state.params, [tokens], mask=lambda x: x != PADDING
+            apply_fn, state.params, [tokens], input_mask=lambda x: x != PADDING
         )
         spaces = jaxcl.principal_subspaces(moments, energy=1.0, previous=spaces)
         state = jaxcl.replace_subspaces(state, spaces)

@@ -42,7 +42,7 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
             for leaf in value.layout.leaves
         ],
         "sources": sources,
-        **({"tasks": int(value.tasks)} if isinstance(value, Subspaces) else {}),
+        **({"tasks": int(value.task_count)} if isinstance(value, Subspaces) else {}),
     }
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcl._tables import markdown_table
+from jaxcl.layers.arguments import parameter_arrays
 from jaxcl.layers.collected import Collected, Moments, Samples
 from jaxcl.layers.layout import Leaf, Policy, PyTree, leaves_by_path, tighter
 from jaxcl.layers.protection import NO_ROOM_ADVICE, Subspaces, check_subspaces
 from jaxcl.subspaces.basis import project_off
 from jaxcl.subspaces.energy import energy_kept
-from jaxcl.transforms.policies import Selector, resolve_policies
+from jaxcl.transforms.policies import Selector, resolve_policies, selected
 
 
 class Diagnosis(NamedTuple):
@@ -25,7 +26,7 @@ class Diagnosis(NamedTuple):
         reason: Why.
         rank: The protected directions, summed over groups. For an embedding that is not tied, the
             rows that are held. None unless it is projected.
-        max_rank: The `rank` at which no room is left.
+        full_rank: The `rank` at which no room is left.
         room: The share of its degrees of freedom that may still change.
         nbytes: What its protection holds, without padding.
         energy_kept: The share of the given inputs' squared norm that is protected, if known.
@@ -36,7 +37,7 @@ class Diagnosis(NamedTuple):
     policy: Policy
     reason: str
     rank: int | None
-    max_rank: int | None
+    full_rank: int | None
     room: float
     nbytes: int
     energy_kept: float | None
@@ -49,7 +50,7 @@ def diagnose(
     *,
     free: Selector = None,
     frozen: Selector = None,
-    inputs: Moments | Samples | None = None,
+    collected: Moments | Samples | None = None,
     updates: PyTree = None,
 ) -> dict[str, Diagnosis]:
     """Describes every parameter, in the order in which the model uses them.
@@ -59,19 +60,20 @@ def diagnose(
         params: The optimizer's parameters. Needed only for masks, or leaves that were not traced.
         free: As given to `project_gradients`.
         frozen: Likewise.
-        inputs: A task's moments or samples, to measure `energy_kept`.
+        collected: A task's moments or samples, to measure `energy_kept`.
         updates: Gradients or updates before projection, to measure `update_removed`.
 
     Returns:
         {path: diagnosis}, of plain Python values.
     """
     check_subspaces("subspaces", subspaces)
-    if not (inputs is None or isinstance(inputs, Collected)):
-        raise TypeError(f"inputs must be Moments or Samples, not {type(inputs).__name__}.")
+    if not (collected is None or isinstance(collected, Collected)):
+        raise TypeError(f"collected must be Moments or Samples, not {type(collected).__name__}.")
     traced = subspaces.layout.by_path
     shapes = {path: jax.ShapeDtypeStruct(leaf.shape, "float32") for path, leaf in traced.items()}
-    tree = next(tree for tree in (params, updates, shapes) if tree is not None)
+    tree = next(parameter_arrays(tree) for tree in (params, updates, shapes) if tree is not None)
     policies = resolve_policies(subspaces.layout, tree, free=free, frozen=frozen)
+    declared = selected("frozen", frozen, tree)
     values, steps = leaves_by_path(tree), leaves_by_path(updates)
     if updates is not None:
         resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
@@ -81,6 +83,8 @@ def diagnose(
         if leaf is None or leaf.policy != policies[path]:
             reason = f"is named in {policies[path].name.lower()}="
             leaf = Leaf(path, jnp.shape(values[path]), policies[path], reason)
+        if leaf.policy == Policy.FROZEN and not subspaces.task_count and path not in declared:
+            leaf = Leaf(path, leaf.shape, Policy.FREE, "is used by no finished task")
         # A tied embedding has both; it is described by its subspace.
         used = []
         if leaf.input_axes is not None:
@@ -88,24 +92,24 @@ def diagnose(
         if leaf.table_rows:
             used.append((int(np.sum(subspaces.lookups[path])), leaf.table_rows))
         room = np.prod([1 - rank / most for rank, most in used]) * (leaf.policy != Policy.FROZEN)
-        rank, max_rank = used[0] if used else (None, None)
+        rank, full_rank = used[0] if used else (None, None)
         return Diagnosis(
             shape=leaf.shape,
             policy=leaf.policy,
             reason=leaf.reason,
             rank=rank,
-            max_rank=max_rank,
+            full_rank=full_rank,
             room=float(room),
             nbytes=subspaces.leaf_nbytes(path),
-            energy_kept=None if inputs is None else _energy_kept(subspaces, leaf, inputs),
+            energy_kept=None if collected is None else _energy_kept(subspaces, leaf, collected),
             update_removed=_removed(subspaces, leaf, steps[path]) if path in steps else None,
         )
 
     return {path: describe(path) for path in {**traced, **policies} if path in policies}
 
 
-def _energy_kept(subspaces: Subspaces, leaf: Leaf, inputs: Moments | Samples) -> float | None:
-    use = inputs.layout.by_path.get(leaf.path)
+def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples) -> float | None:
+    use = collected.layout.by_path.get(leaf.path)
     if (
         use is None
         or not leaf.policy == use.policy == tighter(leaf, use).policy == Policy.PROJECTED
@@ -114,13 +118,13 @@ def _energy_kept(subspaces: Subspaces, leaf: Leaf, inputs: Moments | Samples) ->
     shares = []
     if leaf.input_axes is not None and use.input_axes is not None:
         space = subspaces.layers[leaf.path]
-        if isinstance(inputs, Samples):
-            shares.append(float(energy_kept(space, inputs.layers[leaf.path])))
+        if isinstance(collected, Samples):
+            shares.append(float(energy_kept(space, collected.layers[leaf.path])))
         else:
-            gram = inputs.layers[leaf.path].gram
+            gram = collected.layers[leaf.path].gram
             shares.append(1 - _share(_trace(project_off(space, gram)), _trace(gram)))
     if leaf.table_rows and use.table_rows:
-        counts = np.asarray(inputs.lookups[leaf.path], float)
+        counts = np.asarray(collected.lookups[leaf.path], float)
         shares.append(
             1 - _share(counts[~np.asarray(subspaces.lookups[leaf.path])].sum(), counts.sum())
         )
@@ -151,7 +155,7 @@ def summary(
             path,
             "×".join(map(str, leaf.shape)),
             leaf.policy.name.lower(),
-            "" if leaf.rank is None else f"{leaf.rank} of {leaf.max_rank}",
+            "" if leaf.rank is None else f"{leaf.rank} of {leaf.full_rank}",
             "<1%" if 0 < leaf.room < 0.01 else f"{leaf.room:.0%}",
             leaf.reason,
         ]
@@ -159,7 +163,7 @@ def summary(
     ]
     lines = [
         markdown_table(["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"], rows),
-        f"{int(subspaces.tasks)} task(s) are protected with {subspaces.nbytes:,} bytes.",
+        f"{int(subspaces.task_count)} task(s) are protected with {subspaces.nbytes:,} bytes.",
     ]
     if full := [path for path, leaf in leaves.items() if leaf.rank is not None and not leaf.room]:
         lines.append(textwrap.fill(f"No room is left in {', '.join(full)}. {NO_ROOM_ADVICE}", 100))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxcl.layers.arguments import parameter_arrays
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import Leaf, Policy, PyTree, leaves_by_path
 from jaxcl.layers.protection import check_type
@@ -40,7 +41,8 @@ def drift(moments: Moments, old_params: PyTree, new_params: PyTree) -> Drift:
     """
     check_type("moments", moments, Moments, "collect_moments")
     moments.check_finite()
-    trees = {"old_params": leaves_by_path(old_params), "new_params": leaves_by_path(new_params)}
+    trees = {"old_params": old_params, "new_params": new_params}
+    trees = {name: leaves_by_path(parameter_arrays(tree)) for name, tree in trees.items()}
     grams, layers, unmeasured = moments.layers, {}, []
     for leaf in moments.layout.leaves:
         if leaf.policy == Policy.FREE:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl.layers.arguments import traceable_inputs, traceable_model, with_options
 from jaxcl.layers.layout import PyTree
 from jaxcl.layers.padding import MaskFn, TokenMask, follow_masks
 from jaxcl.layers.program import Operand
@@ -86,39 +87,12 @@ class Batch:
 
 
 def read_batch(
-    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, mask: MaskFn | None = None
+    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, input_mask: MaskFn | None = None
 ) -> Batch:
     """Traces and evaluates `apply_fn(params, inputs)`."""
-    params, inputs = hide_options((params, inputs))
-    model = trace_model(with_options(apply_fn), params, inputs)
+    (apply_fn, params), inputs = traceable_model(apply_fn, params), traceable_inputs(inputs)
+    model = trace_model(apply_fn, params, inputs)
     masks = []
-    if mask is not None:
-        masks = follow_masks(model.program, params, inputs, with_options(mask)(inputs))
+    if input_mask is not None:
+        masks = follow_masks(model.program, params, inputs, input_mask(with_options(inputs)))
     return Batch(model, model.record(params, inputs), masks)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Option:
-    value: Any
-
-
-def hide_options(tree: PyTree) -> PyTree:
-    """Hides leaves such as flags, names and an Equinox model's functions from JAX's tracing."""
-
-    def hide(leaf: Any) -> Any:
-        return leaf if hasattr(leaf, "dtype") or isinstance(leaf, float) else _Option(leaf)
-
-    return jax.tree.map(hide, tree)
-
-
-def with_options(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`function`, for arguments that went through `hide_options`."""
-
-    def is_option(node: Any) -> bool:
-        return isinstance(node, _Option)
-
-    def show(node: Any) -> Any:
-        return node.value if is_option(node) else node
-
-    return lambda *arguments: function(*jax.tree.map(show, arguments, is_leaf=is_option))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._checks import check_count
-from jaxcl.layers.batch import hide_options, with_options
+from jaxcl.layers.arguments import traceable_inputs, traceable_model
 from jaxcl.layers.collected import Moments, Samples, update_moments, update_samples
 from jaxcl.layers.layout import PyTree
 from jaxcl.layers.padding import MaskFn
@@ -21,7 +21,7 @@ T = TypeVar("T", Moments, Samples)
 
 def _check_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> None:
     # Only outside `jit` can tracing tell a parameter that is closed over.
-    if trace_model(with_options(apply_fn), params, inputs).program.is_random:
+    if trace_model(apply_fn, params, inputs).program.is_random:
         warnings.warn(
             "apply_fn draws random numbers, so what is protected may not be what the layers see at "
             "test time. Is dropout on? Collect in evaluation mode, as after model.eval() in NNX.",
@@ -34,18 +34,18 @@ def _collect(
     apply_fn: ApplyFn,
     params: PyTree,
     batches: Iterable[PyTree],
-    mask: MaskFn | None,
+    input_mask: MaskFn | None,
 ) -> T:
     if hasattr(batches, "shape") or isinstance(batches, Mapping):
         raise TypeError("batches must be an iterable of batches. For a single one, pass [inputs].")
-    if not (mask is None or callable(mask)):
+    if not (input_mask is None or callable(input_mask)):
         raise TypeError(
-            "mask must be a function of a batch, as in mask=lambda tokens: tokens != 0."
+            "input_mask must be a function of a batch, as in input_mask=lambda tokens: tokens != 0."
         )
     collected: T | None = None
-    compiled, params, has_tokens = jax.jit(update), hide_options(params), mask is None
+    compiled, has_tokens = jax.jit(update), input_mask is None
     for index, batch in enumerate(batches):
-        inputs = hide_options(batch)
+        inputs = traceable_inputs(batch)
         sizes = [np.size(array) for array in jax.tree.leaves(inputs) if np.ndim(array)]
         if sizes and not any(sizes):
             continue
@@ -53,18 +53,24 @@ def _collect(
             _check_model(apply_fn, params, inputs)
         # Waiting keeps batches from piling up in JAX's queue.
         collected = jax.block_until_ready(compiled(index, collected, params, inputs))
-        if mask is not None and not has_tokens:
-            has_tokens = all(map(np.any, jax.tree.leaves(mask(batch))))
+        if input_mask is not None and not has_tokens:
+            has_tokens = all(map(np.any, jax.tree.leaves(input_mask(batch))))
     if collected is None:
         raise ValueError("batches holds no data. Is it an iterator that was used up before?")
     if not has_tokens:
-        raise ValueError("mask leaves no token. It must be True for real ones, not for padding.")
+        raise ValueError(
+            "input_mask leaves no token. It must be True for real ones, not for padding."
+        )
     collected.check_finite()
     return collected
 
 
 def collect_moments(
-    apply_fn: ApplyFn, params: PyTree, batches: Iterable[PyTree], *, mask: MaskFn | None = None
+    apply_fn: ApplyFn,
+    params: PyTree,
+    batches: Iterable[PyTree],
+    *,
+    input_mask: MaskFn | None = None,
 ) -> Moments:
     """Finds a model's layers, and sums XᵀX over their inputs X. Memory does not grow with the data.
 
@@ -72,19 +78,20 @@ def collect_moments(
         apply_fn: The model in evaluation mode, as any JAX function `apply_fn(params, inputs)`.
         params: Its parameters, in the tree that the optimizer will see.
         batches: An iterable of `inputs` from the task to protect. Each is any pytree.
-        mask: Leaves out padding that the model itself ignores. `mask(inputs)` is True for real
-            tokens, with a shape such as (batch, length), or (batch,) for padded examples. It
-            covers each input whose shape starts so. If sequences are padded apart, it is a tree
+        input_mask: Leaves out padding that the model itself ignores. It is a function of `inputs`
+            that is True for real tokens, with a shape such as (batch, length), or (batch,) for
+            padded examples. If several inputs start with the same (batch, length), it gives a tree
             like `inputs`, of masks or None.
 
     Raises:
         ValueError: If there is no data, or a layer's inputs are not finite.
     """
+    apply_fn, params = traceable_model(apply_fn, params)
 
     def update(_: int, moments: Moments | None, params: PyTree, inputs: PyTree) -> Moments:
-        return update_moments(moments, apply_fn, params, inputs, mask=mask)
+        return update_moments(moments, apply_fn, params, inputs, input_mask=input_mask)
 
-    return _collect(update, apply_fn, params, batches, mask)
+    return _collect(update, apply_fn, params, batches, input_mask)
 
 
 def collect_samples(
@@ -94,7 +101,7 @@ def collect_samples(
     batches: Iterable[PyTree],
     *,
     max_samples: int = 300,
-    mask: MaskFn | None = None,
+    input_mask: MaskFn | None = None,
 ) -> Samples:
     """Finds a model's layers, and draws a uniform sample of each one's input rows.
 
@@ -104,15 +111,16 @@ def collect_samples(
         params: Its parameters, in the tree that the optimizer will see.
         batches: An iterable of `inputs` from the task to protect. Each is any pytree.
         max_samples: The most rows kept for a layer. Every token or patch is a row.
-        mask: As in `collect_moments`.
+        input_mask: As in `collect_moments`.
 
     Raises:
         ValueError: If there is no data, or a layer's inputs are not finite.
     """
     check_count("max_samples", max_samples)
-    offer = functools.partial(update_samples, max_samples=max_samples, mask=mask)
+    apply_fn, params = traceable_model(apply_fn, params)
+    offer = functools.partial(update_samples, max_samples=max_samples, input_mask=input_mask)
 
     def update(index: int, samples: Samples | None, params: PyTree, inputs: PyTree) -> Samples:
         return offer(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
-    return _collect(update, apply_fn, params, batches, mask)
+    return _collect(update, apply_fn, params, batches, input_mask)

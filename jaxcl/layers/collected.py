@@ -21,15 +21,15 @@ class Collected(struct.PyTreeNode):
     """Something of each layer's inputs, held once for layers that read the same input.
 
     Attributes:
-        inputs: {path: value}, for the first layer that reads each input.
+        distinct: {path: value}, for the first layer that reads each input.
         lookups: {path: (rows,)}, how often each row of an embedding was read.
         layout: The policy of every parameter.
         aliases: (path, the first layer with the same input), for the other layers.
     """
 
-    inputs: dict[str, Any]
+    distinct: dict[str, Any]
     lookups: dict[str, Array]
-    layout: Layout
+    layout: Layout = struct.field(pytree_node=False)
     aliases: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())
 
     @classmethod
@@ -50,14 +50,14 @@ class Collected(struct.PyTreeNode):
 
     @property
     def sources(self) -> dict[str, str]:
-        """For each layer, its key in `inputs`."""
+        """For each layer, its key in `distinct`."""
         aliases = dict(self.aliases)
         return {path: aliases.get(path, path) for path in self.layout.layers}
 
     def _joined(self, other: Self, join: Callable[[Any, Any], Any]) -> Self:
         """Covers the data of both. Two layers go on sharing an input if they do so in both."""
         layout = join_layouts(self.layout, other.layout)
-        pairs = [(part.sources, part.inputs) for part in (self, other)]
+        pairs = [(part.sources, part.distinct) for part in (self, other)]
 
         def make(leaf: Leaf) -> Any:
             values = [
@@ -75,7 +75,7 @@ class Collected(struct.PyTreeNode):
 
     def check_finite(self) -> None:
         """Raises for the first layer whose inputs had a NaN or an infinity."""
-        check_finite(self.inputs, self.layout)
+        check_finite(self.distinct, self.layout)
 
 
 class Moments(Collected):
@@ -84,7 +84,7 @@ class Moments(Collected):
     @property
     def layers(self) -> dict[str, Moment]:
         """{path: moment}, for each layer."""
-        return {path: self.inputs[source] for path, source in self.sources.items()}
+        return {path: self.distinct[source] for path, source in self.sources.items()}
 
     def joined(self, other: Self) -> Self:
         """The moments of the data of both."""
@@ -110,7 +110,7 @@ class Samples(Collected):
     @property
     def layers(self) -> dict[str, Array]:
         """{path: (n, width)}, or (groups, n, width). Zero rows stand in for missing ones."""
-        return {path: self.inputs[source].rows for path, source in self.sources.items()}
+        return {path: self.distinct[source].rows for path, source in self.sources.items()}
 
     def joined(self, other: Self, *, max_samples: int) -> Self:
         """A sample of the data of both."""
@@ -127,10 +127,10 @@ def update_moments(
     params: PyTree,
     inputs: PyTree,
     *,
-    mask: MaskFn | None = None,
+    input_mask: MaskFn | None = None,
 ) -> Moments:
     """Adds one batch to `moments`, or starts from None. The pure step of `collect_moments`."""
-    batch = read_batch(apply_fn, params, inputs, mask=mask)
+    batch = read_batch(apply_fn, params, inputs, input_mask=input_mask)
 
     def add(moment: Moment, rows: Array, is_real: Array) -> Moment:
         return Moment(moment.gram + matmul(rows.T, rows), moment.count + jnp.sum(is_real))
@@ -150,10 +150,10 @@ def update_samples(
     inputs: PyTree,
     *,
     max_samples: int = 300,
-    mask: MaskFn | None = None,
+    input_mask: MaskFn | None = None,
 ) -> Samples:
     """Offers one batch to `samples`, or starts from None. The pure step of `collect_samples`."""
-    batch = read_batch(apply_fn, params, inputs, mask=mask)
+    batch = read_batch(apply_fn, params, inputs, input_mask=input_mask)
     keys = layer_keys(key, batch.model.layout)
 
     def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:

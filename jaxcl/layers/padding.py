@@ -66,8 +66,8 @@ def follow_masks(
         program: A function of `params` and `inputs`.
         params: The parameters.
         inputs: A batch.
-        masks: A prefix tree of `inputs` whose leaves are masks or None. A mask covers the arrays
-            below it whose shape starts with its own.
+        masks: A prefix tree of `inputs` whose leaves are masks or None. A mask covers the array
+            below it whose shape starts with its own; a mask of examples covers all such arrays.
     """
     covering: list[tuple[Any, PyTree]] = []
     try:
@@ -75,7 +75,9 @@ def follow_masks(
             lambda *pair: covering.append(pair), masks, inputs, is_leaf=lambda m: m is None
         )
     except ValueError as error:
-        raise ValueError(f"mask must give one array, or a tree like the inputs: {error}") from None
+        raise ValueError(
+            f"input_mask must give one array, or a tree like the inputs: {error}"
+        ) from None
     shapes = [jnp.shape(array) for array in jax.tree.leaves((params, inputs))]
     followed, end = [], len(jax.tree.leaves(params))
     for mask, subtree in covering:
@@ -84,11 +86,18 @@ def follow_masks(
             continue
         mask = jnp.asarray(mask)
         if mask.dtype != bool:
-            raise TypeError(f"mask must give booleans, True for real tokens; got {mask.dtype}.")
+            raise TypeError(
+                f"input_mask must give booleans, True for real tokens; got {mask.dtype}."
+            )
         covered = [i for i in range(start, end) if shapes[i][: mask.ndim] == mask.shape]
         if not covered:
             raise ValueError(
-                f"mask gave the shape {mask.shape}, which starts none of {shapes[start:end]}."
+                f"input_mask gave the shape {mask.shape}, which starts none of {shapes[start:end]}."
+            )
+        if len(covered) > 1 and mask.ndim > 1:
+            raise ValueError(
+                f"input_mask gave the shape {mask.shape}, which starts {len(covered)} of the "
+                "inputs, perhaps by chance. Return a tree like them, with a mask or None for each."
             )
         arguments = [unknown_axes(shape) for shape in shapes]
         for index in covered:
@@ -149,19 +158,34 @@ def _follow_loop(
     first_stack = loop.constants + loop.carries
     starts, stacks = operands[loop.constants : first_stack], operands[first_stack:]
     (loop_axes[scan],) = _agree([loop.length], [axes[:1] for axes in stacks])
-    carries = starts
-    # A state that starts as zeros shows its batch axis only after one step.
-    for _ in range(2):
+    shapes = [_shape(scan.result_type(index)) for index in range(loop.carries)]
+
+    def step(carries: Sequence[Axes]) -> list[Axes | None]:
         arguments = [*operands[: loop.constants], *carries, *(axes[1:] for axes in stacks)]
-        outputs = _follow(body, arguments, operand_axes, loop_axes)
-        carries = [
-            _agree(_shape(scan.result_type(index)), [start, outputs[index]])
-            for index, start in enumerate(starts)
+        return _follow(body, arguments, operand_axes, loop_axes)
+
+    # A state that starts as zeros shows its batch axis only after one step. From that guess, every
+    # axis that a step does not return as it came is forgotten, until none is left.
+    guess = [
+        _agree(shape, pair) for shape, *pair in zip(shapes, starts, step(starts), strict=False)
+    ]
+    carries: list[Axes] | None = None
+    while carries != guess:
+        carries, outputs = guess, step(guess)
+        guess = [
+            _unchanged(shape, before, after)
+            for shape, before, after in zip(shapes, carries, outputs, strict=False)
         ]
     stacked = [
         None if axes is None else (loop_axes[scan], *axes) for axes in outputs[loop.carries :]
     ]
-    return [*carries, *stacked]
+    return [*guess, *stacked]
+
+
+def _unchanged(shape: Sequence[int], before: Axes, after: Axes | None) -> Axes:
+    unknown = unknown_axes(shape)
+    axes = zip(before, after or unknown, unknown, strict=True)
+    return tuple(old if old == new else lost for old, new, lost in axes)
 
 
 def _shape(value_type: object) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from jaxcl._checks import check_count
-from jaxcl.layers.batch import hide_options, with_options
+from jaxcl.layers.arguments import traceable_inputs, traceable_model
 from jaxcl.layers.layout import Layout, Leaf, PyTree
 from jaxcl.layers.tracing import ApplyFn, join_layouts, trace_model
 from jaxcl.subspaces.basis import Subspace, project_off, resize, shrink_to_bucket, span, widen
@@ -30,18 +30,18 @@ class Subspaces(struct.PyTreeNode):
         layers: {path: subspace}, for each parameter that multiplies an input.
         lookups: {path: (rows,)}, True for the rows of an embedding that the old tasks read.
         layout: The policy of every parameter.
-        tasks: (), int32, the number of tasks that are covered.
+        task_count: (), int32, the number of tasks that are covered.
     """
 
     layers: dict[str, Subspace]
     lookups: dict[str, Array]
-    layout: Layout
-    tasks: Array
+    layout: Layout = struct.field(pytree_node=False)
+    task_count: Array
 
     @property
     def ranks(self) -> dict[str, int]:
-        """The protected rank of each layer in the order of use; with groups, the largest."""
-        return {path: int(np.max(self.layers[path].rank)) for path in self.layout.layers}
+        """The protected rank of each layer in the order of use, summed over its groups."""
+        return {path: int(np.sum(self.layers[path].rank)) for path in self.layout.layers}
 
     @property
     def nbytes(self) -> int:
@@ -92,10 +92,10 @@ def empty_subspaces(
         inputs: One batch. Only its shapes are used.
         max_rank: As in `principal_subspaces`.
     """
-    layout = trace_model(with_options(apply_fn), *hide_options((params, inputs))).layout
+    layout = trace_model(*traceable_model(apply_fn, params), traceable_inputs(inputs)).layout
     lookups = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
     empty = grow_subspaces(None, layout, lookups, lambda path, old: old, max_rank=max_rank)
-    return empty.replace(tasks=jnp.zeros_like(empty.tasks))
+    return empty.replace(task_count=jnp.zeros_like(empty.task_count))
 
 
 def grow_subspaces(
@@ -131,15 +131,18 @@ def grow_subspaces(
         if work not in done:
             old = known or Subspace.empty(leaf.width, stack=leaf.stack)
             new = grow(path, widen(old)) if path in used else old
-            done[work] = (
-                shrink_to_bucket(new) if max_rank is None else _cap(path, old, new, max_rank)
-            )
+            done[work] = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
         layers[path] = done[work]
     held = {
         path: jnp.logical_or(previous.lookups.get(path, False), lookups.get(path, False))
         for path in joint.tables
     }
-    return Subspaces(layers, held, joint, previous.tasks + 1)
+    return Subspaces(layers, held, joint, previous.task_count + 1)
+
+
+def _pad(subspace: Subspace) -> Subspace:
+    padded = shrink_to_bucket(subspace)
+    return padded if padded.capacity else resize(padded, capacity=1)  # Orbax refuses empty arrays.
 
 
 def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
@@ -172,7 +175,7 @@ def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None)
         identify=lambda path: id(second.layers[path]),
         max_rank=max_rank,
     )
-    return joined.replace(tasks=first.tasks + second.tasks)
+    return joined.replace(task_count=first.task_count + second.task_count)
 
 
 def without_room(subspaces: Subspaces) -> list[str]:

@@ -74,7 +74,7 @@ def cover_moments(
 
     def grow(path: str, old: Subspace) -> Subspace:
         cover = functools.partial(cover_energy, energy=energies[path])
-        return leaves[path].over_groups(cover)(old, moments.inputs[sources[path]].gram)
+        return leaves[path].over_groups(cover)(old, moments.distinct[sources[path]].gram)
 
     return grow_subspaces(
         previous,

@@ -182,7 +182,7 @@ def make_site(view: View, product: Product, operand: Operand) -> Site | None:
     shape = view.leaf.shape
     features = flatten(view.axes[axis] for axis in product.feature_axes)
     input_axes = sorted({part.axis for part in features if part.axis is not None})
-    if any(part.axis is None for part in features):
+    if 0 in shape or any(part.axis is None for part in features):
         return None
     if math.prod(part.size for part in features) != math.prod(shape[axis] for axis in input_axes):
         return None

@@ -104,9 +104,12 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
             "protected. Does it use parameters that it closes over, instead of its first argument?"
         )
     layout = Layout(()).tightened([*uses.leaves, *unused])
-    constants = set(map(id, program.constants.values()))
+    # JAX holds a NumPy constant as a view of it.
+    constants = {
+        id(c) for held in program.constants.values() for c in (held, getattr(held, "base", None))
+    }
     for leaf in layout.leaves:
-        if leaf.policy == Policy.FREE and leaf.shape and id(values[leaf.path]) in constants:
+        if leaf.policy != Policy.FROZEN and leaf.shape and id(values[leaf.path]) in constants:
             raise ValueError(
                 f"apply_fn closes over the parameter {leaf.path!r} instead of reading it from its "
                 "first argument, so it would not be protected."

@@ -6,6 +6,7 @@ or a lookup, and is frozen if it ends anywhere else.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -49,18 +50,20 @@ class Uses(NamedTuple):
         leaves: For each use, the leaf with the policy that this use alone would give.
         sites: The uses in products.
         lookups: The uses as a table.
+        pairs: For each product without data, one factor's leaf and the other factor's leaves.
     """
 
     leaves: list[Leaf]
     sites: list[Site]
     lookups: list[Lookup]
+    pairs: list[tuple[Leaf, list[Leaf]]]
 
 
 def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int) -> Uses:
     """Lists the uses of `leaves`, which are the program's first arguments."""
 
     def follow(layers: Collection[str]) -> Uses:
-        walk = _Walk(Uses([], [], []), layers)
+        walk = _Walk(Uses([], [], [], []), layers)
         parameters = [_Value((View(leaf, own_axes(leaf.shape)),)) for leaf in leaves]
         inputs = [_Value(is_data=True, is_examples=input_count == 1)] * input_count
         for output in walk.through(program, parameters + inputs):
@@ -72,6 +75,11 @@ def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int
     uses = follow(())
     frozen = {use.path for use in uses.leaves if use.policy == Policy.FROZEN}
     layers = frozen.intersection(site.leaf.path for site in uses.sites)
+    # A layer may also see only constants, or a smaller parameter such as a learnt query.
+    for leaf, others in uses.pairs:
+        size = math.prod(leaf.shape)
+        if all(other.path in frozen - layers and math.prod(other.shape) < size for other in others):
+            layers |= frozen & {leaf.path}
     return follow(layers) if layers else uses
 
 
@@ -131,8 +139,9 @@ class _Walk:
         results = []
         for index, value in enumerate(inside.through(body, arguments)):
             if index >= loop.carries:
+                # Steps may have scaled the weight apart, so the axis of steps is none of its own.
                 views = [
-                    v._replace(axes=(v.loops[-1], *v.axes), loops=v.loops[:-1]) for v in value.views
+                    v._replace(axes=(unknown, *v.axes), loops=v.loops[:-1]) for v in value.views
                 ]
                 results.append(_Value(tuple(views), value.is_data))
             elif changes[index]:
@@ -173,6 +182,8 @@ class _Walk:
         if not (product := read_product(operation, position)):
             return False
         other = operands[1 - position]
+        if not other.is_data:
+            self.uses.pairs.append((view.leaf, [factor.leaf for factor in other.views]))
         # Two weights that both move would change their product by ΔA ΔB.
         is_steady = not any(factor.leaf.path in self.layers for factor in other.views)
         if not (other.is_data or (is_steady and view.leaf.path in self.layers)):

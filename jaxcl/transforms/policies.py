@@ -42,7 +42,10 @@ def _select(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
     def spread(flag: bool | None, part: PyTree) -> PyTree:
         return jax.tree.map(lambda _: bool(flag), part, is_leaf=_is_absent)
 
-    flags = jax.tree.map(spread, mask, tree, is_leaf=_is_absent)
+    try:
+        flags = jax.tree.map(spread, mask, tree, is_leaf=_is_absent)
+    except ValueError as error:
+        raise ValueError(f"The mask {name} is not a prefix of the parameters: {error}") from None
     return {"": {path for path, flag in leaves_by_path(flags).items() if flag}}
 
 

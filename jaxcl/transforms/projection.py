@@ -1,29 +1,22 @@
 """Gradient projection as optax transformations."""
 
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
 from jaxcl.layers.layout import Policy, PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.protection import Subspaces, check_subspaces
 from jaxcl.transforms.policies import Selector, resolve_policies, selected, warn_of_hidden_leaves
+from jaxcl.transforms.state import ProjectGradientsState, fingerprint
 
 
 class Projection(optax.GradientTransformationExtraArgs):
     """A transformation that is idempotent and leaves its state as it is, as `constrain` needs."""
-
-
-class ProjectGradientsState(NamedTuple):
-    """The state of `project_gradients`."""
-
-    subspaces: Subspaces
 
 
 class ConstrainState(NamedTuple):
@@ -34,22 +27,30 @@ class ConstrainState(NamedTuple):
 
 
 def project_tree(
-    subspaces: Subspaces, updates: PyTree, *, free: Selector = None, frozen: Selector = None
+    subspaces: Subspaces,
+    updates: PyTree,
+    *,
+    free: Selector = None,
+    frozen: Selector = None,
+    held: Mapping[str, Array] | None = None,
 ) -> PyTree:
-    """Applies each leaf's policy to `updates`, and keeps their dtypes."""
+    """Applies each leaf's policy to `updates`, and keeps their dtypes.
+
+    `held` may say, in place of the layout, which of the leaves that are not projected stay still.
+    """
     policies = resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
-    declared = selected("frozen", frozen, updates)
+    declared = selected("free", free, updates) | selected("frozen", frozen, updates)
     traced, leaves = subspaces.layout.by_path, leaves_by_path(updates)
     _warn_of_low_precision(leaves, policies)
 
     def project(path: str, update: Array) -> Array:
-        if policies[path] == Policy.FREE or getattr(update, "dtype", None) == jax.dtypes.float0:
-            return update
         if policies[path] == Policy.PROJECTED:
             return subspaces.project(traced[path], update)
-        # Before any task is covered, only what the user froze is held.
-        is_held = path in declared or subspaces.tasks > 0
-        return jnp.where(is_held, jnp.zeros_like(update), update)
+        if getattr(update, "dtype", None) == jax.dtypes.float0:
+            return update
+        if held is not None and path not in declared:
+            return jnp.where(held[path], jnp.zeros_like(update), update)
+        return update if policies[path] == Policy.FREE else jnp.zeros_like(update)
 
     return replace_leaves(updates, {path: project(path, leaves[path]) for path in leaves})
 
@@ -64,32 +65,6 @@ def _warn_of_low_precision(arrays: Mapping[str, Array], policies: Mapping[str, P
             "float32, and cast them inside the model.",
             stacklevel=2,
         )
-
-
-def _refuse_stale(held: Subspaces, given: Subspaces) -> Subspaces:
-    """Returns `held`, from the optimizer's state, unless it covers fewer tasks than `given`."""
-
-    def check(held_tasks: Array, given_tasks: Array) -> Array:
-        if held_tasks < given_tasks:
-            raise ValueError(
-                f"The optimizer's state protects {held_tasks} task(s), but the optimizer was made "
-                f"for {given_tasks}. Call optimizer.init(params) again for each task, or "
-                "jaxcl.replace_subspaces."
-            )
-        return held_tasks
-
-    counts = held.tasks, given.tasks
-    if not any(isinstance(count, jax.core.Tracer) for count in counts):
-        check(*counts)
-        return held
-    if not isinstance(given.tasks, jax.core.Tracer) and np.asarray(given.tasks) == 0:
-        return held  # Nothing is older.
-    # Only a step that is about to fail reaches the host.
-    check_on_host = functools.partial(
-        jax.pure_callback, check, jax.ShapeDtypeStruct((), jnp.int32), vmap_method="sequential"
-    )
-    tasks = jax.lax.cond(held.tasks < given.tasks, check_on_host, lambda held, _: held, *counts)
-    return held.replace(tasks=tasks)
 
 
 def project_gradients(
@@ -117,6 +92,7 @@ def project_gradients(
         those that were traced.
     """
     check_subspaces("subspaces", subspaces)
+    identity = fingerprint(subspaces)
 
     def init(params: PyTree) -> ProjectGradientsState:
         # `optax.tree_map_params` calls `init` on a stand-in without leaves.
@@ -124,14 +100,15 @@ def project_gradients(
             policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
             warn_of_hidden_leaves(subspaces.layout, params, free=free)
             _warn_of_low_precision(leaves, policies)
-        # A copy, so that a step that donates its optimizer state does not delete the user's memory.
-        return ProjectGradientsState(jax.tree.map(jnp.copy, subspaces))
+        return ProjectGradientsState.of(subspaces)
 
     def update(
         updates: PyTree, state: ProjectGradientsState, params: PyTree = None, **_: Any
     ) -> tuple[PyTree, ProjectGradientsState]:
-        held = _refuse_stale(state.subspaces, subspaces)
-        return project_tree(held, updates, free=free, frozen=frozen), ProjectGradientsState(held)
+        state = state.checked_against(subspaces.task_count, identity)
+        return project_tree(
+            state.subspaces, updates, free=free, frozen=frozen, held=state.held
+        ), state
 
     return Projection(init, update)
 

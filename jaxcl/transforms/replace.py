@@ -12,7 +12,8 @@ from flax import nnx
 from jaxcl.layers.layout import Leaf, Policy, tighter
 from jaxcl.layers.protection import Subspaces, check_subspaces
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
-from jaxcl.transforms.projection import ConstrainState, ProjectGradientsState
+from jaxcl.transforms.projection import ConstrainState
+from jaxcl.transforms.state import ProjectGradientsState
 
 State = TypeVar("State")
 
@@ -44,15 +45,19 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces) -> State:
     def replace(node: Any) -> Any:
         if not isinstance(node, ProjectGradientsState):
             return node
-        held = nnx.as_pure(node.subspaces)
-        _check_successor(held, subspaces)
-        # A copy, so that a step that donates its state does not delete the user's memory.
-        new = jax.tree.map(
-            jnp.copy, subspaces.replace(tasks=jnp.maximum(held.tasks, subspaces.tasks))
+        old = nnx.as_pure(node)
+        if old.fingerprints.ndim > 1:
+            raise ValueError("opt_state is stacked or replicated. Give one copy of it.")
+        _check_successor(old.subspaces, subspaces)
+        new = type(node).of(subspaces)
+        new = new.replace(
+            subspaces=new.subspaces.replace(
+                task_count=jnp.maximum(old.subspaces.task_count, subspaces.task_count)
+            ),
+            fingerprints=new.fingerprints.at[0].set(old.fingerprints[0]),
         )
-        if isinstance(node.subspaces.tasks, nnx.Variable):
-            new = jax.tree.map(type(node.subspaces.tasks), new)
-        return ProjectGradientsState(new)
+        is_nnx = isinstance(node.frozen, nnx.Variable)
+        return jax.tree.map(type(node.frozen), new) if is_nnx else new
 
     return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, ProjectGradientsState))
 
@@ -85,7 +90,9 @@ def _check_successor(held: Subspaces, new: Subspaces) -> None:
         tighter(leaf, leaves.get(leaf.path, leaf))  # Raises if the shapes differ.
     if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((held, new))):
         return
-    protected = [leaf for leaf in held.layout.leaves if held.tasks and leaf.policy != Policy.FREE]
+    protected = [
+        leaf for leaf in held.layout.leaves if held.task_count and leaf.policy != Policy.FREE
+    ]
     if dropped := [leaf.path for leaf in protected if not _covers(new, held, leaf)]:
         warnings.warn(
             f"The subspaces protect less of {dropped} than the optimizer's state did. To cover all "

@@ -1,0 +1,64 @@
+"""Makes models and batches, as users hold them, into trees of arrays that JAX can trace."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxcl.layers.layout import PyTree
+from jaxcl.layers.tracing import ApplyFn
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Option:
+    """A leaf that is not traced, such as a flag, a name or an Equinox model's function."""
+
+    value: Any
+
+
+def _holds_nnx_module(tree: PyTree) -> bool:
+    def is_module(node: Any) -> bool:
+        return isinstance(node, nnx.Module)
+
+    return any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+
+
+def parameter_arrays(params: PyTree) -> PyTree:
+    """The arrays of `params`, under the paths that an optimizer sees."""
+    # As a pytree, an NNX model lists a shared variable twice. Its optimizer sees it once.
+    tree = nnx.state(params) if _holds_nnx_module(params) else params
+    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else _Option(leaf), tree)
+
+
+def traceable_model(apply_fn: ApplyFn, params: PyTree) -> tuple[ApplyFn, PyTree]:
+    """The same model, as a function of `parameter_arrays(params)` and of `traceable_inputs`."""
+    graph = nnx.graphdef(params) if _holds_nnx_module(params) else None
+
+    def traceable(arrays: PyTree, inputs: PyTree) -> PyTree:
+        tree = with_options(arrays)
+        model = tree if graph is None else nnx.merge(graph, tree, copy=True)
+        return apply_fn(model, with_options(inputs))
+
+    return traceable, parameter_arrays(params)
+
+
+def traceable_inputs(inputs: PyTree) -> PyTree:
+    """Hides from tracing all leaves but arrays and floats."""
+
+    def hide(leaf: Any) -> Any:
+        return leaf if hasattr(leaf, "dtype") or isinstance(leaf, float) else _Option(leaf)
+
+    return jax.tree.map(hide, inputs)
+
+
+def with_options(tree: PyTree) -> PyTree:
+    """Brings back the leaves that were hidden."""
+
+    def is_option(node: Any) -> bool:
+        return isinstance(node, _Option)
+
+    return jax.tree.map(
+        lambda node: node.value if is_option(node) else node, tree, is_leaf=is_option
+    )
