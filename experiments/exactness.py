@@ -4,6 +4,7 @@ python -m experiments.exactness
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -14,8 +15,8 @@ from absl import app
 from jax import Array
 
 import jaxcl
-from jaxcl.benchmarks.mnist import load_demo_digits
 from jaxcl.benchmarks.permuted import cross_entropy
+from jaxcl.benchmarks.sources import load_dataset
 from jaxcl.reporting.tables import markdown_table
 
 _MODEL = nn.Sequential([nn.Dense(1024), nn.relu, nn.Dense(1024), nn.relu, nn.Dense(10)])
@@ -49,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
     """Learns the digits 0 to 4 and then 5 to 9, and prints a row for each way to protect."""
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
-    pixels, digits = load_demo_digits().train
+    pixels, digits = load_dataset("demo_digits", Path()).train
     images, labels = jnp.reshape(pixels / 255, (-1, 784)), jnp.asarray(digits, jnp.int32)
     old, unseen = np.flatnonzero(labels < 5)[: 2 * _IMAGES].reshape(2, -1)
     new = np.flatnonzero(labels >= 5)[:_IMAGES]

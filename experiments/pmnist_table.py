@@ -6,28 +6,15 @@ Finished runs in --workdir are not repeated, and need no data.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import app, flags
 
+from experiments.rows import Row, define_flags, run_rows
 from jaxcl import metrics
-from jaxcl.benchmarks.config import default_workdir, get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.runner import prepare_run
-from jaxcl.cli.progress import finish_run
 from jaxcl.reporting.tables import Results, format_mean, format_megabytes, markdown_table
-from jaxcl.training.results import FILE_NAME, read_results
-
-
-class Row(NamedTuple):
-    """A method with a preset, and any settings that differ from it."""
-
-    method: str
-    preset: str = "tuned"
-    settings: Mapping[str, Any] = {}
-
 
 ROWS = {
     "finetune": Row("finetune"),
@@ -59,27 +46,7 @@ ROWS = {
 }
 
 _BENCHMARK = flags.DEFINE_enum("benchmark", "pmnist", ["pmnist", "demo"], "The benchmark.")
-_ROWS = flags.DEFINE_list("rows", list(ROWS), "The rows of the table.")
-_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "The seeds to average over.")
-_DATA_DIR = flags.DEFINE_string("data_dir", "data", "The folder with MNIST.")
-_WORKDIR = flags.DEFINE_string("workdir", "runs", "The folder that holds the runs.")
-flags.register_validator(
-    _ROWS, lambda rows: rows and set(rows) <= set(ROWS), f"choose from {', '.join(ROWS)}"
-)
-flags.register_validator(
-    _SEEDS, lambda seeds: seeds and all(map(str.isdecimal, seeds)), "give whole numbers"
-)
-
-
-def run_row(benchmark: str, row: Row, seed: int, *, data_dir: Path, root: Path) -> Results:
-    """The results of one row and seed, from `root` if they are there."""
-    config = get_config(benchmark, row.method, preset=row.preset)
-    config.method.update(row.settings)
-    workdir = default_workdir(root, benchmark, row.method, config, seed)
-    if (workdir / FILE_NAME).exists():
-        return read_results(workdir)
-    run = prepare_run(benchmark, row.method, config, seed=seed, data_dir=data_dir)
-    return finish_run(run, workdir)
+_FLAGS = define_flags(ROWS, seeds=3)
 
 
 def accuracy_table(table: Mapping[str, Sequence[Results]]) -> str:
@@ -137,14 +104,7 @@ def main(argv: Sequence[str]) -> None:
     """Runs what is missing, and prints both tables."""
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
-    folders = {"data_dir": Path(_DATA_DIR.value), "root": Path(_WORKDIR.value)}
-    try:
-        table = {
-            name: [run_row(_BENCHMARK.value, ROWS[name], int(s), **folders) for s in _SEEDS.value]
-            for name in _ROWS.value
-        }
-    except (ValueError, OSError) as error:
-        raise app.UsageError(str(error)) from error
+    table = run_rows({name: (_BENCHMARK.value, row) for name, row in ROWS.items()}, _FLAGS)
     print(accuracy_table(table), memory_table(table), sep="\n\n")
 
 

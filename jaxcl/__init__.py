@@ -8,11 +8,13 @@ from jaxcl.inspection.drift import Drift, drift
 from jaxcl.layers.collect import collect_moments, collect_samples
 from jaxcl.layers.collected import Moments, Samples, update_moments, update_samples
 from jaxcl.layers.layout import Layout, Leaf, Policy
+from jaxcl.layers.null import NullSpaces, null_spaces
 from jaxcl.layers.protection import Subspaces, empty_subspaces
 from jaxcl.layers.rules import local_subspaces, principal_subspaces
+from jaxcl.transforms.null_space import project_to_null_space
 from jaxcl.transforms.projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.replace import replace_subspaces
-from jaxcl.transforms.state import ProjectGradientsState
+from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceState
 
 __version__ = "0.1.0"
 
@@ -23,8 +25,10 @@ __all__ = [
     "Layout",
     "Leaf",
     "Moments",
+    "NullSpaces",
     "Policy",
     "ProjectGradientsState",
+    "ProjectToNullSpaceState",
     "Samples",
     "Subspaces",
     "collect_moments",
@@ -38,8 +42,10 @@ __all__ = [
     "merge",
     "methods",
     "metrics",
+    "null_spaces",
     "principal_subspaces",
     "project_gradients",
+    "project_to_null_space",
     "replace_subspaces",
     "save",
     "subspaces",

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcl.inspection.diagnostics import diagnose
 from jaxcl.layers.layout import PyTree, leaves_by_path
+from jaxcl.layers.null import NullSpaces
 from jaxcl.layers.protection import Subspaces
 from jaxcl.layers.tracing import ApplyFn
 from jaxcl.subspaces.basis import Subspace
@@ -46,7 +47,7 @@ def assert_orthonormal(basis: jax.Array | Subspace | Subspaces, *, atol: float =
 
 
 def assert_orthogonal(
-    updates: PyTree, subspaces: Subspaces, *, rtol: float = 1e-4, free: Selector = None
+    updates: PyTree, subspaces: Subspaces | NullSpaces, *, rtol: float = 1e-4, free: Selector = None
 ) -> None:
     """Checks that a step stays out of what is protected, and leaves frozen parameters alone.
 

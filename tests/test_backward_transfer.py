@@ -1,13 +1,15 @@
 """Regime 3 on real digits. docs/results.md quotes these runs."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxcl import methods, metrics
-from jaxcl.benchmarks.mnist import load_demo_digits
 from jaxcl.benchmarks.networks import MLP
 from jaxcl.benchmarks.permuted import permuted_tasks
+from jaxcl.benchmarks.sources import load_dataset
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY
 
@@ -15,7 +17,7 @@ from tests.common import KEY
 def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3():
     network = MLP(hidden=(32,))
     (make_data,) = permuted_tasks(
-        KEY, load_demo_digits(), network.apply, count=1, evaluate_on="test"
+        KEY, load_dataset("demo_digits", Path()), network.apply, count=1, evaluate_on="test"
     )
     train, test = make_data()
     parts = train.take(jnp.arange(600)), train.take(jnp.arange(600, 3600))

@@ -1,69 +1,21 @@
-import gzip
-import struct
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from jaxcl.benchmarks import mnist
 from jaxcl.benchmarks.config import default_workdir, get_config
 from jaxcl.benchmarks.permuted import permuted_tasks
-from jaxcl.benchmarks.protocols import BENCHMARKS, PRESETS
+from jaxcl.benchmarks.presets import PRESETS
+from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import prepare_run
+from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
 from jaxcl.methods import METHODS
 from tests.common import KEY
+from tests.made_up import write_dataset
 
-DIGITS = mnist.load_demo_digits()
-SMALL = mnist.Dataset(*(mnist.Examples(part.images[:50], part.labels[:50]) for part in DIGITS))
-
-
-def idx(array):
-    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
-
-
-def write_mnist(folder, *, suffix=".gz", encode=gzip.compress):
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, part in zip(("train", "t10k"), SMALL, strict=True):
-        (folder / f"{name}-images-idx3-ubyte{suffix}").write_bytes(encode(idx(part.images)))
-        (folder / f"{name}-labels-idx1-ubyte{suffix}").write_bytes(encode(idx(part.labels)))
-
-
-def test_the_demo_digits_are_balanced_and_the_parts_are_disjoint():
-    assert DIGITS.train.images.shape == (4000, 28, 28)
-    np.testing.assert_array_equal(np.bincount(DIGITS.train.labels[:400]), 40)
-    np.testing.assert_array_equal(np.bincount(DIGITS.test.labels), 100)
-    assert not {x.tobytes() for x in DIGITS.train.images} & {
-        x.tobytes() for x in DIGITS.test.images
-    }
-
-
-@pytest.mark.parametrize(
-    ("folder", "suffix", "encode"),
-    [("mnist", ".gz", gzip.compress), ("MNIST/raw", "", bytes), (".", ".gz", bytes)],
-)
-def test_mnist_is_read_as_people_keep_it(tmp_path, folder, suffix, encode):
-    write_mnist(tmp_path / folder, suffix=suffix, encode=encode)
-    jax.tree.map(np.testing.assert_array_equal, mnist.load_mnist(tmp_path), SMALL)
-    assert mnist.load_mnist(tmp_path).checksum == SMALL.checksum != DIGITS.checksum
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"",
-        b"<html>Not found</html>",
-        idx(SMALL.train.labels)[:-1],
-        gzip.compress(idx(SMALL.train.labels))[:-9],
-        idx(SMALL.train.labels[:-1]),
-        idx(SMALL.train.labels + 1),
-    ],
-    ids=["empty", "a web page", "cut short", "archive cut short", "too few", "not digits"],
-)
-def test_a_damaged_file_is_named(tmp_path, content):
-    write_mnist(tmp_path)
-    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(content)
-    with pytest.raises(ValueError, match=r"train-labels-idx1-ubyte\.gz"):
-        mnist.load_mnist(tmp_path)
+DIGITS = load_dataset("demo_digits", Path())
+SMALL = Dataset(*(Examples(part.images[:50], part.labels[:50]) for part in DIGITS[:2]), "a few")
 
 
 def test_each_task_has_its_own_permutation_and_validation_is_held_out():
@@ -91,7 +43,7 @@ def test_each_task_has_its_own_permutation_and_validation_is_held_out():
 
 
 def test_pmnist_is_the_published_protocol(tmp_path):
-    write_mnist(tmp_path)
+    write_dataset("mnist", tmp_path, train_per_class=2, test_per_class=1)
     config = get_config("pmnist", "gpm")
     assert config.to_dict() == {
         "protocol": {
@@ -101,7 +53,7 @@ def test_pmnist_is_the_published_protocol(tmp_path):
             "learning_rate": 0.01,
             "evaluate_on": "test",
         },
-        "method": {"energy": (0.95, 0.99, 0.99), "samples": 300},
+        "method": {"energy": (0.95, 0.99, 0.99), "energy_step": 0.0, "samples": (300,)},
     }
     params = prepare_run("pmnist", "gpm", config, seed=0, data_dir=tmp_path).params
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 89_400
@@ -113,12 +65,12 @@ def test_pmnist_is_the_published_protocol(tmp_path):
 def test_every_preset_builds_every_method(benchmark_name, preset):
     for name, factory in METHODS.items():
         method = factory(**get_config(benchmark_name, name, preset=preset).method.to_dict())
-        assert method.needs_task_id == (name in ("trgp", "cuber", "lmsp"))
+        assert method.needs_task_id == (name in ("trgp", "cuber", "lmsp", "lrfr"))
 
 
 def test_the_default_folder_depends_on_every_setting(tmp_path):
     configs = [get_config("demo", "gpm") for _ in range(4)]
-    configs[2].method.samples += 1
+    configs[2].method.samples = (301,)
     configs[3].protocol.epochs += 1
     folders = [default_workdir(tmp_path, "demo", "gpm", config, 3) for config in configs]
     assert folders[0] == folders[1]

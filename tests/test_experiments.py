@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 from experiments import pmnist_table
+from experiments.rows import run_row
 from jaxcl.reporting.tables import format_mean
 
 ROOT = Path(__file__).parents[1]
@@ -27,12 +28,10 @@ def test_the_readme_repeats_the_same_figures():
 
 def stored(name, seed):
     root = ROOT / "experiments" / "results"
-    return pmnist_table.run_row("pmnist", pmnist_table.ROWS[name], seed, data_dir=root, root=root)
+    return run_row("pmnist", pmnist_table.ROWS[name], seed, data_dir=root, root=root)
 
 
 def test_a_missing_run_is_trained_and_saved(tmp_path):
-    results = pmnist_table.run_row(
-        "demo", pmnist_table.ROWS["finetune"], 1, data_dir=tmp_path, root=tmp_path
-    )
+    results = run_row("demo", pmnist_table.ROWS["finetune"], 1, data_dir=tmp_path, root=tmp_path)
     assert len(list(tmp_path.glob("demo-finetune-*/seed1/results.json"))) == 1
     assert f"{results['acc']:.2f}" in pmnist_table.accuracy_table({"finetune": [results]})

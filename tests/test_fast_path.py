@@ -11,6 +11,7 @@ from jaxcl.methods import Step, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release
 from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.training import epochs, fast_path
+from jaxcl.training.schedule import Rates
 from tests.common import (
     KEY,
     WIDTH,
@@ -64,7 +65,7 @@ def problem_of(*, rank=8, scaling=None, release=False, params=None, task=TASK):
 
 
 def one_epoch(problem, batch_size=BATCH):
-    return epochs.run_epoch(KEY, problem, batch_size=batch_size, learning_rate=RATE)
+    return epochs.run_epoch(KEY, problem, batch_size=batch_size, rates=Rates(RATE, RATE, RATE))
 
 
 def assert_fast_equals_plain(problem, *, reduced, bulk, batch_size=BATCH):

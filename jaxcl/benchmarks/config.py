@@ -1,39 +1,39 @@
 """All the settings of a run, as one ml_collections config."""
 
-import dataclasses
 import hashlib
 import inspect
 import json
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, config_dict
 
 from jaxcl._checks import check_choice
-from jaxcl.benchmarks.protocols import BENCHMARKS, PRESETS
+from jaxcl.benchmarks.presets import PRESETS
+from jaxcl.benchmarks.protocols import BENCHMARKS, SCALES
 from jaxcl.layers.layout import option_values
 from jaxcl.methods import METHODS
 
 
-def get_config(benchmark: str, method: str, *, preset: str = "tuned") -> ConfigDict:
+def get_config(
+    benchmark: str, method: str, *, preset: str = "tuned", scale: str = "full"
+) -> ConfigDict:
     """The settings of a method on a benchmark: `protocol.*` and `method.*`. No key can be added."""
     check_choice("benchmark", benchmark, BENCHMARKS)
     check_choice("method", method, METHODS)
     check_choice("preset", preset, PRESETS)
-    chosen = BENCHMARKS[benchmark]
-    parameters = inspect.signature(METHODS[method]).parameters
-    defaults = {name: parameter.default for name, parameter in parameters.items()}
-    protocol = {"tasks": chosen.tasks, **dataclasses.asdict(chosen.schedule), "evaluate_on": "test"}
-    options = {**defaults, **chosen.presets[preset].get(method, {})}
-    for name, parameter in parameters.items():
+    check_choice("scale", scale, SCALES)
+    chosen, options = BENCHMARKS[benchmark], {}
+    for name, parameter in inspect.signature(METHODS[method]).parameters.items():
+        value = chosen.presets[preset].get(method, {}).get(name, parameter.default)
+        kinds = typing.get_args(parameter.annotation)
         # A config's field keeps its type, and a tuple can hold one value or one for each layer.
-        if any(
-            typing.get_origin(kind) is Sequence for kind in typing.get_args(parameter.annotation)
-        ):
-            options[name] = tuple(option_values(options[name]))
-    return ConfigDict({"protocol": protocol, "method": options}).lock()
+        if any(typing.get_origin(kind) is Sequence for kind in kinds):
+            value = tuple(option_values(value))
+        options[name] = config_dict.placeholder(kinds[0]) if value is None else value
+    return ConfigDict({"protocol": dict(chosen.protocol(scale, method)), "method": options}).lock()
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
@@ -41,7 +41,25 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
     return json.loads(json.dumps(config.to_dict()))
 
 
+def distinctive(method: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """A JSON config less the method's defaults, so that adding an option does not change it."""
+    parameters = inspect.signature(METHODS[method]).parameters
+    defaults = {name: option_values(parameter.default) for name, parameter in parameters.items()}
+    options = {name: option_values(value) for name, value in config["method"].items()}
+    changed = {name: values for name, values in options.items() if values != defaults.get(name)}
+    return {"protocol": config["protocol"], "method": changed}
+
+
+def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
+    """The scale whose protocol a config has, or "custom"."""
+    protocol = {**config.protocol.to_dict(), "evaluate_on": "test"}
+    return next(
+        (s for s in SCALES if BENCHMARKS[benchmark].protocol(s, method) == protocol), "custom"
+    )
+
+
 def default_workdir(root: Path, benchmark: str, method: str, config: ConfigDict, seed: int) -> Path:
     """ROOT/BENCHMARK-METHOD-HASH/seedN, where runs with the same settings share the hash."""
-    digest = hashlib.sha256(json.dumps(as_json(config), sort_keys=True).encode()).hexdigest()
+    settings = json.dumps(distinctive(method, as_json(config)), sort_keys=True)
+    digest = hashlib.sha256(settings.encode()).hexdigest()
     return root / f"{benchmark}-{method}-{digest[:8]}" / f"seed{seed}"

@@ -1,10 +1,17 @@
-"""The papers' networks."""
+"""The papers' networks.
+
+The convolutional ones map images (batch, height, width, 3) and a task's index to that task's
+logits. Dropout is on when they are given a "dropout" key.
+"""
+
+from collections.abc import Iterator
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
-# PyTorch's default, uniform in ±1/√fan_in, with which the published results were obtained.
-_TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+from jaxcl._checks import check_choice
+from jaxcl.benchmarks.layers import Dense, Heads, Norm, conv, pool
 
 
 class MLP(nn.Module):
@@ -17,6 +24,114 @@ class MLP(nn.Module):
     def __call__(self, inputs: Array) -> Array:
         """Maps inputs (batch, features) to logits (batch, classes)."""
         for depth, width in enumerate(self.hidden, start=1):
-            dense = nn.Dense(width, use_bias=False, kernel_init=_TORCH_INIT, name=f"hidden{depth}")
-            inputs = nn.relu(dense(inputs))
-        return nn.Dense(self.classes, use_bias=False, kernel_init=_TORCH_INIT, name="head")(inputs)
+            inputs = nn.relu(Dense(width, name=f"hidden{depth}")(inputs))
+        return Dense(self.classes, name="head")(inputs)
+
+
+class AlexNet(nn.Module):
+    """GPM's network for CIFAR-100, with 64 channels in the first layer at its published `width`."""
+
+    tasks: int
+    classes: int
+    width: int = 64
+
+    @nn.compact
+    def __call__(self, x: Array, task: Array) -> Array:
+        """The logits."""
+
+        def activate(x: Array, depth: int, rate: float) -> Array:
+            x = nn.relu(Norm(name=f"norm{depth}")(x))
+            return nn.Dropout(rate, deterministic=not self.has_rng("dropout"))(x)
+
+        for depth, (size, rate) in enumerate([(4, 0.2), (3, 0.2), (2, 0.5)], start=1):
+            x = conv(self.width << depth - 1, size, name=f"layer{depth}")(x)
+            x = pool(activate(x, depth, rate), jnp.max)
+        x = x.reshape(len(x), -1)
+        for depth in (4, 5):
+            x = activate(Dense(32 * self.width, name=f"layer{depth}")(x), depth, 0.5)
+        return Heads(self.tasks, self.classes, name="head")(x, task)
+
+
+def _blocks(width: int) -> Iterator[tuple[str, int, int]]:
+    """The name, width and stride of ResNet-18's eight blocks."""
+    for index in range(8):
+        yield f"block{index + 1}", width << index // 2, 2 if index in (2, 4, 6) else 1
+
+
+BLOCK_NAMES = tuple(name for name, _, _ in _blocks(1))
+
+
+class _Block(nn.Module):
+    width: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = Norm(name="norm1")(conv(self.width, 3, self.stride, 1, name="conv1")(x))
+        y = Norm(name="norm2")(conv(self.width, 3, 1, 1, name="conv2")(nn.relu(y)))
+        if self.stride > 1:
+            x = Norm(name="shortcut_norm")(conv(self.width, 1, self.stride, name="shortcut")(x))
+        return nn.relu(x + y)
+
+
+class ReducedResNet(nn.Module):
+    """GPM's ResNet-18 for 5-Datasets and, with a stem of stride 2, for MiniImageNet."""
+
+    tasks: int
+    classes: int
+    width: int = 20
+    stem_stride: int = 1
+
+    @nn.compact
+    def __call__(self, x: Array, task: Array) -> Array:
+        """The logits."""
+        x = conv(self.width, 3, self.stem_stride, 1, name="stem")(x)
+        x = nn.relu(Norm(name="stem_norm")(x))
+        for name, width, stride in _blocks(self.width):
+            x = _Block(width, stride, name=name)(x)
+        features = pool(x, jnp.mean).reshape(len(x), -1)
+        return Heads(self.tasks, self.classes, name="head")(features, task)
+
+
+class _PreActivationBlock(nn.Module):
+    width: int
+    stride: int
+    shortcut: str
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        normalized = Norm(running=True, name="norm1")(x)
+        y = conv(self.width, 3, self.stride, 1, name="conv1")(nn.relu(normalized))
+        y = conv(self.width, 3, 1, 1, name="conv2")(nn.relu(Norm(running=True, name="norm2")(y)))
+        if self.shortcut == "normalized":
+            x = nn.relu(normalized) if self.stride > 1 else normalized
+        if self.stride > 1:
+            x = conv(self.width, 1, self.stride, name="shortcut")(x)
+        return x + y
+
+
+class PreActivationResNet(nn.Module):
+    """The ResNet-18 of Adam-NSCL and LRFR, which keeps running statistics.
+
+    Attributes:
+        tasks: The number of heads.
+        classes: The outputs of each.
+        width: The channels of the first stage.
+        shortcut: Where a shortcut starts: after the block's first norm ("normalized"), as in
+            Adam-NSCL's code, or before it ("plain"), as in LRFR's.
+    """
+
+    tasks: int
+    classes: int
+    width: int = 64
+    shortcut: str = "normalized"
+
+    @nn.compact
+    def __call__(self, x: Array, task: Array) -> Array:
+        """The logits."""
+        check_choice("shortcut", self.shortcut, ("normalized", "plain"))
+        x = conv(self.width, 3, 1, 1, name="stem")(x)
+        for name, width, stride in _blocks(self.width):
+            x = _PreActivationBlock(width, stride, self.shortcut, name=name)(x)
+        features = nn.relu(Norm(running=True, name="last_norm")(x)).mean(axis=(1, 2))
+        return Heads(self.tasks, self.classes, use_bias=True, name="head")(features, task)

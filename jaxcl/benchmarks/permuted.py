@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.benchmarks.mnist import Dataset, Examples
+from jaxcl.benchmarks.sources import Dataset, Examples
 from jaxcl.layers.tracing import ApplyFn
 from jaxcl.methods.base import Task
 from jaxcl.training.loop import TaskData

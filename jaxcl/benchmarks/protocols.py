@@ -1,17 +1,16 @@
-"""The benchmarks, and each method's settings on them."""
+"""The benchmarks, as they were published and at a scale that suits two CPU cores."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
 
-import flax.linen as nn
+from jaxcl.benchmarks import presets
+from jaxcl.benchmarks.images import Colours
+from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl.benchmarks.presets import Presets, Settings
+from jaxcl.benchmarks.streams import ImageStream, Stream, permuted_stream
 
-from jaxcl.benchmarks.mnist import Dataset, load_demo_digits, load_mnist
-from jaxcl.benchmarks.networks import MLP
-from jaxcl.training.loop import Schedule
-
-PRESETS = ("tuned", "paper")
+SCALES = ("full", "small")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,76 +19,215 @@ class Benchmark:
 
     Attributes:
         summary: One line for `jaxcl list`.
-        load: Reads the data from a folder.
-        network: The model.
-        tasks: The number of tasks.
-        schedule: How each is trained.
-        presets: {preset: {method: settings}}, where they differ from the method's defaults.
-        published: {method: (ACC, BWT)}, from Table 1 of the LMSP paper.
+        datasets: The names of its data sets.
+        stream: Makes the parameters and tasks, from the settings that are not a `Schedule`'s.
+        full: The published settings.
+        small: How the small scale differs from them.
+        presets: The methods' settings.
+        test_statistics: What its batch norm uses at test time: "batch", "running" or "none".
+        by_method: {method: settings}, where a method's authors changed the protocol.
+        published: {method: (ACC, BWT)}, from the tables of the LMSP paper and the LRFR slides.
     """
 
     summary: str
-    load: Callable[[Path], Dataset]
-    network: nn.Module
-    tasks: int
-    schedule: Schedule
-    presets: Mapping[str, Mapping[str, Mapping[str, Any]]]
+    datasets: tuple[str, ...]
+    stream: Callable[..., Stream]
+    full: Settings
+    small: Settings
+    presets: Presets
+    test_statistics: str = "none"
+    by_method: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     published: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
+    def protocol(self, scale: str, method: str) -> Settings:
+        """All settings but the method's own."""
+        changes = self.small if scale == "small" else {}
+        return {**self.full, **changes, **self.by_method.get(method, {}), "evaluate_on": "test"}
 
-_ENERGY = {"energy": (0.95, 0.99, 0.99)}
 
-_MNIST_PRESETS: Mapping[str, Mapping[str, Mapping[str, Any]]] = {
-    "paper": {
-        "gpm": _ENERGY,
-        "trgp": {**_ENERGY, "projection_threshold": 0.2},
-        "cuber": _ENERGY,
-        # The paper gives the rank, the anchors, the kernel and a diagonal Q. It gives nothing
-        # else: k, λ₂ and θ are CUBER's, and the bandwidth, the cut and λ₁ are from validation data.
-        "lmsp": {
-            "scaling": "diagonal",
-            "scaling_rate": 1.0,
-            "top_k": 2,
-            "bandwidth": 1.0,
-            "cut": 0.5,
-            "projection_threshold": 0.05,
-            "correlation_threshold": 0.0,
-            "penalty_weight": 2.0,
-        },
-    },
-    "tuned": {
-        "gpm": _ENERGY,
-        "trgp": {**_ENERGY, "projection_threshold": 0.2},
-        "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
-        "lmsp": {
-            "scaling_rank": (128, 100, 100),
-            "scaling_rate": (4.0, 0.1, 0.03),
-            "samples": 1000,
-        },
-    },
+def _lmsp_table(*rows: tuple[float, float]) -> Mapping[str, tuple[float, float]]:
+    return dict(zip(("gpm", "trgp", "cuber", "lmsp"), rows, strict=True))
+
+
+def _grey(mean: float, std: float) -> Colours:
+    return Colours((mean, mean, mean), (std, std, std))
+
+
+_CIFAR = Colours((125.3 / 255, 123.0 / 255, 113.9 / 255), (63.0 / 255, 62.1 / 255, 66.7 / 255))
+_IMAGENET = Colours((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_FIVE_DATASETS = {
+    "cifar10": _CIFAR,
+    "mnist": _grey(0.1, 0.2752),
+    "svhn": Colours((0.4377, 0.4438, 0.4728), (0.198, 0.201, 0.197)),
+    "fashion_mnist": _grey(0.2190, 0.3318),
+    "notmnist": _grey(0.4254, 0.4501),
 }
+
+_SGD_TO_A_PLATEAU = {
+    "batch_size": 64,
+    "evaluation_batch_size": 64,
+    "learning_rate": 0.1,
+    "patience": 5,
+    "divisor": 3.0,
+    "min_learning_rate": 1e-3,
+    "validation_share": 0.05,
+    "max_images": 0,
+    "width": 20,
+}
+
+
+def _null_space_benchmark(
+    *,
+    summary: str,
+    dataset: str,
+    tasks: int,
+    classes: int,
+    batch_size: int,
+    learning_rate: float,
+    factor: float,
+    published: Mapping[str, tuple[float, float]],
+) -> Benchmark:
+    """One of the three benchmarks of Adam-NSCL and LRFR."""
+    is_cifar = dataset == "cifar100"
+    colours = Colours((0.507, 0.487, 0.441), (0.267, 0.256, 0.276)) if is_cifar else _IMAGENET
+    return Benchmark(
+        summary=summary,
+        datasets=(dataset,),
+        stream=ImageStream(
+            network=PreActivationResNet,
+            classes=classes,
+            colours=(colours,),
+            total_classes=tasks * classes,
+            augment=True,
+        ),
+        full={
+            "tasks": tasks,
+            "epochs": 80,
+            "batch_size": batch_size,
+            "evaluation_batch_size": 100,
+            "optimizer": "adam",
+            "learning_rate": learning_rate,
+            "later_learning_rate": 5e-5,
+            "head_learning_rate": 1e-3,
+            "norm_learning_rate": 5e-4,
+            "weight_decay": 5e-5,
+            "milestones": (30, 60),
+            "validation_share": 0.0,
+            "max_images": 0,
+            "width": 64,
+            "shortcut": "normalized",
+        },
+        small={
+            "tasks": 5,
+            "epochs": 8,
+            "learning_rate": 1e-3 if is_cifar else 5e-4,
+            "later_learning_rate": 5e-4,
+            "head_learning_rate": 1e-2,
+            "norm_learning_rate": 5e-3,
+            "milestones": (3, 6),
+            "max_images": 0 if is_cifar else 1000,
+            "width": 16,
+        },
+        presets=presets.pre_activation_resnet(factor=factor, batch_size=batch_size),
+        test_statistics="running",
+        by_method={"lrfr": {"shortcut": "plain"}},
+        published=published,
+    )
+
 
 BENCHMARKS: Mapping[str, Benchmark] = {
     "demo": Benchmark(
         summary="Five permuted tasks on 5,000 MNIST digits that come with the package.",
-        load=lambda data_dir: load_demo_digits(),
-        network=MLP(),
-        tasks=5,
-        schedule=Schedule(epochs=10, batch_size=10, learning_rate=0.01),
-        presets=_MNIST_PRESETS,
+        datasets=("demo_digits",),
+        stream=permuted_stream,
+        full={"tasks": 5, "epochs": 10, "batch_size": 10, "learning_rate": 0.01},
+        small={"tasks": 3, "epochs": 2},
+        presets=presets.MNIST,
     ),
     "pmnist": Benchmark(
-        summary="Ten tasks of Permuted MNIST, as in the GPM and LMSP papers. Needs --data_dir.",
-        load=load_mnist,
-        network=MLP(),
-        tasks=10,
-        schedule=Schedule(epochs=5, batch_size=10, learning_rate=0.01),
-        presets=_MNIST_PRESETS,
-        published={
-            "gpm": (93.91, -3.0),
-            "trgp": (96.26, -1.01),
-            "cuber": (97.04, -0.11),
-            "lmsp": (97.48, 0.16),
+        summary="Ten tasks of Permuted MNIST, on an MLP.",
+        datasets=("mnist",),
+        stream=permuted_stream,
+        full={"tasks": 10, "epochs": 5, "batch_size": 10, "learning_rate": 0.01},
+        small={"tasks": 5, "epochs": 1},
+        presets=presets.MNIST,
+        published=_lmsp_table((93.91, -3.0), (96.26, -1.01), (97.04, -0.11), (97.48, 0.16)),
+    ),
+    "cifar100_split": Benchmark(
+        summary="CIFAR-100 in ten tasks, on AlexNet.",
+        datasets=("cifar100",),
+        stream=ImageStream(network=AlexNet, classes=10, colours=(_CIFAR,), total_classes=100),
+        full={
+            "tasks": 10,
+            "epochs": 200,
+            **_SGD_TO_A_PLATEAU,
+            "learning_rate": 0.01,
+            "patience": 6,
+            "divisor": 2.0,
+            "min_learning_rate": 1e-5,
+            "width": 64,
         },
+        small={"tasks": 5, "epochs": 8, "learning_rate": 0.05},
+        presets=presets.ALEXNET,
+        test_statistics="batch",
+        published=_lmsp_table((72.48, -0.9), (74.98, -0.15), (75.29, 0.14), (74.21, 0.94)),
+    ),
+    "five_datasets": Benchmark(
+        summary="CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, on a reduced ResNet-18.",
+        datasets=tuple(_FIVE_DATASETS),
+        stream=ImageStream(
+            network=ReducedResNet, classes=10, colours=tuple(_FIVE_DATASETS.values()), split_seed=1
+        ),
+        full={"tasks": 5, "epochs": 100, **_SGD_TO_A_PLATEAU},
+        small={"epochs": 4, "max_images": 4000},
+        presets=presets.reduced_resnet(energy=0.965),
+        test_statistics="batch",
+        published=_lmsp_table((91.22, -1.0), (92.41, -0.08), (92.85, -0.13), (93.78, 0.07)),
+    ),
+    "mini_imagenet": Benchmark(
+        summary="MiniImageNet in twenty tasks, on a reduced ResNet-18.",
+        datasets=("mini_imagenet",),
+        stream=ImageStream(
+            network=functools.partial(ReducedResNet, stem_stride=2),
+            classes=5,
+            colours=(_IMAGENET,),
+            total_classes=100,
+            shuffles_classes=True,
+        ),
+        full={"tasks": 20, "epochs": 200, **_SGD_TO_A_PLATEAU, "validation_share": 0.02},
+        small={"tasks": 5, "epochs": 4},
+        presets=presets.reduced_resnet(energy=0.985),
+        test_statistics="batch",
+        published=_lmsp_table((60.41, -0.7), (64.46, -0.89), (63.67, 0.11), (64.2, 1.55)),
+    ),
+    "cifar100_10": _null_space_benchmark(
+        summary="CIFAR-100 in ten tasks, on a pre-activation ResNet-18.",
+        dataset="cifar100",
+        tasks=10,
+        classes=10,
+        batch_size=32,
+        learning_rate=1e-4,
+        factor=10.0,
+        published={"gpm": (73.66, -2.2), "adam_nscl": (73.77, -1.6), "lrfr": (81.3, 0.11)},
+    ),
+    "cifar100_20": _null_space_benchmark(
+        summary="CIFAR-100 in twenty tasks, on a pre-activation ResNet-18.",
+        dataset="cifar100",
+        tasks=20,
+        classes=5,
+        batch_size=16,
+        learning_rate=1e-4,
+        factor=30.0,
+        published={"gpm": (75.2, -7.58), "adam_nscl": (75.95, -3.66), "lrfr": (82.95, -1.37)},
+    ),
+    "tiny_imagenet_25": _null_space_benchmark(
+        summary="TinyImageNet in 25 tasks, on a pre-activation ResNet-18.",
+        dataset="tiny_imagenet",
+        tasks=25,
+        classes=8,
+        batch_size=16,
+        learning_rate=5e-5,
+        factor=10.0,
+        published={"gpm": (58.96, -6.96), "adam_nscl": (58.28, -6.05), "lrfr": (62.28, -4.05)},
     ),
 }

@@ -1,31 +1,23 @@
 """Runs one method on one benchmark."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from jaxcl._checks import check_choice, check_count
-from jaxcl.benchmarks.config import as_json
-from jaxcl.benchmarks.permuted import permuted_tasks
+from jaxcl.benchmarks.config import as_json, distinctive, scale_of
 from jaxcl.benchmarks.protocols import BENCHMARKS
+from jaxcl.benchmarks.sources import load_dataset
+from jaxcl.benchmarks.streams import Keys
 from jaxcl.layers.layout import PyTree
-from jaxcl.layers.tracing import ApplyFn
 from jaxcl.methods import METHODS, Method
-from jaxcl.training.loop import Schedule, TaskData, learn_tasks
+from jaxcl.training.loop import TaskData, learn_tasks
 from jaxcl.training.results import summarize
-
-
-@functools.cache
-def _apply_fn(network: nn.Module) -> ApplyFn:
-    """One function per network, so that runs in one process share their compiled code."""
-    return lambda params, inputs: network.apply({"params": params}, inputs)
+from jaxcl.training.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +25,7 @@ class Run:
     """A run whose settings and data have been checked.
 
     Attributes:
-        identity: `benchmark`, `method`, `seed`, `config` and `data_checksum`.
+        identity: What `results.json` says of the run before it starts.
         key: The key for training.
         method: The method.
         params: The initial parameters.
@@ -50,8 +42,16 @@ class Run:
 
     @property
     def total_epochs(self) -> int:
-        """How often `execute` calls `on_epoch`."""
+        """How often `execute` calls `on_epoch`, unless a plateau ends a task early."""
         return len(self.tasks) * (1 + len(self.method.later_stages)) * self.schedule.epochs
+
+    def differences(self, results: Mapping[str, Any]) -> list[str]:
+        """In what a finished run is another one than this."""
+        names = ("benchmark", "method", "seed", "data_checksum")
+        if changed := [name for name in names if results.get(name) != self.identity[name]]:
+            return changed
+        configs = [distinctive(run["method"], run["config"]) for run in (results, self.identity)]
+        return ["config"] if configs[0] != configs[1] else []
 
     def execute(
         self, on_epoch: Callable[[int, float], None] = lambda task, loss: None
@@ -69,11 +69,17 @@ class Run:
 
 
 def prepare_run(
-    benchmark: str, method: str, config: ConfigDict, *, seed: int, data_dir: Path
+    benchmark: str,
+    method: str,
+    config: ConfigDict,
+    *,
+    seed: int,
+    data_dir: Path,
+    download: bool = False,
 ) -> Run:
     """Checks the settings and reads the data, so that no mistake shows only after training.
 
-    A seed gives every method the same permutations, initial weights and order of batches.
+    A seed gives every method the same tasks, initial weights and order of batches.
     """
     check_choice("benchmark", benchmark, BENCHMARKS)
     check_choice("method", method, METHODS)
@@ -83,21 +89,24 @@ def prepare_run(
     count, evaluate_on = protocol.pop("tasks"), protocol.pop("evaluate_on")
     check_count("tasks", count)
     check_choice("evaluate_on", evaluate_on, ("test", "validation"))
-    schedule, learner = Schedule(**protocol), METHODS[method](**config.method.to_dict())
+    timing = {field.name for field in dataclasses.fields(Schedule)} & protocol.keys()
+    schedule = Schedule(**{name: protocol.pop(name) for name in timing})
+    chosen, learner = BENCHMARKS[benchmark], METHODS[method](**config.method.to_dict())
 
-    network, dataset = BENCHMARKS[benchmark].network, BENCHMARKS[benchmark].load(data_dir)
+    datasets = [load_dataset(name, data_dir, download=download) for name in chosen.datasets[:count]]
     data_key, init_key, train_key = jax.random.split(jax.random.key(seed), 3)
-    tasks = permuted_tasks(
-        data_key, dataset, _apply_fn(network), count=count, evaluate_on=evaluate_on
+    params, tasks = chosen.stream(
+        Keys(seed, data_key, init_key), datasets, tasks=count, evaluate_on=evaluate_on, **protocol
     )
-    example = jnp.zeros((1, dataset.train.images[0].size), jnp.float32)
-    params = jax.jit(network.init)(init_key, example)["params"]
     learner.init(params, jax.eval_shape(tasks[0]).train)
     identity = {
         "benchmark": benchmark,
         "method": method,
         "seed": seed,
         "config": as_json(config),
-        "data_checksum": dataset.checksum,
+        "scale": scale_of(benchmark, method, config),
+        "test_statistics": chosen.test_statistics,
+        "data_source": "; ".join(dataset.source for dataset in datasets),
+        "data_checksum": "-".join(dataset.checksum for dataset in datasets),
     }
     return Run(identity, train_key, learner, params, tasks, schedule)

@@ -10,7 +10,8 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from jaxcl.benchmarks.config import default_workdir, get_config
-from jaxcl.benchmarks.protocols import BENCHMARKS, PRESETS
+from jaxcl.benchmarks.presets import PRESETS
+from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.methods import METHODS
 
 
@@ -23,6 +24,7 @@ class Request:
     config: ConfigDict
     seed: int
     data_dir: Path
+    download: bool
     workdir: Path
 
 
@@ -31,13 +33,15 @@ def _define_flags() -> flags.FlagValues:
     values.set_gnu_getopt()
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
-    string("benchmark", "demo", f"One of {', '.join(BENCHMARKS)}.")
+    string("benchmark", "demo", "One of those in `jaxcl list`.")
     string("method", "lmsp", f"One of {', '.join(METHODS)}.")
     string("preset", "tuned", f"The method's settings: {' or '.join(PRESETS)}.")
+    string("scale", "full", f"The protocol: {' or '.join(SCALES)}. The first is the published one.")
     integer("seed", 0, "Draws the tasks, the weights and the batches.")
     integer("tasks", None, "The number of tasks, if not the benchmark's.")
     integer("epochs", None, "Epochs per task, if not the benchmark's.")
     string("data_dir", "data", "The folder with the benchmark's data.")
+    flags.DEFINE_bool("download", False, "Fetch missing data from its publisher.", values)
     string("workdir", None, "The folder for results, if not runs/BENCHMARK-METHOD-HASH/seedN.")
     return values
 
@@ -82,7 +86,7 @@ def _parse_run(argv: list[str]) -> Request:
     # Which settings exist depends on the method, so the other flags are read first.
     values = _define_flags()
     values(argv, known_only=True)
-    config = get_config(values.benchmark, values.method, preset=values.preset)
+    config = get_config(values.benchmark, values.method, preset=values.preset, scale=values.scale)
     for name in ("tasks", "epochs"):
         if values[name].value is not None:
             config.protocol[name] = values[name].value
@@ -101,4 +105,4 @@ def _parse_run(argv: list[str]) -> Request:
 
     run = values.benchmark, values.method, values.config, values.seed
     workdir = Path(values.workdir) if values.workdir else default_workdir(Path("runs"), *run)
-    return Request(*run, _expand(values.data_dir), _expand(workdir))
+    return Request(*run, _expand(values.data_dir), values.download, _expand(workdir))

@@ -34,7 +34,9 @@ def _run(arguments: Sequence[str]) -> None:
     if not arguments:
         requests.append(parse_run(["--method=finetune"]))
     runs = [
-        prepare_run(r.benchmark, r.method, r.config, seed=r.seed, data_dir=r.data_dir)
+        prepare_run(
+            r.benchmark, r.method, r.config, seed=r.seed, data_dir=r.data_dir, download=r.download
+        )
         for r in requests
     ]
     results = [finish_run(run, r.workdir) for run, r in zip(runs, requests, strict=True)]
@@ -56,10 +58,10 @@ def _list(arguments: Sequence[str]) -> None:
         raise ValueError(f"`jaxcl list` takes no arguments, got {arguments[0]!r}.")
 
     def entry(name: str, summary: str, settings: dict[str, object]) -> None:
-        print(f"  {name:<10}{summary}")
+        print(f"  {name:<18}{summary}")
         line = " ".join(f"{key}={value}".replace(" ", "") for key, value in settings.items())
-        for wrapped in textwrap.wrap(line, 88):
-            print(" " * 12 + wrapped)
+        for wrapped in textwrap.wrap(line, 80):
+            print(" " * 20 + wrapped)
 
     print("Benchmarks (--benchmark=NAME), with their settings (--config.protocol.SETTING=VALUE):")
     for name, benchmark in BENCHMARKS.items():

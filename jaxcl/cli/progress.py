@@ -12,7 +12,7 @@ from jaxcl.training.results import claim_workdir, write_results
 
 def finish_run(run: Run, workdir: Path) -> dict[str, Any]:
     """Trains and saves the results in `workdir`, unless it holds this run's results already."""
-    if (results := claim_workdir(workdir, run.identity)) is not None:
+    if (results := claim_workdir(workdir, run.differences)) is not None:
         print(f"{workdir} holds this run already. Delete it to train again.", file=sys.stderr)
         return results
     bar_format = "{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left{postfix}"

@@ -30,7 +30,7 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
     if isinstance(first, Moments):
         if max_rank is not None:
             raise ValueError("max_rank applies to subspaces, not to moments.")
-        return functools.reduce(Moments.joined, others, first)
+        return functools.reduce(Moments.joined, others, first)  # type: ignore[arg-type]
     merged = functools.reduce(functools.partial(join_subspaces, max_rank=max_rank), others, first)
     warn_of_full_layers(first, merged)
     return merged

@@ -11,6 +11,7 @@ from jaxcl._tables import markdown_table
 from jaxcl.layers.arguments import parameter_arrays
 from jaxcl.layers.collected import Collected, Moments, Samples
 from jaxcl.layers.layout import Leaf, Policy, PyTree, leaves_by_path, tighter
+from jaxcl.layers.null import NullSpaces
 from jaxcl.layers.protection import NO_ROOM_ADVICE, Subspaces, check_subspaces
 from jaxcl.subspaces.basis import project_off
 from jaxcl.subspaces.energy import energy_kept
@@ -45,7 +46,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(
-    subspaces: Subspaces,
+    subspaces: Subspaces | NullSpaces,
     params: PyTree = None,
     *,
     free: Selector = None,
@@ -56,7 +57,7 @@ def diagnose(
     """Describes every parameter, in the order in which the model uses them.
 
     Args:
-        subspaces: From `principal_subspaces` or `local_subspaces`.
+        subspaces: From `principal_subspaces`, `local_subspaces` or `null_spaces`.
         params: The optimizer's parameters. Needed only for masks, or leaves that were not traced.
         free: As given to `project_gradients`.
         frozen: Likewise.
@@ -66,7 +67,7 @@ def diagnose(
     Returns:
         {path: diagnosis}, of plain Python values.
     """
-    check_subspaces("subspaces", subspaces)
+    subspaces = _protected(subspaces)
     if not (collected is None or isinstance(collected, Collected)):
         raise TypeError(f"collected must be Moments or Samples, not {type(collected).__name__}.")
     traced = subspaces.layout.by_path
@@ -108,6 +109,12 @@ def diagnose(
     return {path: describe(path) for path in {**traced, **policies} if path in policies}
 
 
+def _protected(subspaces: Subspaces | NullSpaces) -> Subspaces:
+    protected = subspaces.protected if isinstance(subspaces, NullSpaces) else subspaces
+    check_subspaces("subspaces", protected)
+    return protected
+
+
 def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples) -> float | None:
     use = collected.layout.by_path.get(leaf.path)
     if (
@@ -146,9 +153,14 @@ def _share(part: float | np.floating, whole: float | np.floating) -> float:
 
 
 def summary(
-    subspaces: Subspaces, params: PyTree = None, *, free: Selector = None, frozen: Selector = None
+    subspaces: Subspaces | NullSpaces,
+    params: PyTree = None,
+    *,
+    free: Selector = None,
+    frozen: Selector = None,
 ) -> str:
     """A table to print, of each parameter's policy, rank, room and reason. See `diagnose`."""
+    subspaces = _protected(subspaces)
     leaves = diagnose(subspaces, params, free=free, frozen=frozen)
     rows = [
         [

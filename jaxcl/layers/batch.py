@@ -22,11 +22,15 @@ State = TypeVar("State")
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """A traced model, with what each site and lookup reads and the masks of real tokens."""
+    """A traced model, with what each site and lookup reads and the masks of real tokens.
+
+    If it `is_averaged`, `fold` gives only the rows of the batch's mean.
+    """
 
     model: TracedModel
     values: Mapping[Site | Lookup, Array]
     masks: Sequence[TokenMask]
+    is_averaged: bool = False
 
     def _is_real(
         self, operand: Operand, origins: Sequence[int | None], shape: Sequence[int]
@@ -59,7 +63,10 @@ class Batch:
                 return jax.tree.map(lambda all, part: all.at[groups].set(part), state, new)
 
             is_real = self._is_real(site.operand, site.product.origins, site.product.shape)
-            if site.row_count:
+            if site.row_count and self.is_averaged:
+                rows = site.mean_rows(self.values[site])
+                state = add_groups(state, rows, jnp.ones(rows.shape[:2], bool))
+            elif site.row_count:
                 state = site.fold(add_groups, state, self.values[site], is_real)
         return state
 

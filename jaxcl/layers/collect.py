@@ -21,7 +21,7 @@ T = TypeVar("T", Moments, Samples)
 
 def _check_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> None:
     # Only outside `jit` can tracing tell a parameter that is closed over.
-    if trace_model(apply_fn, params, inputs).program.is_random:
+    if trace_model(apply_fn, params, inputs).program.uses("random_bits"):
         warnings.warn(
             "apply_fn draws random numbers, so what is protected may not be what the layers see at "
             "test time. Is dropout on? Collect in evaluation mode, as after model.eval() in NNX.",
@@ -71,6 +71,7 @@ def collect_moments(
     batches: Iterable[PyTree],
     *,
     input_mask: MaskFn | None = None,
+    batch_mean: bool = False,
 ) -> Moments:
     """Finds a model's layers, and sums XᵀX over their inputs X. Memory does not grow with the data.
 
@@ -82,6 +83,8 @@ def collect_moments(
             that is True for real tokens, with a shape such as (batch, length), or (batch,) for
             padded examples. If several inputs start with the same (batch, length), it gives a tree
             like `inputs`, of masks or None.
+        batch_mean: Whether each layer's inputs are first averaged over the batch, as in Adam-NSCL's
+            code. The result then depends on the batches, and misses inputs that cancel.
 
     Raises:
         ValueError: If there is no data, or a layer's inputs are not finite.
@@ -89,7 +92,9 @@ def collect_moments(
     apply_fn, params = traceable_model(apply_fn, params)
 
     def update(_: int, moments: Moments | None, params: PyTree, inputs: PyTree) -> Moments:
-        return update_moments(moments, apply_fn, params, inputs, input_mask=input_mask)
+        return update_moments(
+            moments, apply_fn, params, inputs, input_mask=input_mask, batch_mean=batch_mean
+        )
 
     return _collect(update, apply_fn, params, batches, input_mask)
 

@@ -1,5 +1,6 @@
 """What is kept of a task's layer inputs, and the pure steps that add a batch to it."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -128,9 +129,13 @@ def update_moments(
     inputs: PyTree,
     *,
     input_mask: MaskFn | None = None,
+    batch_mean: bool = False,
 ) -> Moments:
     """Adds one batch to `moments`, or starts from None. The pure step of `collect_moments`."""
+    if batch_mean and input_mask is not None:
+        raise ValueError("batch_mean cannot be combined with input_mask.")
     batch = read_batch(apply_fn, params, inputs, input_mask=input_mask)
+    batch = dataclasses.replace(batch, is_averaged=batch_mean)
 
     def add(moment: Moment, rows: Array, is_real: Array) -> Moment:
         return Moment(moment.gram + matmul(rows.T, rows), moment.count + jnp.sum(is_real))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -65,7 +64,6 @@ def _dense(operation: Operation, position: int) -> Product:
     side = 1 - position
     origins, features = (*batched[side], *others[side]), tuple(contracted[side])
     shape = tuple(shapes[side][axis] for axis in origins)
-    width = math.prod(shapes[side][axis] for axis in features)
     # The result has the first operand's other axes, and then the second's.
     first, second = range(len(others[0])), range(len(others[0]), len(others[0] + others[1]))
     return Product(
@@ -74,7 +72,9 @@ def _dense(operation: Operation, position: int) -> Product:
         groups=tuple((axis, shapes[position][axis]) for axis in batched[position]),
         shape=shape,
         origins=origins,
-        to_rows=lambda inputs: jnp.transpose(inputs, origins + features).reshape(*shape, width),
+        to_rows=lambda inputs: jax.lax.collapse(
+            jnp.transpose(inputs, origins + features), len(origins)
+        ),
         result_axes=(*first, *second) if position == 1 else (*second, *first),
         example_axis=None,
         geometry=(origins, features),

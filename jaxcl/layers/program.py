@@ -97,11 +97,10 @@ class Program:
     constants: Mapping[int, Any]
     outputs: tuple[int, ...]
 
-    @property
-    def is_random(self) -> bool:
-        """Whether the outputs depend on random numbers."""
+    def uses(self, primitive: str) -> bool:
+        """Whether a primitive of this name reaches the outputs."""
         return any(
-            operation.name == "random_bits" or (operation.body and operation.body.is_random)
+            operation.name == primitive or (operation.body and operation.body.uses(primitive))
             for operation in self.operations
         )
 

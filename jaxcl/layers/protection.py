@@ -14,7 +14,15 @@ from jaxcl._checks import check_count
 from jaxcl.layers.arguments import traceable_inputs, traceable_model
 from jaxcl.layers.layout import Layout, Leaf, PyTree
 from jaxcl.layers.tracing import ApplyFn, join_layouts, trace_model
-from jaxcl.subspaces.basis import Subspace, project_off, resize, shrink_to_bucket, span, widen
+from jaxcl.subspaces.basis import (
+    Complement,
+    Subspace,
+    project_off,
+    resize,
+    shrink_to_bucket,
+    span,
+    widen,
+)
 
 NO_ROOM_ADVICE = (
     "To let such a layer go on learning, protect less of it (a lower energy, or fewer anchors and "
@@ -27,13 +35,14 @@ class Subspaces(struct.PyTreeNode):
     """All that protects the tasks so far.
 
     Attributes:
-        layers: {path: subspace}, for each parameter that multiplies an input.
+        layers: {path: `Subspace`}, for each parameter that multiplies an input. Within
+            `NullSpaces`, some are a `Complement`.
         lookups: {path: (rows,)}, True for the rows of an embedding that the old tasks read.
         layout: The policy of every parameter.
         task_count: (), int32, the number of tasks that are covered.
     """
 
-    layers: dict[str, Subspace]
+    layers: dict[str, Any]
     lookups: dict[str, Array]
     layout: Layout = struct.field(pytree_node=False)
     task_count: Array
@@ -52,7 +61,8 @@ class Subspaces(struct.PyTreeNode):
         """One parameter's part of `nbytes`."""
         size = self.lookups[path].nbytes if path in self.lookups else 0
         if space := self.layers.get(path):
-            size += space.basis.itemsize * space.width * int(np.sum(space.rank))
+            held = space.free if isinstance(space, Complement) else space
+            size += held.basis.itemsize * held.width * int(np.sum(held.rank))
         return size
 
     def project(self, leaf: Leaf, update: Array) -> Array:

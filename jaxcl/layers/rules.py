@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable, Mapping
 
 import jax
 from jax import Array
@@ -22,6 +23,14 @@ def check_energy(energy: PerLayer[float]) -> None:
     for share in option_values(energy) or [energy]:
         if not isinstance(share, jax.core.Tracer):
             check_interval("energy", share, "(0, 1]")
+
+
+def rising_energy(energy: PerLayer[float], step: float) -> Callable[[int], PerLayer[float]]:
+    """For a task's index t, the shares energy + step · t, up to 1."""
+    check_energy(energy)
+    check_interval("energy_step", step, "[0, 1]")
+    shares = energy if isinstance(energy, Mapping) else option_values(energy)
+    return lambda task: jax.tree.map(lambda share: min(share + step * task, 1.0), shares)
 
 
 def check_cut(cut: float) -> None:

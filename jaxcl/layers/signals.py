@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxcl.layers.batch import Batch
-from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.layout import Layout, PerLayer, PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.sites import Site
 from jaxcl.layers.tracing import ApplyFn, trace_model
 from jaxcl.subspaces.linalg import matmul
@@ -37,10 +37,29 @@ class Signals(struct.PyTreeNode):
 
 
 def layer_signals(
-    apply_fn: ApplyFn, loss_fn: Callable[[PyTree], Array], params: PyTree, inputs: PyTree
+    apply_fn: ApplyFn,
+    loss_fn: Callable[[PyTree], Array],
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    examples: PerLayer[int] | None = None,
 ) -> Signals:
-    """One forward and one backward pass of `loss_fn(apply_fn(params, inputs))`."""
+    """One forward and one backward pass of `loss_fn(apply_fn(params, inputs))`.
+
+    A plain layer whose rows start with the batch's axis keeps only its first `examples`.
+    """
     model = trace_model(apply_fn, params, inputs)
+    limits, size = model.layout.per_layer("samples", examples), len(jax.tree.leaves(inputs)[0])
+
+    def joined(path: str, parts: list[Array]) -> Array:
+        def first(site: Site, part: Array) -> Array:
+            is_by_example = site.product.shape[len(site.product.groups) :][:1] == (size,)
+            return (
+                part[: limits[path] * len(part) // size] if limits[path] and is_by_example else part
+            )
+
+        return jnp.concatenate(list(map(first, model.sites[path], parts)))
+
     leaves, weights = model.layout.layers, leaves_by_path(params)
     plain = {path: model.sites[path] for path in model.plain_layers}
     others = {path: weights[path] for path in leaves if path not in plain}
@@ -63,13 +82,13 @@ def layer_signals(
         for path, sites in plain.items()
     }
     (deltas, gradients), plain_rows = jax.grad(perturbed_loss, (0, 1), has_aux=True)(zeros, others)
-    rows = {path: jnp.concatenate(parts) for path, parts in plain_rows.items()}
+    rows = {path: joined(path, parts) for path, parts in plain_rows.items()}
     if others:
         batch = Batch(model, model.record(params, inputs), masks=())
         rows |= {path: batch.rows(path) for path in others}
     return Signals(
         rows,
-        {path: jnp.concatenate(parts) for path, parts in deltas.items()},
+        {path: joined(path, parts) for path, parts in deltas.items()},
         {path: leaves[path].to_matrix(gradients[path]).astype(jnp.float32) for path in others},
         model.layout,
     )

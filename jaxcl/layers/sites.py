@@ -166,6 +166,15 @@ class Site:
 
         return jax.lax.fori_loop(0, math.ceil(examples / size), add_part, state)
 
+    def mean_rows(self, activations: Array) -> Array:
+        """The rows of the mean example, which is taken along the first axis that holds rows."""
+        axes = self.product.origins[len(self.product.groups) :][:1]
+        loops = len(self.operand.loop_shape)
+        mean = jnp.mean(
+            activations, [loops + a for a in axes if a is not None], "float32", keepdims=True
+        )
+        return self.rows(mean)
+
     def result(self, outputs: Array) -> Array:
         """The result of a plain site's operation, from its output rows (row_count, outputs)."""
         rows = len(self.product.result_axes) - len(self.product.output_axes)

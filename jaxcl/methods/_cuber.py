@@ -1,7 +1,7 @@
 """CUBER: continual learning with backward knowledge transfer."""
 
 from jaxcl.layers.layout import PerLayer
-from jaxcl.layers.rules import check_energy
+from jaxcl.layers.rules import rising_energy
 from jaxcl.methods._trgp import cover_task, find_task_space
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
@@ -11,7 +11,8 @@ from jaxcl.methods.transfer import transfer_method
 def cuber(
     *,
     energy: PerLayer[float] = 0.97,
-    samples: int = 300,
+    energy_step: float = 0.0,
+    samples: PerLayer[int] = 300,
     top_k: int = 2,
     projection_threshold: float = 0.5,
     correlation_threshold: float = 0.0,
@@ -26,6 +27,7 @@ def cuber(
 
     Args:
         energy: As in `trgp`.
+        energy_step: As in `trgp`.
         samples: As in `trgp`.
         top_k: As in `trgp`.
         projection_threshold: As in `trgp`.
@@ -33,7 +35,7 @@ def cuber(
         penalty_weight: λ, on the norm of the change in each released space.
         scaling_rate: As in `trgp`.
     """
-    check_energy(energy)
+    energies = rising_energy(energy, energy_step)
     options = RegimeOptions(
         samples=samples,
         top_k=top_k,
@@ -43,4 +45,4 @@ def cuber(
         scaling_rate=scaling_rate,
         degenerate=True,
     )
-    return transfer_method(find_task_space, cover_task, options, energy=energy)
+    return transfer_method(find_task_space, cover_task, options, energy=energies)

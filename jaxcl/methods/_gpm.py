@@ -2,38 +2,43 @@
 
 from jax import Array
 
-from jaxcl._checks import check_count
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import PerLayer, PyTree
-from jaxcl.layers.rules import check_energy, cover_moments
+from jaxcl.layers.rules import cover_moments, rising_energy
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
-from jaxcl.methods.probe import probe, task_layout, task_lookups
+from jaxcl.methods.probe import check_samples, probe, task_layout, task_lookups
 from jaxcl.subspaces.energy import moment_of
 
 
-def gpm(*, energy: PerLayer[float] = 0.97, samples: int = 300) -> Method:
+def gpm(
+    *, energy: PerLayer[float] = 0.97, energy_step: float = 0.0, samples: PerLayer[int] = 300
+) -> Method:
     """Projects each gradient off the principal directions of the old tasks' layer inputs.
 
     From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021).
 
     Args:
         energy: The share of each layer's input energy to protect, as in `principal_subspaces`.
-        samples: The number of examples from which it is measured.
+        energy_step: What is added to it with each task.
+        samples: The number of examples from which it is measured, for all layers or for each.
     """
-    check_energy(energy)
-    check_count("samples", samples)
+    energies = rising_energy(energy, energy_step)
+    check_samples(samples)
 
     def init(params: PyTree, task: Task) -> MethodState:
-        task_layout(params, task).per_layer("energy", energy)
+        layout = task_layout(params, task)
+        layout.per_layer("energy", energy)
+        layout.per_layer("samples", samples)
         return MethodState()
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         signals = probe(key, params, task, samples=samples)
         layers = {path: moment_of(rows) for path, rows in signals.rows.items()}
-        lookups = task_lookups(params, task, signals.layout, samples=samples)
+        lookups = task_lookups(params, task, signals.layout)
         moments = Moments(layers, lookups, signals.layout)
-        subspaces = cover_moments(moments, energy=energy, previous=state.memory)
+        index = int(state.memory.task_count) if state.memory else 0
+        subspaces = cover_moments(moments, energy=energies(index), previous=state.memory)
         return MethodState(memory=subspaces, plan=Constraint(subspaces), extra={})
 
     def report(state: MethodState) -> Report:

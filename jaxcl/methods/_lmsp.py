@@ -24,7 +24,7 @@ def lmsp(
     anchor_rule: str = LocalFit.anchor_rule,
     sweeps: int = LocalFit.sweeps,
     ridge: float = LocalFit.ridge,
-    samples: int = 300,
+    samples: PerLayer[int] = 300,
     cut: float = 0.25,
     top_k: int = 128,
     projection_threshold: float = 0.02,
@@ -49,7 +49,8 @@ def lmsp(
         anchor_rule: "random" or "kmeans".
         sweeps: The number of AltMin sweeps.
         ridge: AltMin's ridge weight.
-        samples: The number of examples from which spaces and gradients are measured.
+        samples: The number of examples from which spaces and gradients are measured, for all
+            layers or for each.
         cut: The singular value above which a direction joins a union, as in `local_subspaces`.
         top_k: The most spaces that a layer scales.
         projection_threshold: λ₁, the share of the gradient's norm that a scaled space must hold.

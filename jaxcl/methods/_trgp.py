@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl.layers.layout import PerLayer
-from jaxcl.layers.rules import check_energy
+from jaxcl.layers.rules import rising_energy
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Columns
@@ -34,7 +34,8 @@ def cover_task(key: Array, protected: Subspace, rows: Array, *, energy: float) -
 def trgp(
     *,
     energy: PerLayer[float] = 0.97,
-    samples: int = 300,
+    energy_step: float = 0.0,
+    samples: PerLayer[int] = 300,
     top_k: int = 2,
     projection_threshold: float = 0.5,
     scaling_rate: PerLayer[float] = 1.0,
@@ -46,16 +47,18 @@ def trgp(
     Args:
         energy: The share of each layer's input energy in a task's space, as in
             `principal_subspaces`.
-        samples: The number of examples from which spaces and gradients are measured.
+        energy_step: What is added to it with each task.
+        samples: The number of examples from which spaces and gradients are measured, for all
+            layers or for each.
         top_k: The most old tasks that a layer scales.
         projection_threshold: ε₁, the share of the gradient's norm that their spaces must hold.
         scaling_rate: Q's step as a multiple of the weights', for all layers or for each.
     """
-    check_energy(energy)
+    energies = rising_energy(energy, energy_step)
     options = RegimeOptions(
         samples=samples,
         top_k=top_k,
         projection_threshold=projection_threshold,
         scaling_rate=scaling_rate,
     )
-    return transfer_method(find_task_space, cover_task, options, energy=energy)
+    return transfer_method(find_task_space, cover_task, options, energy=energies)

@@ -9,10 +9,11 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl.layers.layout import PyTree
+from jaxcl.layers.layout import PyTree, replace_leaves
 from jaxcl.layers.tracing import ApplyFn
 
 LossFn = Callable[[PyTree, Array], Array]
+TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]
 
 
 class Task(struct.PyTreeNode):
@@ -24,12 +25,20 @@ class Task(struct.PyTreeNode):
         loss_fn: `loss_fn(outputs, labels)` gives the mean loss of a batch.
         inputs: Training inputs, with examples on the first axis.
         labels: Their labels.
+        train_fn: The model in training mode, if that differs. `train_fn(params, inputs, key,
+            frozen)` gives the outputs and {path: new value} for the running statistics among the
+            parameters. If `frozen`, it must normalise by those statistics and return none.
+        augment: `augment(key, inputs)` changes a training batch at random.
     """
 
     apply_fn: ApplyFn = struct.field(pytree_node=False)
     loss_fn: LossFn = struct.field(pytree_node=False)
     inputs: PyTree
     labels: Array
+    train_fn: TrainFn | None = struct.field(pytree_node=False, default=None)
+    augment: Callable[[Array, PyTree], PyTree] | None = struct.field(
+        pytree_node=False, default=None
+    )
 
     @property
     def size(self) -> int:
@@ -41,6 +50,21 @@ class Task(struct.PyTreeNode):
         if (lengths := {len(array) for array in jax.tree.leaves(self)}) != {self.size}:
             raise ValueError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
         return jax.tree.map(lambda array: jnp.asarray(array)[indices], self)
+
+    def augmented(self, key: Array) -> "Task":
+        """The task with its inputs augmented."""
+        return self.replace(inputs=self.augment(key, self.inputs)) if self.augment else self
+
+    def training_loss(
+        self, params: PyTree, key: Array, *, frozen: bool = False
+    ) -> tuple[Array, Mapping[str, Array]]:
+        """The mean loss in training mode, and the new running statistics."""
+        augment_key, model_key = jax.random.split(key)
+        batch = self.augmented(augment_key)
+        if self.train_fn is None:
+            return batch.loss(params), {}
+        outputs, statistics = self.train_fn(params, batch.inputs, model_key, frozen)
+        return self.loss_fn(outputs, self.labels), statistics
 
     def loss(self, params: PyTree) -> Array:
         """The mean loss on all the examples."""
@@ -84,6 +108,7 @@ class StepRule(NamedTuple):
         optimizer: Wraps the user's optimizer into a transformation of `Variables`. Its `update`
             is given `plan=` and `step=`, so that it never holds a plan that is out of date.
         after_step: `(plan, variables, step) -> plan`, for state that changes with every step.
+        freezes_statistics: `plan -> bool`, whether running statistics must stay as they are.
     """
 
     effective_params: Callable[[PyTree, Variables], PyTree] = lambda plan, variables: (
@@ -94,6 +119,7 @@ class StepRule(NamedTuple):
         optax.with_extra_args_support
     )
     after_step: Callable[[PyTree, Variables, Step], PyTree] = lambda plan, variables, step: plan
+    freezes_statistics: Callable[[PyTree], bool] = lambda plan: False
 
     def take_step(
         self,
@@ -109,15 +135,21 @@ class StepRule(NamedTuple):
             The new plan, variables and optimizer state, and the batch's loss without the penalty.
         """
 
-        def objective(variables: Variables) -> tuple[Array, Array]:
-            loss = step.batch.loss(self.effective_params(plan, variables))
-            return loss + self.penalty(plan, variables, step), loss
+        def objective(variables: Variables) -> tuple[Array, Any]:
+            loss, statistics = step.batch.training_loss(
+                self.effective_params(plan, variables),
+                step.key,
+                frozen=self.freezes_statistics(plan),
+            )
+            return loss + self.penalty(plan, variables, step), (loss, statistics)
 
-        gradients, loss = jax.grad(objective, has_aux=True)(variables)
+        gradients, (loss, statistics) = jax.grad(objective, has_aux=True)(variables)
         updates, opt_state = self.optimizer(optimizer).update(
             gradients, opt_state, variables, plan=plan, step=step
         )
         variables = optax.apply_updates(variables, updates)
+        if statistics:
+            variables = variables._replace(params=replace_leaves(variables.params, statistics))
         return self.after_step(plan, variables, step), variables, opt_state, loss
 
 

@@ -125,5 +125,8 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
 
 # Its plan is a `Constraint`, or None on the first task.
 CONSTRAINED_STEP = StepRule(
-    effective_params=_effective_params, penalty=_penalty, optimizer=_optimizer
+    effective_params=_effective_params,
+    penalty=_penalty,
+    optimizer=_optimizer,
+    freezes_statistics=lambda plan: plan is not None,
 )

@@ -1,30 +1,47 @@
 """Looks at a model's layers on a random batch of the current task."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._checks import check_count
 from jaxcl.layers.batch import read_batch
 from jaxcl.layers.collected import check_finite
-from jaxcl.layers.layout import Layout, PyTree
+from jaxcl.layers.layout import Layout, PerLayer, PyTree, option_values
 from jaxcl.layers.signals import Signals, layer_signals
 from jaxcl.layers.tracing import trace_model
 from jaxcl.methods.base import Task
 
+_LOOKUP_BATCH = 256
+
 
 @functools.partial(jax.jit, static_argnames="samples")
-def _signals(key: Array, params: PyTree, task: Task, samples: int) -> Signals:
-    batch = task.take(jax.random.permutation(key, task.size)[:samples])
+def _signals(key: Array, params: PyTree, task: Task, samples: tuple[int, ...]) -> Signals:
+    batch = task.take(jax.random.permutation(key, task.size)[: max(samples)])
     return layer_signals(
-        task.apply_fn, lambda outputs: task.loss_fn(outputs, batch.labels), params, batch.inputs
+        task.apply_fn,
+        lambda outputs: task.loss_fn(outputs, batch.labels),
+        params,
+        batch.inputs,
+        examples=samples,
     )
 
 
-def probe(key: Array, params: PyTree, task: Task, *, samples: int) -> Signals:
+def check_samples(samples: PerLayer[int]) -> None:
+    """Raises unless every number of samples is positive."""
+    for count in option_values(samples) or [samples]:
+        check_count("samples", count)
+
+
+def probe(key: Array, params: PyTree, task: Task, *, samples: PerLayer[int]) -> Signals:
     """The layers' signals on `samples` examples, or on all if the task has fewer."""
-    signals = _signals(key, params, task, samples)
+    if isinstance(samples, Mapping):
+        layout = task_layout(params, task)
+        samples = [layout.per_layer("samples", samples)[path] for path in layout.layers]
+    signals = _signals(key, params, task, tuple(option_values(samples)))
     check_finite(signals.rows, signals.layout)
     check_finite(signals.deltas | signals.gradients, signals.layout, what="gradients")
     return signals
@@ -35,11 +52,11 @@ def _lookups(params: PyTree, task: Task, indices: Array) -> dict[str, Array]:
     return read_batch(task.apply_fn, params, task.take(indices).inputs).lookups()
 
 
-def task_lookups(params: PyTree, task: Task, layout: Layout, *, samples: int) -> dict[str, Array]:
+def task_lookups(params: PyTree, task: Task, layout: Layout) -> dict[str, Array]:
     """Which rows of each table the whole task reads: a sample would miss its rare tokens."""
     counts = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
-    for start in range(0, task.size if counts else 0, samples):
-        indices = (start + jnp.arange(min(samples, task.size))) % task.size
+    for start in range(0, task.size if counts else 0, _LOOKUP_BATCH):
+        indices = (start + jnp.arange(min(_LOOKUP_BATCH, task.size))) % task.size
         counts = jax.tree.map(jnp.add, counts, _lookups(params, task, indices))
     return counts
 

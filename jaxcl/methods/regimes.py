@@ -17,6 +17,7 @@ from jaxcl._checks import check_choice, check_count, check_interval
 from jaxcl.layers.layout import PerLayer, option_values
 from jaxcl.layers.rules import check_cut
 from jaxcl.methods.constraint import Release
+from jaxcl.methods.probe import check_samples
 from jaxcl.methods.stored import Candidates, Choice, Spaces, Vectors, gather
 from jaxcl.subspaces.basis import Subspace, difference, shrink_to_bucket, strongest, union, widen
 from jaxcl.subspaces.similarity import (
@@ -36,7 +37,7 @@ class RegimeOptions:
             the threshold.
     """
 
-    samples: int
+    samples: PerLayer[int]
     top_k: int
     projection_threshold: float
     scaling_rate: PerLayer[float]
@@ -48,7 +49,7 @@ class RegimeOptions:
     degenerate: bool = False
 
     def __post_init__(self) -> None:
-        check_count("samples", self.samples)
+        check_samples(self.samples)
         check_count("top_k", self.top_k, minimum=0)
         check_interval("projection_threshold", self.projection_threshold, "[0, 1]")
         check_interval("correlation_threshold", self.correlation_threshold, "[-1, 1]")

@@ -29,18 +29,23 @@ Cover = Callable[..., Subspace]
 
 
 def transfer_method(
-    find_spaces: FindSpaces, cover: Cover, options: RegimeOptions, **per_layer: PerLayer[float]
+    find_spaces: FindSpaces,
+    cover: Cover,
+    options: RegimeOptions,
+    **per_layer: Callable[[int], PerLayer[float]],
 ) -> Method:
     """A method with regimes and scaling, whose spaces come from `find_spaces`.
 
-    A layer with groups offers no spaces. Each group is only protected, by `cover`.
+    A layer with groups offers no spaces. Each group is only protected, by `cover`. Both take the
+    options `per_layer`, each of which is a function of the task's index.
     """
 
     def init(params: PyTree, task: Task) -> MethodState:
         layout = task_layout(params, task)
-        scaling = {"scaling_rank": options.scaling_rank, "scaling_rate": options.scaling_rate}
-        for name, value in {**per_layer, **scaling}.items():
-            layout.per_layer(name, value)
+        for name in ("samples", "scaling_rank", "scaling_rate"):
+            layout.per_layer(name, getattr(options, name))
+        for name, value in per_layer.items():
+            layout.per_layer(name, value(0))
         if grouped := [path for path, leaf in layout.layers.items() if leaf.stack]:
             warnings.warn(
                 f"The layers {grouped} have groups, so they are protected but not scaled.",
@@ -110,9 +115,12 @@ def transfer_method(
         # Through W̃, so that the spaces describe the network that serves this task.
         scaled_params = _current_params(state, params)
         signals = probe(probe_key, scaled_params, task, samples=options.samples)
-        lookups = task_lookups(scaled_params, task, signals.layout, samples=options.samples)
+        lookups = task_lookups(scaled_params, task, signals.layout)
         keys = layer_keys(spaces_key, signals.layout)
-        spread = {name: signals.layout.per_layer(name, value) for name, value in per_layer.items()}
+        spread = {
+            name: signals.layout.per_layer(name, value(len(memory.tasks)))
+            for name, value in per_layer.items()
+        }
         offered: dict[str, Candidates] = {}
 
         def grow(path: str, old: Subspace) -> Subspace:

@@ -1,9 +1,11 @@
 """Results as pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -27,3 +29,29 @@ def save_accuracy_figure(runs: Sequence[Results], path: Path) -> None:
     first.set_ylabel(f"{split.capitalize()} accuracy on {runs[0]['benchmark']} (%)")
     first.legend(frameon=False)
     figure.savefig(path, dpi=150)
+
+
+def save_rank_figure(runs: Mapping[str, Results], path: Path) -> None:
+    """Plots each layer's covariance rank and null space after each task, where a run has them."""
+    shown = {
+        name: run["diagnostics"] for name, run in runs.items() if "null_sizes" in run["diagnostics"]
+    }
+    if not shown:
+        raise ValueError("The figure of ranks needs a run of adam_nscl or lrfr.")
+    figure = Figure(figsize=(1 + 4.5 * len(shown), 7), layout="constrained")
+    grid = figure.subplots(2, len(shown), sharex="col", sharey=True, squeeze=False)
+    measures = {"covariance_ranks": "Covariance rank", "null_sizes": "Null space"}
+    for column, (name, diagnostics) in zip(grid.T, shown.items(), strict=True):
+        widths = diagnostics["widths"]
+        labels = [path.removeprefix("params/").removesuffix("/kernel") for path in widths]
+        for axes, (measure, title) in zip(column, measures.items(), strict=True):
+            shares = np.array([np.divide(diagnostics[measure][p], widths[p]) for p in widths]).T
+            colours = colormaps["viridis"](np.linspace(0, 0.9, len(shares)))
+            for task, (share, colour) in enumerate(zip(shares, colours, strict=True), start=1):
+                axes.plot(labels, 100 * share, marker=".", color=colour, label=f"after task {task}")
+            axes.set(title=f"{name}: {title.lower()}", ylim=(0, 102))
+            axes.tick_params(axis="x", labelrotation=90, labelsize="small")
+            axes.grid(alpha=0.3)
+    figure.supylabel("Share of the layer's input dimensions (%)")
+    grid[1, 0].legend(frameon=False, fontsize="small")
+    figure.savefig(path, dpi=110)

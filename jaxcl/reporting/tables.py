@@ -26,8 +26,10 @@ def format_megabytes(count: float) -> str:
 def accuracy_matrix(results: Results) -> str:
     """The accuracy on every task after each, as a lower triangle."""
     accuracy, split = results["accuracy"], results["config"]["protocol"]["evaluate_on"]
+    scale = results.get("scale", "full")
+    label = "" if scale == "full" else f" ({scale} scale)"
     lines = [
-        f"{results['method']} on {results['benchmark']}: {split} accuracy (%) on each task",
+        f"{results['method']} on {results['benchmark']}{label}: {split} accuracy (%) on each task",
         " " * 14 + "".join(f"{task:7d}" for task in range(1, len(accuracy) + 1)),
     ]
     for task, row in enumerate(accuracy, start=1):

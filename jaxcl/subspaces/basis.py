@@ -45,6 +45,22 @@ class Subspace(struct.PyTreeNode):
         return self.basis.shape[-1]
 
 
+class Complement(struct.PyTreeNode):
+    """A subspace that is held as what it leaves free, because that basis is the thinner one."""
+
+    free: Subspace
+
+    @property
+    def width(self) -> int:
+        """The dimension of the surrounding space."""
+        return self.free.width
+
+    @property
+    def rank(self) -> Array:
+        """The dimension of the subspace."""
+        return self.width - self.free.rank
+
+
 def bucket(rank: int, limit: int) -> int:
     """Rounds a rank up to 0, 32, 64, 128, 192, 256, 384, 512, 768, ..., and at most to `limit`.
 
@@ -83,8 +99,10 @@ def project_onto(subspace: Subspace, vectors: Array) -> Array:
     return matmul(subspace.basis, matmul(subspace.basis.mT, vectors))
 
 
-def project_off(subspace: Subspace, vectors: Array) -> Array:
+def project_off(subspace: Subspace | Complement, vectors: Array) -> Array:
     """V − U Uᵀ V, for column vectors V (..., width, n); exactly zero if U spans everything."""
+    if isinstance(subspace, Complement):
+        return project_onto(subspace.free, vectors)
     has_room = jnp.expand_dims(subspace.rank < subspace.width, (-2, -1))
     return jnp.where(has_room, vectors - project_onto(subspace, vectors), 0)
 

@@ -1,5 +1,6 @@
 """The training loop that serves every method."""
 
-from jaxcl.training.loop import Outcome, Schedule, TaskData, learn_tasks
+from jaxcl.training.loop import Outcome, TaskData, learn_tasks
+from jaxcl.training.schedule import Schedule
 
 __all__ = ["Outcome", "Schedule", "TaskData", "learn_tasks"]

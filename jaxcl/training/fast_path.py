@@ -16,7 +16,7 @@ from jax import Array
 from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.sites import Site
 from jaxcl.layers.tracing import ApplyFn, TracedModel, trace_model
-from jaxcl.methods.base import Step, StepRule, Task, Variables
+from jaxcl.methods.base import Step, StepRule, TrainFn, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.training.epochs import Problem, start_problem
@@ -29,10 +29,11 @@ from jaxcl.training.reduced_layer import (
     reduce_layer,
     restore_layer,
 )
+from jaxcl.training.schedule import PLAIN_SGD
 from jaxcl.transforms.policies import resolve_policies
 
 # A wide layer of low rank keeps its thin protected basis, and never holds the large complement.
-_MAX_FREE_RANK = 1024
+_MAX_FREE_RANK = 2048
 _MAX_BULK_BYTES = 2**30
 
 
@@ -50,15 +51,42 @@ class _Params(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class _InTraining:
+    """A task's model in training mode with frozen statistics, on (inputs, key)."""
+
+    apply_fn: ApplyFn
+    train_fn: TrainFn | None
+
+    def __call__(self, params: PyTree, batch: tuple[PyTree, Array]) -> PyTree:
+        if self.train_fn is None:
+            return self.apply_fn(params, batch[0])
+        return self.train_fn(params, *batch, True)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnInputs:
+    """A task's augmentation, on (inputs, bulk features). With it there are no such features."""
+
+    augment: Callable[[Array, PyTree], PyTree]
+
+    def __call__(self, key: Array, batch: tuple[PyTree, dict[str, Array]]) -> PyTree:
+        return self.augment(key, batch[0]), batch[1]
+
+
+@dataclasses.dataclass(frozen=True)
 class _ReducedModel:
-    """The model on `_Params` and (inputs, bulk features). Equal models share compiled code."""
+    """The `train_fn` on `_Params` and (inputs, bulk features). Equal ones share compiled code."""
 
     apply_fn: ApplyFn
     structure: Any
     layout: Layout
 
-    def __call__(self, params: _Params, batch: tuple[PyTree, dict[str, Array]]) -> PyTree:
+    def __call__(
+        self, params: _Params, batch: tuple[PyTree, dict[str, Array]], key: Array, frozen: bool
+    ) -> tuple[PyTree, dict[str, Array]]:
         inputs, bulk = batch
+        if isinstance(self.apply_fn, _InTraining):
+            inputs = (inputs, key)
         leaves = [
             params.rest[leaf.path] if leaf.path in params.rest else jnp.zeros(leaf.shape, "float32")
             for leaf in self.layout.leaves
@@ -76,7 +104,7 @@ class _ReducedModel:
             features = bulk[path] if path in bulk else matmul(rows, layer.to_features)
             return layer_outputs(layer, params.coordinates[path], features)
 
-        return model.run(whole, inputs, outputs)
+        return model.run(whole, inputs, outputs), {}
 
 
 # In the reduced problem `Variables.params` holds the plain variables, and `.extra` the coordinates.
@@ -146,16 +174,21 @@ def speed_up(
 ) -> tuple[Problem, Callable[[Problem], tuple[PyTree, Variables]]]:
     """Returns a problem that trains alike under SGD, and the way back to a plan and variables.
 
-    A problem whose rule is not the shared constrained step is returned as it is.
+    A problem whose rule is not the shared constrained step, or whose optimizer is not plain SGD,
+    is returned as it is.
     """
     task, plan, (params, scalings) = problem.task, problem.plan, problem.variables
-    if problem.rule != CONSTRAINED_STEP or plan is None:
+    if problem.rule != CONSTRAINED_STEP or plan is None or problem.descent != PLAIN_SGD:
         return problem, read_problem
     layout = plan.protected.layout
     resolve_policies(layout, params, free=None, frozen=None)
     weights = leaves_by_path(params)
     batch = jax.eval_shape(task.take, jnp.arange(min(batch_size, task.size)))
-    model = trace_model(task.apply_fn, params, batch.inputs)
+    trained_fn: ApplyFn = task.apply_fn
+    inputs = batch.inputs
+    if task.train_fn or task.augment:
+        trained_fn, inputs = _InTraining(task.apply_fn, task.train_fn), (inputs, jax.random.key(0))
+    model = trace_model(trained_fn, params, inputs)
 
     layers, coordinates, frames, bulk = {}, {}, {}, {}
     for path, leaf in layout.layers.items():
@@ -195,14 +228,18 @@ def speed_up(
         return plan, Variables(replace_leaves(params, new_weights), new_scalings)
 
     in_tree_order = Layout(tuple(layout.by_path[path] for path in weights))
-    apply_fn = _ReducedModel(task.apply_fn, jax.tree.structure(params), in_tree_order)
+    reduced_fn = _ReducedModel(trained_fn, jax.tree.structure(params), in_tree_order)
     rest = Variables(
         {path: value for path, value in weights.items() if path not in layers},
         {path: value for path, value in scalings.items() if path not in layers},
     )
     reduced = start_problem(
         _REDUCED_STEP,
-        Task(apply_fn, task.loss_fn, (task.inputs, bulk), task.labels),
+        task.replace(
+            inputs=(task.inputs, bulk),
+            train_fn=reduced_fn,
+            augment=task.augment and _OnInputs(task.augment),
+        ),
         _Plan(_without(plan, set(layers)), layers),
         Variables(rest, coordinates),
     )

@@ -1,45 +1,30 @@
 """Learns a sequence of tasks with any method."""
 
 import collections
-import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._checks import check_count, check_interval
 from jaxcl.layers.layout import PyTree
 from jaxcl.methods.base import Method, MethodState, Task, Variables
-from jaxcl.training.epochs import run_epoch, start_problem
+from jaxcl.training.epochs import run_epoch, start_problem, suits_scan
+from jaxcl.training.evaluation import check_classification, evaluate
 from jaxcl.training.fast_path import read_problem, speed_up
+from jaxcl.training.schedule import Plateau, Schedule
 from jaxcl.training.stopwatch import timed
-
-_EVALUATION_BATCH = 2000
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """How each task is trained with plain SGD. A method with several stages repeats it for each."""
-
-    epochs: int
-    batch_size: int
-    learning_rate: float
-
-    def __post_init__(self) -> None:
-        check_count("epochs", self.epochs)
-        check_count("batch_size", self.batch_size)
-        check_interval("learning_rate", self.learning_rate, "(0, inf)")
 
 
 class TaskData(NamedTuple):
-    """One task's examples for training, and those on which its accuracy is measured."""
+    """One task's examples: to train on, to measure accuracy, and for a schedule's `patience`."""
 
     train: Task
     evaluation: Task
+    validation: Task | None = None
 
 
 class Outcome(NamedTuple):
@@ -58,29 +43,6 @@ class Outcome(NamedTuple):
     accuracy: list[list[float]]
     steps: int
     seconds: dict[str, float]
-
-
-@jax.jit
-def _count_correct(params: PyTree, task: Task, start: int) -> Array:
-    indices = start + jnp.arange(min(_EVALUATION_BATCH, task.size))
-    batch = task.take(indices % task.size)
-    predictions = jnp.argmax(task.apply_fn(params, batch.inputs), axis=-1)
-    return jnp.sum((predictions == batch.labels) & (indices < task.size))
-
-
-def _check_classification(params: PyTree, task: Task) -> None:
-    batch = jax.eval_shape(task.take, jnp.arange(task.size))
-    logits = jax.eval_shape(task.apply_fn, params, batch.inputs)
-    if not task.size or (logits.ndim, task.labels.shape) != (2, logits.shape[:1]):
-        raise ValueError(
-            "A task needs logits (n, classes) and integer labels (n,) with n > 0, got "
-            f"{logits.shape} and {task.labels.shape}."
-        )
-
-
-def _accuracy(params: PyTree, task: Task) -> float:
-    starts = range(0, task.size, _EVALUATION_BATCH)
-    return 100 * sum(int(_count_correct(params, task, start)) for start in starts) / task.size
 
 
 def learn_tasks(
@@ -113,17 +75,24 @@ def learn_tasks(
     state, steps = MethodState(), 0
     seen: list[Task] = []
     accuracy: list[list[float]] = []
+    measure = functools.partial(evaluate, batch_size=schedule.evaluation_batch_size)
 
     def train_stage(
-        key: Array, state: MethodState, params: PyTree, task: Task, index: int
+        key: Array, state: MethodState, params: PyTree, data: TaskData, index: int, stage: int
     ) -> tuple[MethodState, PyTree]:
-        problem = None
+        nonlocal steps
+        problem, plateau, task = None, Plateau(), data.train
+        scan = suits_scan(params, task)
         for epoch in range(schedule.epochs):
+            rates = schedule.rates(task=index, stage=stage, epoch=epoch, plateaus=plateau.plateaus)
+            if plateau.plateaus and rates.weights < schedule.min_learning_rate:
+                break
             epoch_key, hook_key = jax.random.split(jax.random.fold_in(key, epoch))
             with timed(seconds, "train"):
                 if problem is None:
+                    variables = Variables(params, state.extra)
                     problem = start_problem(
-                        method.step, task, state.plan, Variables(params, state.extra)
+                        method.step, task, state.plan, variables, schedule.descent
                     )
                     problem, read = (
                         speed_up(problem, batch_size=schedule.batch_size)
@@ -131,10 +100,7 @@ def learn_tasks(
                         else (problem, read_problem)
                     )
                 problem, loss = run_epoch(
-                    epoch_key,
-                    problem,
-                    batch_size=schedule.batch_size,
-                    learning_rate=schedule.learning_rate,
+                    epoch_key, problem, batch_size=schedule.batch_size, rates=rates, scan=scan
                 )
                 if not math.isfinite(loss):
                     raise FloatingPointError(
@@ -146,30 +112,46 @@ def learn_tasks(
                 state = method.after_epoch(hook_key, trained, params, task)
                 if state is not trained:
                     problem = None
+            if schedule.patience and data.validation is not None:
+                with timed(seconds, "evaluate"):
+                    current = method.step.effective_params(
+                        state.plan, Variables(params, state.extra)
+                    )
+                    # One key for all epochs, so that their losses differ only by the parameters.
+                    held_out, _ = measure(key, current, data.validation)
+                    plateau = plateau.after(held_out, (state, params), patience=schedule.patience)
             on_epoch(index, loss)
-        return state, params
+            steps += math.ceil(task.size / schedule.batch_size)
+        return plateau.best or (state, params)
 
     for index, make_data in enumerate(tasks):
         task_key, after_key = jax.random.split(jax.random.fold_in(key, index))
         with timed(seconds, "data"):
-            task, evaluation = jax.block_until_ready(jax.device_put(make_data()))
-            _check_classification(params, task)
-            _check_classification(params, evaluation)
-            seen.append(evaluation)
+            data = TaskData(*jax.block_until_ready(jax.device_put(make_data())))
+            if schedule.patience and data.validation is None:
+                raise ValueError("A schedule with patience needs validation examples.")
+            for part in filter(None, data):
+                check_classification(params, part)
+            seen.append(data.evaluation)
         for stage, prepare in enumerate((method.before_task, *method.later_stages)):
             prepare_key, train_key = jax.random.split(jax.random.fold_in(task_key, stage))
             with timed(seconds, "boundary"):
                 if index == stage == 0:
-                    state = method.init(params, task)
-                state = jax.block_until_ready(prepare(prepare_key, state, params, task))
-            state, params = train_stage(train_key, state, params, task, index)
-            steps += schedule.epochs * math.ceil(task.size / schedule.batch_size)
+                    state = method.init(params, data.train)
+                state = jax.block_until_ready(prepare(prepare_key, state, params, data.train))
+            state, params = train_stage(train_key, state, params, data, index, stage)
         with timed(seconds, "boundary"):
-            state = jax.block_until_ready(method.after_task(after_key, state, params, task))
-        del task
+            state = jax.block_until_ready(method.after_task(after_key, state, params, data.train))
+        del data
         with timed(seconds, "evaluate"):
+            # A task's batches are the same each time, so that only forgetting moves its accuracy.
             accuracy.append(
-                [_accuracy(method.task_params(state, params, i), old) for i, old in enumerate(seen)]
+                [
+                    measure(jax.random.fold_in(key, i), method.task_params(state, params, i), old)[
+                        1
+                    ]
+                    for i, old in enumerate(seen)
+                ]
             )
     seconds["total"] = time.perf_counter() - started
     return Outcome(params, state, accuracy, steps, dict(seconds))

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,12 @@ def read_results(workdir: Path) -> dict[str, Any]:
     return results
 
 
-def claim_workdir(workdir: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+def claim_workdir(
+    workdir: Path, differences: Callable[[Mapping[str, Any]], list[str]]
+) -> dict[str, Any] | None:
     """Makes sure that a run can be saved in `workdir` without replacing another's results.
+
+    `differences(results)` names what sets a finished run apart from this one.
 
     Returns:
         The results of this same run, if the folder has them already.
@@ -92,7 +96,7 @@ def claim_workdir(workdir: Path, identity: Mapping[str, Any]) -> dict[str, Any] 
             raise PermissionError(f"The folder {workdir} is not writable.")
         return None
     results = read_results(workdir)
-    if changed := [name for name, value in identity.items() if results.get(name) != value]:
+    if changed := differences(results):
         raise ValueError(
             f"{workdir} holds the results of a run with another {' and '.join(changed)}. "
             "Choose another --workdir."

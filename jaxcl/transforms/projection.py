@@ -12,7 +12,7 @@ from jax import Array
 from jaxcl.layers.layout import Policy, PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.protection import Subspaces, check_subspaces
 from jaxcl.transforms.policies import Selector, resolve_policies, selected, warn_of_hidden_leaves
-from jaxcl.transforms.state import ProjectGradientsState, fingerprint
+from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, fingerprint
 
 
 class Projection(optax.GradientTransformationExtraArgs):
@@ -92,23 +92,29 @@ def project_gradients(
         those that were traced.
     """
     check_subspaces("subspaces", subspaces)
+    return make_projection(subspaces, ProjectGradientsState, free=free, frozen=frozen)
+
+
+def make_projection(
+    subspaces: Subspaces, state_type: type[ProjectionState], *, free: Selector, frozen: Selector
+) -> Projection:
+    """The projection off `subspaces`, with a state of the given type."""
     identity = fingerprint(subspaces)
 
-    def init(params: PyTree) -> ProjectGradientsState:
+    def init(params: PyTree) -> ProjectionState:
         # `optax.tree_map_params` calls `init` on a stand-in without leaves.
         if leaves := leaves_by_path(params):
             policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
             warn_of_hidden_leaves(subspaces.layout, params, free=free)
             _warn_of_low_precision(leaves, policies)
-        return ProjectGradientsState.of(subspaces)
+        return state_type.of(subspaces)
 
     def update(
-        updates: PyTree, state: ProjectGradientsState, params: PyTree = None, **_: Any
-    ) -> tuple[PyTree, ProjectGradientsState]:
+        updates: PyTree, state: ProjectionState, params: PyTree = None, **_: Any
+    ) -> tuple[PyTree, ProjectionState]:
         state = state.checked_against(subspaces.task_count, identity)
-        return project_tree(
-            state.subspaces, updates, free=free, frozen=frozen, held=state.held
-        ), state
+        updates = project_tree(state.subspaces, updates, free=free, frozen=frozen, held=state.held)
+        return updates, state
 
     return Projection(init, update)
 
@@ -137,12 +143,15 @@ def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) ->
 
 
 def constrain(
-    projection: Projection, optimizer: optax.GradientTransformation, *, before: bool = True
+    projection: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation,
+    *,
+    before: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Projects before and after any optimizer, so that the update it returns is exact.
 
     Args:
-        projection: From `project_gradients`.
+        projection: From `project_gradients` or `project_to_null_space`.
         optimizer: Any optax transformation. Extra arguments of `update` are passed on to it.
         before: Whether the optimizer sees projected gradients. That lets Adam scale its steps by
             what they can really change. False gives Adam-NSCL's order.

@@ -10,16 +10,17 @@ import optax
 from flax import nnx
 
 from jaxcl.layers.layout import Leaf, Policy, tighter
+from jaxcl.layers.null import NullSpaces
 from jaxcl.layers.protection import Subspaces, check_subspaces
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
 from jaxcl.transforms.projection import ConstrainState
-from jaxcl.transforms.state import ProjectGradientsState
+from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, ProjectToNullSpaceState
 
 State = TypeVar("State")
 
 
-def replace_subspaces(opt_state: State, subspaces: Subspaces) -> State:
-    """Returns `opt_state` with `subspaces` in every `project_gradients` that it holds.
+def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> State:
+    """Returns `opt_state` with `subspaces` in every projection that it holds.
 
     A compiled step is reused if the subspaces have one `max_rank` and no policy has changed.
 
@@ -31,24 +32,28 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces) -> State:
     Raises:
         ValueError: If the state holds no projection, or one for another model.
     """
-    check_subspaces("subspaces", subspaces)
     if isinstance(opt_state, nnx.Optimizer):
         opt_state.opt_state = replace_subspaces(opt_state.opt_state, subspaces)
         return opt_state
-    if not _nodes(opt_state, ProjectGradientsState):
+    kind: type[Any] = ProjectGradientsState
+    if isinstance(subspaces, NullSpaces):
+        kind, subspaces = ProjectToNullSpaceState, subspaces.protected
+    check_subspaces("subspaces", subspaces)
+    if not _nodes(opt_state, kind):
         raise ValueError(
-            "opt_state holds no subspaces. Make the optimizer with jaxcl.project_gradients, for "
-            "the first task from jaxcl.empty_subspaces."
+            "opt_state holds no subspaces of this type. Subspaces go with jaxcl.project_gradients, "
+            "from jaxcl.empty_subspaces for the first task, and null spaces with "
+            "jaxcl.project_to_null_space."
         )
     _warn_of_old_momentum(opt_state)
 
     def replace(node: Any) -> Any:
-        if not isinstance(node, ProjectGradientsState):
+        if not isinstance(node, kind):
             return node
         old = nnx.as_pure(node)
         if old.fingerprints.ndim > 1:
             raise ValueError("opt_state is stacked or replicated. Give one copy of it.")
-        _check_successor(old.subspaces, subspaces)
+        _check_successor(old.subspaces, subspaces, is_nested=kind is ProjectGradientsState)
         new = type(node).of(subspaces)
         new = new.replace(
             subspaces=new.subspaces.replace(
@@ -59,7 +64,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces) -> State:
         is_nnx = isinstance(node.frozen, nnx.Variable)
         return jax.tree.map(type(node.frozen), new) if is_nnx else new
 
-    return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, ProjectGradientsState))
+    return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, kind))
 
 
 def _nodes(tree: Any, *types: type) -> list[Any]:
@@ -69,9 +74,9 @@ def _nodes(tree: Any, *types: type) -> list[Any]:
 
 
 def _warn_of_old_momentum(opt_state: Any) -> None:
-    nodes = _nodes(opt_state, ConstrainState, ProjectGradientsState, optax.TraceState)
-    kinds = [type(node) for node in nodes if not isinstance(node, ConstrainState)]
-    if ProjectGradientsState in kinds and kinds[-1] is optax.TraceState:
+    nodes = _nodes(opt_state, ConstrainState, ProjectionState, optax.TraceState)
+    bare = [node for node in nodes if not isinstance(node, ConstrainState)]
+    if _nodes(bare, ProjectionState) and isinstance(bare[-1], optax.TraceState):
         warnings.warn(
             "Momentum that is chained after the projection carries the last task's steps into the "
             "protected space. Use jaxcl.constrain(projection, optimizer) to keep it across tasks.",
@@ -79,7 +84,8 @@ def _warn_of_old_momentum(opt_state: Any) -> None:
         )
 
 
-def _check_successor(held: Subspaces, new: Subspaces) -> None:
+def _check_successor(held: Subspaces, new: Subspaces, *, is_nested: bool) -> None:
+    """Subspaces only grow. Null spaces are found anew for each task, so only their count tells."""
     leaves = new.layout.by_path
     for leaf in held.layout.leaves:
         if leaf.path not in leaves and leaf.policy != Policy.FREE:
@@ -93,7 +99,11 @@ def _check_successor(held: Subspaces, new: Subspaces) -> None:
     protected = [
         leaf for leaf in held.layout.leaves if held.task_count and leaf.policy != Policy.FREE
     ]
-    if dropped := [leaf.path for leaf in protected if not _covers(new, held, leaf)]:
+    if is_nested:
+        dropped = [leaf.path for leaf in protected if not _covers(new, held, leaf)]
+    else:
+        dropped = [leaf.path for leaf in protected if new.task_count <= held.task_count]
+    if dropped:
         warnings.warn(
             f"The subspaces protect less of {dropped} than the optimizer's state did. To cover all "
             "tasks so far, make them with previous=.",

@@ -23,8 +23,8 @@ def fingerprint(subspaces: Subspaces) -> Array:
     )
 
 
-class ProjectGradientsState(struct.PyTreeNode):
-    """The state of `project_gradients`.
+class ProjectionState(struct.PyTreeNode):
+    """The state of a projection.
 
     Attributes:
         subspaces: What is protected.
@@ -81,3 +81,11 @@ class ProjectGradientsState(struct.PyTreeNode):
         )
         own = jax.lax.cond(is_stale, check_on_host, lambda *values: values[1], is_stale, own, tasks)
         return self.replace(subspaces=self.subspaces.replace(task_count=own))
+
+
+class ProjectGradientsState(ProjectionState):
+    """The state of `project_gradients`."""
+
+
+class ProjectToNullSpaceState(ProjectionState):
+    """The state of `project_to_null_space`. It leaves out the moments, which are large."""

@@ -1,0 +1,105 @@
+"""Each method's settings on the benchmarks, where they differ from its defaults."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from jaxcl.benchmarks.networks import BLOCK_NAMES
+
+PRESETS = ("tuned", "paper")
+
+Settings: TypeAlias = Mapping[str, Any]
+# {preset: {method: settings}}
+Presets: TypeAlias = Mapping[str, Mapping[str, Settings]]
+
+_ENERGY = {"energy": (0.95, 0.99, 0.99)}
+
+MNIST: Presets = {
+    "paper": {
+        "gpm": _ENERGY,
+        "trgp": {**_ENERGY, "projection_threshold": 0.2},
+        "cuber": _ENERGY,
+        # The paper gives the rank, the anchors, the kernel and a diagonal Q. It gives nothing
+        # else: k, λ₂ and θ are CUBER's, and the bandwidth, the cut and λ₁ are from validation data.
+        "lmsp": {
+            "scaling": "diagonal",
+            "scaling_rate": 1.0,
+            "top_k": 2,
+            "bandwidth": 1.0,
+            "cut": 0.5,
+            "projection_threshold": 0.05,
+            "correlation_threshold": 0.0,
+            "penalty_weight": 2.0,
+        },
+    },
+    "tuned": {
+        "gpm": _ENERGY,
+        "trgp": {**_ENERGY, "projection_threshold": 0.2},
+        "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
+        "lmsp": {
+            "scaling_rank": (128, 100, 100),
+            "scaling_rate": (4.0, 0.1, 0.03),
+            "samples": 1000,
+        },
+    },
+}
+
+
+def _units(layer: str, norm: str, *, has_kernel: bool = True) -> tuple[str, ...]:
+    kernel = (f"params/{layer}/kernel",) if has_kernel else ()
+    return (*kernel, f"params/{norm}/scale", f"params/{norm}/bias")
+
+
+def _projection_family(*, units: tuple[tuple[str, ...], ...], **spaces: Any) -> Presets:
+    """The settings of the GPM, TRGP and CUBER papers, given a benchmark's energy and samples."""
+    shared = {"gpm": spaces, "trgp": spaces, "cuber": spaces, "lrfr": {"units": units}}
+    samples = {"samples": spaces["samples"]}
+    return {
+        "paper": {**shared, "lmsp": {**MNIST["paper"]["lmsp"], **samples}},
+        "tuned": {**shared, "lmsp": samples},
+    }
+
+
+ALEXNET = _projection_family(
+    energy=0.97,
+    energy_step=0.003,
+    samples=(24, 100, 100, 125, 125),
+    units=tuple(_units(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
+)
+
+
+def reduced_resnet(*, energy: float) -> Presets:
+    """The settings on the ResNet of 5-Datasets and MiniImageNet."""
+    return _projection_family(
+        energy=energy,
+        # In the order of use, in which a block's shortcut follows its two convolutions.
+        samples=(10,) * 9 + (50,) * 4 + (100,) * 7,
+        units=tuple(_units(f"{block}/conv1", f"{block}/norm1") for block in BLOCK_NAMES),
+    )
+
+
+def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
+    """The settings of Adam-NSCL's and LRFR's code."""
+    null = {
+        "factor": factor,
+        "normalize": True,
+        "batch_mean": True,
+        "moment_batch_size": batch_size,
+    }
+    # A block's first norm follows the residual stream, which no one kernel makes.
+    units = tuple(
+        units
+        for block in BLOCK_NAMES
+        for units in (
+            _units("", f"{block}/norm1", has_kernel=False),
+            _units(f"{block}/conv1", f"{block}/norm2"),
+        )
+    )
+    shared = {"adam_nscl": {**null, "norm_layers": "ewc"}}
+    return {
+        "paper": {
+            **shared,
+            "lmsp": MNIST["paper"]["lmsp"],
+            "lrfr": {**null, "units": units, "ranking": "columns", "sparsity": 0.1},
+        },
+        "tuned": {**shared, "lrfr": {**null, "units": units, "ranking": "norm_scales"}},
+    }

@@ -1,0 +1,57 @@
+"""Null-space projection as an optax transformation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from jaxcl.layers.layout import Policy, PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.null import NullSpaces
+from jaxcl.layers.protection import Subspaces, check_type
+from jaxcl.transforms.policies import Selector, resolve_policies
+from jaxcl.transforms.projection import make_projection
+from jaxcl.transforms.state import ProjectToNullSpaceState
+
+
+def normalize_updates(
+    protected: Subspaces, updates: PyTree, *, free: Selector = None, frozen: Selector = None
+) -> PyTree:
+    """Divides each projected layer's update by √κ, where κ is the size of its null space."""
+    policies = resolve_policies(protected.layout, updates, free=free, frozen=frozen)
+    leaves, scaled = leaves_by_path(updates), {}
+    for path, leaf in protected.layout.layers.items():
+        if policies.get(path) == Policy.PROJECTED:
+            size = jnp.maximum(leaf.width - protected.layers[path].rank, 1)[..., None, None]
+            matrix = leaf.to_matrix(leaves[path]) / jnp.sqrt(size)
+            scaled[path] = leaf.from_matrix(matrix).astype(leaves[path].dtype)
+    return replace_leaves(updates, scaled)
+
+
+def project_to_null_space(
+    null: NullSpaces, *, free: Selector = None, frozen: Selector = None, normalize: bool = False
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps the part of each gradient that lies in the null space of the old tasks' covariance.
+
+    A layer's gradient G becomes N Nᵀ G, with N a basis of the null space. For the covariance C this
+    gives LRFR's two conditions: stability, C ΔW ≈ 0, and plasticity, ⟨N Nᵀ G, G⟩ ≥ 0. All else is
+    as in `project_gradients`.
+
+    Args:
+        null: From `null_spaces`.
+        free: As in `project_gradients`.
+        frozen: Likewise.
+        normalize: Whether to divide by the root of the null space's size, as Adam-NSCL's code does.
+            That is no projection, so `constrain` refuses it: chain it after the optimizer.
+    """
+    check_type("null", null, NullSpaces, "null_spaces")
+    projection = make_projection(null.protected, ProjectToNullSpaceState, free=free, frozen=frozen)
+    if not normalize:
+        return projection
+
+    def update(
+        updates: PyTree, state: ProjectToNullSpaceState, params: PyTree = None, **_: Any
+    ) -> tuple[PyTree, ProjectToNullSpaceState]:
+        updates, state = projection.update(updates, state)
+        return normalize_updates(state.subspaces, updates, free=free, frozen=frozen), state
+
+    return optax.GradientTransformationExtraArgs(projection.init, update)

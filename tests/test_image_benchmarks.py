@@ -1,0 +1,188 @@
+"""The convolutional benchmarks, on made-up files."""
+
+import dataclasses
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxcl import methods
+from jaxcl.benchmarks import images
+from jaxcl.benchmarks.config import get_config, scale_of
+from jaxcl.benchmarks.layers import Heads, Norm, conv
+from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl.benchmarks.protocols import BENCHMARKS
+from jaxcl.benchmarks.runner import prepare_run
+from jaxcl.benchmarks.sources import load_dataset
+from jaxcl.benchmarks.streams import Keys
+from jaxcl.methods.probe import task_layout
+from jaxcl.training import Schedule, epochs, learn_tasks
+from jaxcl.training.schedule import Rates
+from tests.common import KEY, normal
+from tests.made_up import write_dataset
+
+NAMES = [name for name in BENCHMARKS if name not in ("demo", "pmnist")]
+
+
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for name in {name for benchmark in NAMES for name in BENCHMARKS[benchmark].datasets}:
+        write_dataset(name, folder, train_per_class=2, test_per_class=1)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("network", "size", "head_inputs", "count"),
+    [
+        (AlexNet(10, 10), 32, 2048, 3072 + 73_728 + 131_072 + 2**21 + 2**22 + 204_800 + 2 * 4544),
+        (ReducedResNet(5, 10), 32, 640, None),
+        (ReducedResNet(20, 5, stem_stride=2), 84, 1440, None),
+        (PreActivationResNet(10, 10), 32, 512, 11_218_340),
+        (PreActivationResNet(25, 8, shortcut="plain"), 64, 512, 11_269_640),
+    ],
+)
+def test_the_networks_have_the_published_sizes(network, size, head_inputs, count):
+    params = jax.eval_shape(network.init, KEY, jnp.zeros((2, size, size, 3)), 0)["params"]
+    assert params["head"]["kernel"].shape[1] == head_inputs
+    if count is None:
+        assert sum(leaf.ndim == 4 for leaf in jax.tree.leaves(params)) == 20
+    else:
+        assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
+
+
+def test_padding_is_symmetric_and_initialisation_is_pytorchs():
+    layer, image = conv(64, 3, 2, 1, name="conv"), jnp.ones((1, 4, 4, 1))
+    assert abs(layer.init(KEY, image)["params"]["kernel"]).max() == pytest.approx(1 / 3, rel=0.02)
+    outputs = layer.apply({"params": {"kernel": jnp.ones((3, 3, 1, 64))}}, image)
+    np.testing.assert_array_equal(outputs[0, :, :, 0], [[4, 6], [6, 9]])
+
+
+def test_running_statistics_are_unbiased_and_used_only_in_evaluation():
+    norm, inputs = Norm(running=True), normal(np.random.default_rng(0), 5, 3) + 2
+    variables = norm.init(KEY, inputs)
+    np.testing.assert_allclose(norm.apply(variables, inputs), inputs, rtol=1e-4)
+    outputs, kept = norm.apply(variables, inputs, mutable="batch_stats")
+    np.testing.assert_allclose(outputs, (inputs - inputs.mean(0)) / inputs.std(0), atol=1e-3)
+    expected = {"mean": 0.1 * inputs.mean(0), "variance": 0.9 + 0.1 * inputs.var(0, ddof=1)}
+    chex.assert_trees_all_close(kept["batch_stats"], expected, rtol=1e-5)
+
+
+def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
+    picture = np.zeros((2000, 32, 32, 1), np.uint8)
+    picture[:, 10, 5] = 255
+    augmented = images.crop_and_flip(KEY, images.Batch(picture, None)).images
+    _, rows, columns, _ = np.nonzero(np.asarray(augmented))
+    assert (augmented.dtype, len(rows), set(rows)) == (np.uint8, 2000, set(range(6, 15)))
+    assert set(columns) == {*range(1, 10), *range(22, 31)}
+
+
+def stream(benchmark, data_dir, *, seed=0, network=None, **settings):
+    chosen = BENCHMARKS[benchmark]
+    make = chosen.stream if network is None else dataclasses.replace(chosen.stream, network=network)
+    defaults = {"evaluate_on": "test", "validation_share": 0.0, "max_images": 0, "width": 4}
+    datasets = [load_dataset(name, data_dir) for name in chosen.datasets]
+    return make(Keys(seed, KEY, KEY), datasets, **{**defaults, **settings})
+
+
+class Tiny(nn.Module):
+    tasks: int
+    classes: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x, task):
+        x = Norm(running=True, name="norm")(conv(self.width, 4, 16, name="conv")(x))
+        x = nn.Dropout(0.2, deterministic=not self.has_rng("dropout"))(nn.relu(x))
+        x = nn.relu(nn.Dense(32, name="dense")(x.mean(axis=(1, 2))))
+        return Heads(self.tasks, self.classes, name="head")(x, task)
+
+
+def test_a_task_holds_its_own_classes_and_validation_is_held_out(data_dir):
+    _, tasks = stream(
+        "mini_imagenet", data_dir, seed=37, network=Tiny, tasks=2, validation_share=0.2
+    )
+    data, (train, _, validation) = load_dataset("mini_imagenet", data_dir), tasks[1]()
+    assert (train.size, validation.size, train.inputs.images.dtype) == (8, 2, np.uint8)
+    classes = dict(zip(map(np.ndarray.tobytes, data.train.images), data.train.labels, strict=True))
+    for part in (train, validation):
+        found = [classes.pop(image.tobytes()) for image in np.asarray(part.inputs.images)]
+        np.testing.assert_array_equal(found, np.array([91, 81, 82, 89, 18])[part.labels])
+    with pytest.raises(ValueError, match="tasks must be at most 20"):
+        stream("mini_imagenet", data_dir, tasks=21)
+
+
+def test_grey_digits_are_padded_with_black_and_repeated(data_dir):
+    digits = np.asarray(
+        stream("five_datasets", data_dir, network=Tiny, tasks=2)[1][1]().train.inputs.images
+    )
+    assert digits.shape == (20, 32, 32, 3)
+    assert digits.sum() == digits[:, 2:-2, 2:-2, 0].sum() * 3 > 0
+
+
+@pytest.mark.parametrize("benchmark", NAMES)
+def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_dir):
+    name = "lrfr" if BENCHMARKS[benchmark].test_statistics == "running" else "lmsp"
+    config = get_config(benchmark, name)
+    run = prepare_run(benchmark, name, config, seed=0, data_dir=data_dir)
+    assert (run.identity["scale"], len(run.tasks)) == ("full", config.protocol.tasks)
+    assert "not the official" in run.identity["data_source"]
+    task = run.tasks[-1]().train.take(jnp.arange(2))
+    state = run.method.before_task(KEY, run.method.init(run.params, task), run.params, task)
+    variables = methods.Variables(run.params, state.extra)
+    problem = epochs.start_problem(
+        run.method.step, task, state.plan, variables, run.schedule.descent
+    )
+    rates = run.schedule.rates(task=0, stage=0, epoch=0)
+    problem, loss = epochs.run_epoch(KEY, problem, batch_size=2, rates=rates, scan=False)
+    heads = [
+        params["params"]["head"]["kernel"] for params in (problem.variables.params, run.params)
+    ]
+    assert np.isfinite(loss)
+    assert np.flatnonzero(np.any(heads[0] != heads[1], axis=(1, 2))) == [len(run.tasks) - 1]
+
+
+def test_a_changed_protocol_is_not_labelled_as_published():
+    config = get_config("cifar100_10", "lrfr", scale="small")
+    assert (scale_of("cifar100_10", "lrfr", config), config.protocol.shortcut) == ("small", "plain")
+    config.protocol.epochs += 1
+    assert scale_of("cifar100_10", "lrfr", config) == "custom"
+
+
+@pytest.mark.parametrize(("benchmark", "count"), [("cifar100_20", 20), ("tiny_imagenet_25", 25)])
+def test_lrfr_runs_twenty_tasks_and_more(benchmark, count, data_dir):
+    params, tasks = stream(benchmark, data_dir, network=Tiny, tasks=count)
+    units = [["params/conv/kernel", "params/norm/scale", "params/norm/bias"]]
+    method = methods.lrfr(energy=1.0, ranking="norm_scales", units=units)
+    schedule = Schedule(epochs=1, batch_size=16, learning_rate=0.01, optimizer="adam")
+    outcome = learn_tasks(KEY, method, params, tasks, schedule=schedule)
+    assert [len(row) for row in outcome.accuracy] == list(range(1, count + 1))
+    assert outcome.accuracy[-1][-2] == outcome.accuracy[-2][-1]
+    assert (
+        len(method.report(outcome.state).diagnostics["null_sizes"]["params/conv/kernel"]) == count
+    )
+
+
+def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_them(data_dir):
+    params, tasks = stream("cifar100_10", data_dir, network=Tiny, tasks=2)
+    method, schedule = methods.gpm(energy=0.9), Schedule(epochs=1, batch_size=10, learning_rate=0.1)
+    first = learn_tasks(KEY, method, params, tasks[:1], schedule=schedule)
+    fast, plain = (
+        learn_tasks(KEY, method, params, tasks, schedule=schedule, fast=f) for f in (True, False)
+    )
+    chex.assert_trees_all_close(fast.params, plain.params, atol=1e-5)
+    assert not np.array_equal(first.params["batch_stats"]["norm"]["mean"], 0)
+    chex.assert_trees_all_equal(plain.params["batch_stats"], first.params["batch_stats"])
+
+    task = tasks[1]().train
+    assert not epochs.suits_scan(params, task) or jax.default_backend() != "cpu"
+    assert list(task_layout(params, task).tables) == ["params/head/kernel"]
+    problem = epochs.start_problem(method.step, task, None, methods.Variables(params, None))
+    scanned, single = (
+        epochs.run_epoch(KEY, problem, batch_size=10, rates=Rates(0.1, 0.1, 0.1), scan=scan)[0]
+        for scan in (True, False)
+    )
+    chex.assert_trees_all_close(scanned.variables, single.variables, atol=1e-5)

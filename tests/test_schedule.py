@@ -1,0 +1,74 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxcl import methods
+from jaxcl.training import Schedule, TaskData, learn_tasks
+from jaxcl.training.evaluation import evaluate
+from jaxcl.training.schedule import Descent, Plateau, Rates
+from tests.common import CLASSES, KEY, WIDTH, init_params, make_task
+
+TASK = make_task(0, np.eye(WIDTH, dtype=np.float32))
+
+
+def test_rates_follow_the_task_the_stage_and_the_milestones():
+    schedule = Schedule(
+        epochs=9,
+        batch_size=1,
+        learning_rate=8.0,
+        later_learning_rate=4.0,
+        head_learning_rate=16.0,
+        milestones=(3, 6),
+    )
+    weights = [schedule.rates(task=0, stage=0, epoch=epoch).weights for epoch in range(8)]
+    assert weights == [8, 8, 8, 4, 4, 4, 2, 2]
+    assert schedule.rates(task=1, stage=0, epoch=3) == (2, 8, 2)
+    assert schedule.rates(task=1, stage=1, epoch=0, plateaus=1) == (4, 8, 4)
+
+
+def test_each_kind_of_parameter_has_its_rate_and_heads_have_no_decay():
+    params = {"conv": 1.0, "norm": 1.0, "head": 1.0}
+    optimizer = Descent("sgd", weight_decay=0.5).at(Rates(weights=1.0, heads=10.0, norms=100.0))
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    assert updates == {"conv": -1.5, "norm": -150, "head": -10}
+    ours, adam = Descent("adam").at(Rates(0.1, 0.1, 0.1)), optax.adam(0.1)
+    assert ours.update(params, ours.init(params))[0] == adam.update(params, adam.init(params))[0]
+
+
+def test_the_patience_is_refilled_by_a_new_low_and_by_a_plateau():
+    plateau, counts = Plateau(), []
+    for epoch, loss in enumerate([5, 6, 4, 4, 4, 7, 7, 3]):
+        plateau = plateau.after(loss, epoch, patience=2)
+        counts.append(plateau.plateaus)
+    assert (counts, plateau.best) == ([0, 0, 0, 0, 1, 1, 2, 2], 7)
+
+
+def test_a_task_stops_at_the_floor_with_its_best_parameters():
+    wrong = TASK.replace(labels=(TASK.labels + 1) % CLASSES)  # Its loss rises in every epoch.
+
+    def learn(validation=wrong, **settings):
+        schedule = Schedule(batch_size=16, learning_rate=0.4, **settings)
+        tasks = [lambda: TaskData(TASK, TASK, validation)]
+        return learn_tasks(KEY, methods.finetune(), init_params(), tasks, schedule=schedule)
+
+    stopped = learn(epochs=99, patience=2, min_learning_rate=0.06)
+    assert stopped.steps == (1 + 3 * 2) * 4
+    np.testing.assert_array_equal(stopped.params["head"], learn(epochs=1).params["head"])
+    with pytest.raises(ValueError, match="needs validation"):
+        learn(None, epochs=1, patience=1)
+
+
+def test_evaluation_weighs_a_short_batch_by_its_size():
+    params = init_params()
+    loss, accuracy = evaluate(KEY, params, TASK, batch_size=50)
+    assert loss == pytest.approx(float(TASK.loss(params)))
+    assert accuracy == 100 * jnp.mean(TASK.apply_fn(params, TASK.inputs).argmax(1) == TASK.labels)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"optimizer": "lion"}, {"milestones": (0,)}, {"divisor": 0.5}, {"patience": -1}]
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Schedule(epochs=1, batch_size=1, learning_rate=0.1, **setting)
