@@ -125,10 +125,11 @@ def test_grey_digits_are_padded_with_black_and_repeated(data_dir):
 
 @pytest.mark.parametrize("benchmark", NAMES)
 def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_dir):
-    name = "lrfr" if BENCHMARKS[benchmark].test_statistics == "running" else "lmsp"
+    name = "lrfr" if BENCHMARKS[benchmark].test_statistics == "running" else "gpm"
     config = get_config(benchmark, name)
     run = prepare_run(benchmark, name, config, seed=0, data_dir=data_dir)
     assert (run.identity["scale"], len(run.tasks)) == ("full", config.protocol.tasks)
+    assert run.identity["needs_task_id"]
     assert "not the official" in run.identity["data_source"]
     task = run.tasks[-1]().train.take(jnp.arange(2))
     state = run.method.before_task(KEY, run.method.init(run.params, task), run.params, task)

@@ -118,6 +118,14 @@ def test_only_the_first_stage_has_the_sparsity_penalty(name, expected):
     assert penalties == [pytest.approx(1e-2 * expected), 0]
 
 
+def test_a_weight_that_only_a_later_task_cannot_project_is_not_freed():
+    odd = TASKS[1].replace(apply_fn=lambda p, x: apply_fn({**p, "head": jnp.tanh(p["head"])}, x))
+    method = METHODS["adam_nscl per task"]
+    finished = [(s, p) for s, p, done in learn(method, [TASKS[0], odd, TASKS[2]]) if done]
+    then, now = (method.task_params(*finished[when], 0) for when in (0, 2))
+    assert_outputs_unchanged(apply_fn, then, now, TASKS[0].inputs)
+
+
 def test_no_layer_loses_all_its_units():
     scores = {"weak": np.array([0.1, 0.2]), "strong": np.array([4.0, 1, 3, 2, 5, 6])}
     jointly, apart = (keep_strongest(scores, keep=0.5, jointly=flag) for flag in (True, False))

@@ -12,7 +12,7 @@ from jaxcl._checks import check_choice, check_count
 from jaxcl.benchmarks.config import as_json, distinctive, scale_of
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.sources import load_dataset
-from jaxcl.benchmarks.streams import Keys
+from jaxcl.benchmarks.streams import ImageStream, Keys
 from jaxcl.layers.layout import PyTree
 from jaxcl.methods import METHODS, Method
 from jaxcl.training.loop import TaskData, learn_tasks
@@ -105,6 +105,7 @@ def prepare_run(
         "seed": seed,
         "config": as_json(config),
         "scale": scale_of(benchmark, method, config),
+        "needs_task_id": learner.needs_task_id or isinstance(chosen.stream, ImageStream),
         "test_statistics": chosen.test_statistics,
         "data_source": "; ".join(dataset.source for dataset in datasets),
         "data_checksum": "-".join(dataset.checksum for dataset in datasets),

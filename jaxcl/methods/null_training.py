@@ -209,7 +209,10 @@ def finish_task(
         if leaf.policy == Policy.FROZEN
     }
     if options.norm_layers != "frozen":
-        protected = protected.replace(layout=_with_free_norms(protected.layout))
+        planned = plan.protected.layout if plan.protected else None
+        protected = protected.replace(
+            layout=_with_free_norms(protected.layout, moments.layout, planned)
+        )
     if options.norm_layers == "ewc" and options.ewc_weight and norms:
         plan = _with_importance(plan, key, masked, task, norms, options)
     spectra = {
@@ -225,11 +228,18 @@ def finish_task(
     )
 
 
-def _with_free_norms(layout: Layout) -> Layout:
+def _with_free_norms(joint: Layout, newest: Layout, planned: Layout | None) -> Layout:
+    """Frees the frozen leaves, but for those that some task uses as a layer, and has no copy of."""
+    held = {leaf.path for leaf in newest.leaves if leaf.policy == Policy.PROJECTED}
+    held |= (
+        {leaf.path for leaf in planned.leaves if leaf.policy != Policy.FREE} if planned else set()
+    )
     return Layout(
         tuple(
-            dataclasses.replace(leaf, policy=Policy.FREE) if leaf.policy == Policy.FROZEN else leaf
-            for leaf in layout.leaves
+            dataclasses.replace(leaf, policy=Policy.FREE)
+            if leaf.policy == Policy.FROZEN and leaf.path not in held
+            else leaf
+            for leaf in joint.leaves
         )
     )
 

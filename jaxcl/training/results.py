@@ -39,7 +39,6 @@ def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> 
         "format_version": FORMAT_VERSION,
         **identity,
         "accuracy": outcome.accuracy,
-        "needs_task_id": method.needs_task_id,
         "acc": metrics.average_accuracy(outcome.accuracy),
         "bwt": metrics.backward_transfer(outcome.accuracy),
         "forgetting": metrics.forgetting(outcome.accuracy),
