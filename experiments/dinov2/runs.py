@@ -1,0 +1,90 @@
+"""Makes a run and saves its results, or reads them if they are there."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import platform
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import logging
+
+import jaxcl
+from experiments.dinov2.cifar import load_tasks
+from experiments.dinov2.loop import Config, learn_tasks
+from experiments.dinov2.model import Dinov2, load_backbone
+
+Results = dict[str, Any]
+
+
+def get_results(
+    config: Config, *, model: Dinov2, weights: Path | None, data_dir: Path, workdir: Path
+) -> Results:
+    """The results of one run, from `workdir` if they are there.
+
+    Raises:
+        ValueError: If they are not, and there are no weights.
+    """
+    settings = json.dumps(dataclasses.asdict(config), sort_keys=True)
+    digest = hashlib.sha256(settings.encode()).hexdigest()
+    path = workdir / f"{config.evaluate_on}-{digest[:8]}.json"
+    if not path.exists():
+        if weights is None:
+            raise ValueError(f"{workdir} lacks a run. To make it, pass --weights or --download.")
+        workdir.mkdir(parents=True, exist_ok=True)
+        logging.info("Running %s", config)
+        results = _run(config, model, weights, data_dir)
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        draft.replace(path)
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Results:
+    backbone = load_backbone(weights, model, config.resolution)
+    tasks = load_tasks(
+        data_dir,
+        tasks=config.tasks,
+        train=config.train,
+        held_out=config.held_out,
+        evaluate_on=config.evaluate_on,
+        seed=config.seed,
+    )
+    start = time.perf_counter()
+    accuracy, drift, spaces = learn_tasks(config, model, backbone, tasks)
+    return {
+        "config": dataclasses.asdict(config),
+        "accuracy": accuracy,
+        "acc": jaxcl.metrics.average_accuracy(accuracy),
+        "bwt": jaxcl.metrics.backward_transfer(accuracy),
+        "drift": drift,
+        "ranks": _summarize_ranks(spaces) if spaces else {},
+        "stored_bytes": spaces.nbytes if spaces else 0,
+        "seconds": round(time.perf_counter() - start, 1),
+        "environment": _environment(),
+    }
+
+
+def _summarize_ranks(spaces: jaxcl.Subspaces) -> dict[str, dict[str, float]]:
+    """The least, mean and largest rank of each kind of layer, over the blocks."""
+    kinds: dict[str, list[int]] = {}
+    for path, rank in spaces.ranks.items():
+        kinds.setdefault(path.split("/")[-2], []).append(rank)
+    return {
+        kind: {"min": min(ranks), "mean": round(sum(ranks) / len(ranks), 1), "max": max(ranks)}
+        for kind, ranks in kinds.items()
+    }
+
+
+def _environment() -> dict[str, Any]:
+    libraries = ("jax", "jaxlib", "flax", "optax", "numpy")
+    return {
+        "jaxcl": jaxcl.__version__,
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in libraries},
+        "machine": platform.machine(),
+        "devices": [device.device_kind for device in jax.devices()],
+    }
