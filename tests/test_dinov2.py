@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from experiments.dinov2 import cifar, comparison, loop, runs
+from experiments.dinov2 import comparison, loop, runs
 from experiments.dinov2.model import Dinov2, load_backbone
+from experiments.dinov2.tasks import load_tasks
 
 ROOT = Path(__file__).parents[1]
 TINY = Dinov2(width=8, depth=2, head_width=4, patch=2)
@@ -121,10 +122,8 @@ def test_positions_are_interpolated_as_in_pytorch(weights, tmp_path, side, resiz
 
 def test_bad_files_and_sizes_are_refused(weights, data_dir, tmp_path):
     (tmp_path / "train.bin").write_bytes(b"short")
-    with pytest.raises(ValueError, match="not a CIFAR-100"):
-        cifar.read_split(tmp_path, "train")
     with pytest.raises(ValueError, match="has 4 images, but 5"):
-        cifar.load_tasks(data_dir, tasks=1, train=3, held_out=2, evaluate_on="validation", seed=0)
+        load_tasks(data_dir, tasks=1, train=3, held_out=2, evaluate_on="validation", seed=0)
     with pytest.raises(ValueError, match="not a DINOv2"):
         load_backbone(tmp_path / "train.bin", TINY, 6)
     with pytest.raises(ValueError, match=r"encoder\.layer\.2"):
@@ -135,9 +134,7 @@ def test_bad_files_and_sizes_are_refused(weights, data_dir, tmp_path):
 
 @pytest.mark.parametrize("evaluate_on", ["validation", "test"])
 def test_tasks_share_no_class_and_hold_out_other_images(data_dir, evaluate_on):
-    tasks = cifar.load_tasks(
-        data_dir, tasks=5, train=3, held_out=1, evaluate_on=evaluate_on, seed=0
-    )
+    tasks = load_tasks(data_dir, tasks=5, train=3, held_out=1, evaluate_on=evaluate_on, seed=0)
     for index, task in enumerate(tasks):
         for examples, count in zip(task, (3, 1), strict=True):
             assert np.bincount(examples.labels).tolist() == [count] * 20

@@ -1,31 +1,28 @@
 """Fine-tunes facebook/dinov2-small on five tasks of CIFAR-100, with and without protection.
 
-    python -m experiments.dinov2 --weights=DIR/model.safetensors --data_dir=DIR/cifar-100-binary
+    python -m experiments.dinov2 --weights=DIR/model.safetensors --data_dir=DIR
 
 Finished runs in --workdir are not repeated, and need neither weights nor data.
 """
 
 import functools
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl import app, flags
 
 from experiments.dinov2.check import error_against_pytorch
-from experiments.dinov2.cifar import read_split
 from experiments.dinov2.comparison import compare
 from experiments.dinov2.loop import Config
 from experiments.dinov2.model import Dinov2
 from experiments.dinov2.runs import get_results
+from jaxcl.benchmarks.sources import load_dataset
 
 _REPOSITORY = "facebook/dinov2-small"
 
 _WEIGHTS = flags.DEFINE_string("weights", None, f"The model.safetensors of {_REPOSITORY}.")
 _DOWNLOAD = flags.DEFINE_bool("download", False, "Fetch the weights from the Hugging Face Hub.")
-_DATA_DIR = flags.DEFINE_string(
-    "data_dir", "data/cifar-100-binary", "The folder with CIFAR-100's train.bin and test.bin."
-)
+_DATA_DIR = flags.DEFINE_string("data_dir", "data", "The folder with CIFAR-100.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/dinov2", "The folder that holds the runs.")
 _SEEDS = flags.DEFINE_list("seeds", ["0"], "The seeds to average over.")
 _CHECK = flags.DEFINE_bool("check", False, "Only compare the model's output with PyTorch's.")
@@ -48,7 +45,7 @@ def _find_weights() -> Path | None:
 def _check(weights: Path | None, data_dir: Path) -> None:
     if weights is None:
         raise ValueError("--check needs --weights or --download.")
-    images = read_split(data_dir, "test").images[:16]
+    images = load_dataset("cifar100", data_dir).test.images[:16]
     for resolution in (Config.resolution, 224):
         relative, largest = error_against_pytorch(weights, images, resolution)
         print(f"{resolution} pixels: relative error {relative:.1e}, largest {largest:.1e}")
@@ -57,8 +54,6 @@ def _check(weights: Path | None, data_dir: Path) -> None:
 
 
 def _compare(weights: Path | None, data_dir: Path) -> None:
-    # The position embeddings are meant to be frozen with the biases.
-    warnings.filterwarnings("ignore", "Parameter 'backbone/positions'")
     workdir = Path(_WORKDIR.value)
     run = functools.partial(
         get_results, model=Dinov2(), weights=weights, data_dir=data_dir, workdir=workdir

@@ -12,8 +12,9 @@ import optax
 from jax import Array
 
 import jaxcl
-from experiments.dinov2.cifar import CLASSES_PER_TASK, Examples, Task
 from experiments.dinov2.model import Dinov2, Params, preprocess
+from experiments.dinov2.tasks import CLASSES_PER_TASK, Task
+from jaxcl.benchmarks.sources import Examples
 
 Inputs = Array | np.ndarray
 Forward = Callable[[Params, Inputs], Array]

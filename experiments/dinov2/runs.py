@@ -13,9 +13,9 @@ import jax
 from absl import logging
 
 import jaxcl
-from experiments.dinov2.cifar import load_tasks
 from experiments.dinov2.loop import Config, learn_tasks
 from experiments.dinov2.model import Dinov2, load_backbone
+from experiments.dinov2.tasks import load_tasks
 
 Results = dict[str, Any]
 
