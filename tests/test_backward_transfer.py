@@ -19,7 +19,7 @@ def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3()
     (make_data,) = permuted_tasks(
         KEY, load_dataset("demo_digits", Path()), network.apply, count=1, evaluate_on="test"
     )
-    train, test = make_data()
+    train, test, _ = make_data()
     parts = train.take(jnp.arange(600)), train.take(jnp.arange(600, 3600))
     params = jax.jit(network.init)(KEY, train.inputs[:1])
 

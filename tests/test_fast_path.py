@@ -28,6 +28,7 @@ from tests.common import (
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
 TASK = make_task(0, BASIS)
 RATE, BATCH = 0.1, 4
+RATES = Rates(RATE, RATE, RATE)
 
 
 def subspaces(params, task, rank):
@@ -65,7 +66,7 @@ def problem_of(*, rank=8, scaling=None, release=False, params=None, task=TASK):
 
 
 def one_epoch(problem, batch_size=BATCH):
-    return epochs.run_epoch(KEY, problem, batch_size=batch_size, rates=Rates(RATE, RATE, RATE))
+    return epochs.run_epoch(KEY, problem, batch_size=batch_size, rates=RATES)
 
 
 def assert_fast_equals_plain(problem, *, reduced, bulk, batch_size=BATCH):
@@ -87,7 +88,11 @@ def test_the_constrained_step_is_the_optax_chain():
     chain = optax.chain(jaxcl.project_gradients(problem.plan.protected), optax.sgd(RATE))
     updates, _ = chain.update(jax.grad(TASK.loss)(params), chain.init(params))
     _, variables, _, _ = CONSTRAINED_STEP.take_step(
-        optax.sgd(RATE), problem.plan, problem.variables, problem.opt_state, Step(KEY, TASK)
+        problem.descent.at(RATES),
+        problem.plan,
+        problem.variables,
+        problem.opt_state,
+        Step(KEY, TASK),
     )
     chex.assert_trees_all_close(variables.params, optax.apply_updates(params, updates), atol=1e-6)
 
@@ -163,7 +168,7 @@ def test_the_fast_step_pins_its_products():
     step = Step(KEY, fast.task.take(jnp.arange(BATCH)))
     assert_full_precision(
         lambda variables: fast.rule.take_step(
-            optax.sgd(RATE), fast.plan, variables, fast.opt_state, step
+            fast.descent.at(RATES), fast.plan, variables, fast.opt_state, step
         ),
         fast.variables,
     )

@@ -8,7 +8,7 @@ from jaxcl import methods
 from jaxcl.benchmarks.permuted import cross_entropy
 from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
-from jaxcl.training import Schedule, TaskData, learn_tasks, loop
+from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
@@ -51,10 +51,11 @@ def test_a_run_is_repeatable_and_accounts_for_its_time():
     assert 0.5 * first.seconds["total"] < sum(phases) <= first.seconds["total"]
 
 
-def test_accuracy_counts_every_example_once(monkeypatch):
-    monkeypatch.setattr(loop, "_EVALUATION_BATCH", 5)
+def test_accuracy_counts_every_example_once():
     task = TASKS[0].take(jnp.arange(23))
-    outcome = run(methods.finetune(), [task])
+    schedule = Schedule(epochs=1, batch_size=8, learning_rate=0.1, evaluation_batch_size=5)
+    tasks = [lambda: TaskData(task, task)]
+    outcome = learn_tasks(KEY, methods.finetune(), init_params(), tasks, schedule=schedule)
     correct = np.argmax(mlp(outcome.params, task.inputs), axis=1) == task.labels
     assert outcome.accuracy == [[pytest.approx(100 * np.mean(correct))]]
 
