@@ -9,13 +9,24 @@ from jaxcl.reporting.tables import format_mean
 ROOT = Path(__file__).parents[1]
 
 
+def print_tables(experiment, data_dir, *flags):
+    flags = ["--workdir=experiments/results", f"--data_dir={data_dir}", *flags]
+    command = [sys.executable, "-X", "utf8", "-m", f"experiments.{experiment}", *flags]
+    return subprocess.check_output(command, cwd=ROOT, encoding="utf-8").strip().split("\n\n")
+
+
 def test_the_tables_in_the_docs_come_from_the_stored_runs_at_todays_settings(tmp_path):
-    flags = ["--workdir=experiments/results", f"--data_dir={tmp_path}"]
-    command = [sys.executable, "-X", "utf8", "-m", "experiments.pmnist_table", *flags]
-    tables = subprocess.check_output(command, cwd=ROOT, encoding="utf-8").strip().split("\n\n")
+    tables = print_tables("pmnist_table", tmp_path)
     assert len(tables) == 2
     for table in tables:
         assert table in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+
+
+def test_so_do_the_cifar_table_and_the_figure_of_ranks(tmp_path):
+    figure = tmp_path / "ranks.png"
+    (table,) = print_tables("cifar100_table", tmp_path, "--rows=lrfr", f"--figure={figure}")
+    assert table in (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    assert figure.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_readme_repeats_the_same_figures():
