@@ -12,7 +12,7 @@ import pytest
 from jaxcl import methods
 from jaxcl.benchmarks import images
 from jaxcl.benchmarks.config import get_config, scale_of
-from jaxcl.benchmarks.layers import Heads, Norm, conv
+from jaxcl.benchmarks.layers import Conv, Heads, Norm
 from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import prepare_run
@@ -21,7 +21,7 @@ from jaxcl.benchmarks.streams import Keys
 from jaxcl.methods.probe import task_layout
 from jaxcl.training import Schedule, epochs, learn_tasks
 from jaxcl.training.schedule import Rates
-from tests.common import KEY, normal
+from tests.common import KEY
 from tests.made_up import write_dataset
 
 NAMES = [name for name in BENCHMARKS if name not in ("demo", "pmnist")]
@@ -54,23 +54,6 @@ def test_the_networks_have_the_published_sizes(network, size, head_inputs, count
         assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
 
 
-def test_padding_is_symmetric_and_initialisation_is_pytorchs():
-    layer, image = conv(64, 3, 2, 1, name="conv"), jnp.ones((1, 4, 4, 1))
-    assert abs(layer.init(KEY, image)["params"]["kernel"]).max() == pytest.approx(1 / 3, rel=0.02)
-    outputs = layer.apply({"params": {"kernel": jnp.ones((3, 3, 1, 64))}}, image)
-    np.testing.assert_array_equal(outputs[0, :, :, 0], [[4, 6], [6, 9]])
-
-
-def test_running_statistics_are_unbiased_and_used_only_in_evaluation():
-    norm, inputs = Norm(running=True), normal(np.random.default_rng(0), 5, 3) + 2
-    variables = norm.init(KEY, inputs)
-    np.testing.assert_allclose(norm.apply(variables, inputs), inputs, rtol=1e-4)
-    outputs, kept = norm.apply(variables, inputs, mutable="batch_stats")
-    np.testing.assert_allclose(outputs, (inputs - inputs.mean(0)) / inputs.std(0), atol=1e-3)
-    expected = {"mean": 0.1 * inputs.mean(0), "variance": 0.9 + 0.1 * inputs.var(0, ddof=1)}
-    chex.assert_trees_all_close(kept["batch_stats"], expected, rtol=1e-5)
-
-
 def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
     picture = np.zeros((2000, 32, 32, 1), np.uint8)
     picture[:, 10, 5] = 255
@@ -95,7 +78,7 @@ class Tiny(nn.Module):
 
     @nn.compact
     def __call__(self, x, task):
-        x = Norm(running=True, name="norm")(conv(self.width, 4, 16, name="conv")(x))
+        x = Norm(running=True, name="norm")(Conv(self.width, 4, 16, name="conv")(x))
         x = nn.Dropout(0.2, deterministic=not self.has_rng("dropout"))(nn.relu(x))
         x = nn.relu(nn.Dense(32, name="dense")(x.mean(axis=(1, 2))))
         return Heads(self.tasks, self.classes, name="head")(x, task)

@@ -1,23 +1,34 @@
 """Layers that behave as PyTorch's do, with which the published results were obtained."""
 
 import functools
-from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from jaxcl.benchmarks.convolution import convolve
 
 # Uniform in ±1/√fan_in.
 TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 Dense = functools.partial(nn.Dense, use_bias=False, kernel_init=TORCH_INIT)
 
 
-def conv(features: int, size: int, stride: int = 1, padding: int = 0, *, name: str) -> nn.Conv:
+class Conv(nn.Module):
     """A square convolution with no bias, and the same zero padding on every side."""
-    return nn.Conv(
-        features, (size, size), stride, padding, use_bias=False, kernel_init=TORCH_INIT, name=name
-    )
+
+    features: int
+    size: int
+    stride: int = 1
+    padding: int = 0
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        """Maps images (n, height, width, channels) to `features` channels."""
+        shape = (self.size, self.size, images.shape[-1], self.features)
+        kernel = self.param("kernel", TORCH_INIT, shape)
+        return convolve(images, kernel, stride=self.stride, padding=self.padding)
 
 
 class Norm(nn.Module):
@@ -34,7 +45,9 @@ class Norm(nn.Module):
     def __call__(self, inputs: Array) -> Array:
         """Normalises each channel, the last axis."""
         shape, rows = inputs.shape[-1:], inputs.reshape(-1, inputs.shape[-1])
-        mean, variance = rows.mean(axis=0), rows.var(axis=0)
+        mean = rows.mean(axis=0)
+        # The variance is stationary in the mean, so this spares a pass and keeps the gradient.
+        variance = jnp.square(rows - jax.lax.stop_gradient(mean)).mean(axis=0)
         if self.running:
             kept_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
             kept_variance = self.variable("batch_stats", "variance", jnp.ones, shape)
@@ -46,7 +59,8 @@ class Norm(nn.Module):
                 kept_variance.value = 0.9 * kept_variance.value + 0.1 * unbiased
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
-        return (inputs - mean) * (scale * jax.lax.rsqrt(variance + 1e-5)) + bias
+        gain = scale * jax.lax.rsqrt(variance + 1e-5)
+        return inputs * gain + (bias - mean * gain)
 
 
 class Heads(nn.Module):
@@ -70,8 +84,29 @@ class Heads(nn.Module):
         return logits
 
 
-def pool(inputs: Array, reduce: Callable[..., Array]) -> Array:
-    """Reduces 2 × 2 windows, and drops an odd last row or column."""
-    count, height, width, channels = inputs.shape
-    windows = inputs[:, : height // 2 * 2, : width // 2 * 2]
-    return reduce(windows.reshape(count, height // 2, 2, width // 2, 2, channels), axis=(2, 4))
+def dropout(key: Array, inputs: Array, *, one_in: int) -> Array:
+    """Drops each number with probability 1 / `one_in`, which is at most 5, and scales the rest.
+
+    Random bits would take a fifth of AlexNet's step on a CPU, so each word decides for eight
+    examples: read as a fraction in base `one_in`, it drops where a digit is 0.
+    """
+    words = jax.random.bits(key, (-(-len(inputs) // 8), *inputs.shape[1:]), jnp.uint32)
+    shifts = one_in ** np.arange(8, dtype=np.uint32).reshape(8, *[1] * inputs.ndim)
+    kept = (words * shifts >= np.uint32(2**32 // one_in)).reshape(-1, *inputs.shape[1:])
+    return jnp.where(kept[: len(inputs)], inputs * (one_in / (one_in - 1)), 0)
+
+
+def _corners(images: Array) -> list[Array]:
+    """The four corners of the 2 × 2 windows, which leave out an odd last row or column."""
+    height, width = images.shape[1] // 2 * 2, images.shape[2] // 2 * 2
+    return [images[:, row:height:2, column:width:2] for row in (0, 1) for column in (0, 1)]
+
+
+def max_pool(images: Array) -> Array:
+    """The largest of each 2 × 2 window. The first of equals takes the gradient."""
+    return functools.reduce(lambda a, b: jnp.where(b > a, b, a), _corners(images))
+
+
+def mean_pool(images: Array) -> Array:
+    """The mean of each 2 × 2 window."""
+    return functools.reduce(jnp.add, _corners(images)) / 4

@@ -7,11 +7,10 @@ logits. Dropout is on when they are given a "dropout" key.
 from collections.abc import Iterator
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._checks import check_choice
-from jaxcl.benchmarks.layers import Dense, Heads, Norm, conv, pool
+from jaxcl.benchmarks.layers import Conv, Dense, Heads, Norm, dropout, max_pool, mean_pool
 
 
 class MLP(nn.Module):
@@ -39,16 +38,20 @@ class AlexNet(nn.Module):
     def __call__(self, x: Array, task: Array) -> Array:
         """The logits."""
 
-        def activate(x: Array, depth: int, rate: float) -> Array:
-            x = nn.relu(Norm(name=f"norm{depth}")(x))
-            return nn.Dropout(rate, deterministic=not self.has_rng("dropout"))(x)
+        def normalize_and_drop(x: Array, depth: int, one_in: int) -> Array:
+            x = Norm(name=f"norm{depth}")(x)
+            if not self.has_rng("dropout"):
+                return x
+            return dropout(self.make_rng("dropout"), x, one_in=one_in)
 
-        for depth, (size, rate) in enumerate([(4, 0.2), (3, 0.2), (2, 0.5)], start=1):
-            x = conv(self.width << depth - 1, size, name=f"layer{depth}")(x)
-            x = pool(activate(x, depth, rate), jnp.max)
+        # ReLU commutes with dropout and pooling, and is cheaper after them.
+        for depth, (size, one_in) in enumerate([(4, 5), (3, 5), (2, 2)], start=1):
+            x = Conv(self.width << depth - 1, size, name=f"layer{depth}")(x)
+            x = nn.relu(max_pool(normalize_and_drop(x, depth, one_in)))
         x = x.reshape(len(x), -1)
         for depth in (4, 5):
-            x = activate(Dense(32 * self.width, name=f"layer{depth}")(x), depth, 0.5)
+            x = Dense(32 * self.width, name=f"layer{depth}")(x)
+            x = nn.relu(normalize_and_drop(x, depth, 2))
         return Heads(self.tasks, self.classes, name="head")(x, task)
 
 
@@ -67,10 +70,10 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        y = Norm(name="norm1")(conv(self.width, 3, self.stride, 1, name="conv1")(x))
-        y = Norm(name="norm2")(conv(self.width, 3, 1, 1, name="conv2")(nn.relu(y)))
+        y = Norm(name="norm1")(Conv(self.width, 3, self.stride, 1, name="conv1")(x))
+        y = Norm(name="norm2")(Conv(self.width, 3, 1, 1, name="conv2")(nn.relu(y)))
         if self.stride > 1:
-            x = Norm(name="shortcut_norm")(conv(self.width, 1, self.stride, name="shortcut")(x))
+            x = Norm(name="shortcut_norm")(Conv(self.width, 1, self.stride, name="shortcut")(x))
         return nn.relu(x + y)
 
 
@@ -85,11 +88,11 @@ class ReducedResNet(nn.Module):
     @nn.compact
     def __call__(self, x: Array, task: Array) -> Array:
         """The logits."""
-        x = conv(self.width, 3, self.stem_stride, 1, name="stem")(x)
+        x = Conv(self.width, 3, self.stem_stride, 1, name="stem")(x)
         x = nn.relu(Norm(name="stem_norm")(x))
         for name, width, stride in _blocks(self.width):
             x = _Block(width, stride, name=name)(x)
-        features = pool(x, jnp.mean).reshape(len(x), -1)
+        features = mean_pool(x).reshape(len(x), -1)
         return Heads(self.tasks, self.classes, name="head")(features, task)
 
 
@@ -101,12 +104,12 @@ class _PreActivationBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         normalized = Norm(running=True, name="norm1")(x)
-        y = conv(self.width, 3, self.stride, 1, name="conv1")(nn.relu(normalized))
-        y = conv(self.width, 3, 1, 1, name="conv2")(nn.relu(Norm(running=True, name="norm2")(y)))
+        y = Conv(self.width, 3, self.stride, 1, name="conv1")(nn.relu(normalized))
+        y = Conv(self.width, 3, 1, 1, name="conv2")(nn.relu(Norm(running=True, name="norm2")(y)))
         if self.shortcut == "normalized":
             x = nn.relu(normalized) if self.stride > 1 else normalized
         if self.stride > 1:
-            x = conv(self.width, 1, self.stride, name="shortcut")(x)
+            x = Conv(self.width, 1, self.stride, name="shortcut")(x)
         return x + y
 
 
@@ -130,7 +133,7 @@ class PreActivationResNet(nn.Module):
     def __call__(self, x: Array, task: Array) -> Array:
         """The logits."""
         check_choice("shortcut", self.shortcut, ("normalized", "plain"))
-        x = conv(self.width, 3, 1, 1, name="stem")(x)
+        x = Conv(self.width, 3, 1, 1, name="stem")(x)
         for name, width, stride in _blocks(self.width):
             x = _PreActivationBlock(width, stride, self.shortcut, name=name)(x)
         features = nn.relu(Norm(running=True, name="last_norm")(x)).mean(axis=(1, 2))
