@@ -25,7 +25,7 @@ ROWS = {
         Row("adam_nscl", "tuned", {"norm_layers": "per_task", "stages": 2}, {"shortcut": "plain"}),
     ),
     "lrfr": (_RESNET, Row("lrfr")),
-    "lrfr-columns": (_RESNET, Row("lrfr", settings={"ranking": "columns"})),
+    "lrfr-columns": (_RESNET, Row("lrfr", "paper")),
 }
 # ACC and BWT of one run of the authors' PyTorch code at the same reduced protocol.
 _AUTHORS = {"gpm": "62.22 / 0.88", "adam_nscl": "57.00 / -1.18", "lrfr": "68.72 / 0.40"}

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from jaxcl.benchmarks.permuted import cross_entropy
 from jaxcl.methods import Task
 from jaxcl.subspaces import Subspace
+from jaxcl.training import epochs
 
 KEY = jax.random.key(0)
 WIDTH, CLASSES = 16, 4
@@ -66,6 +67,15 @@ def make_task(seed, basis, *, apply_fn=mlp, teacher_seed=None):
     teacher_rng = np.random.default_rng(1000 + seed if teacher_seed is None else teacher_seed)
     labels = np.argmax(inputs @ normal(teacher_rng, WIDTH, CLASSES), axis=1)
     return Task(apply_fn, cross_entropy, jnp.asarray(inputs), jnp.asarray(labels, jnp.int32))
+
+
+def run_epoch(problem, *, batch_size, rates, scan=True):
+    """The problem after one epoch, and its mean loss."""
+    total = 0.0
+    for span in epochs.spans(KEY, problem.task, batch_size=batch_size, scan=scan):
+        problem, losses = epochs.run_span(problem, span, rates=rates, scan=scan)
+        total += losses.sum() * span.batches.shape[1]
+    return problem, total / problem.task.size
 
 
 def equations(jaxpr):

@@ -8,18 +8,18 @@ import pytest
 
 from jaxcl import methods, metrics
 from jaxcl.benchmarks.networks import MLP
-from jaxcl.benchmarks.permuted import permuted_tasks
+from jaxcl.benchmarks.scenario import Keys
 from jaxcl.benchmarks.sources import load_dataset
+from jaxcl.benchmarks.streams import permuted_stream
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY
 
 
 def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3():
     network = MLP(hidden=(32,))
-    (make_data,) = permuted_tasks(
-        KEY, load_dataset("demo_digits", Path()), network.apply, count=1, evaluate_on="test"
-    )
-    train, test, _ = make_data()
+    digits = load_dataset("demo_digits", Path())
+    (make_data,) = permuted_stream(Keys(0, KEY, KEY), [digits], tasks=1, evaluate_on="test").tasks
+    train, test = (task.replace(apply_fn=network.apply) for task in make_data()[:2])
     parts = train.take(jnp.arange(600)), train.take(jnp.arange(600, 3600))
     params = jax.jit(network.init)(KEY, train.inputs[:1])
 

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from jaxcl.benchmarks.config import default_workdir, get_config
-from jaxcl.benchmarks.permuted import permuted_tasks
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import prepare_run
+from jaxcl.benchmarks.scenario import Keys
 from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
+from jaxcl.benchmarks.streams import permuted_stream
 from jaxcl.methods import METHODS
 from tests.common import KEY
 from tests.made_up import write_dataset
@@ -20,9 +21,8 @@ SMALL = Dataset(*(Examples(part.images[:50], part.labels[:50]) for part in DIGIT
 
 def test_each_task_has_its_own_permutation_and_validation_is_held_out():
     def data(evaluate_on):
-        return [
-            make() for make in permuted_tasks(KEY, SMALL, None, count=2, evaluate_on=evaluate_on)
-        ]
+        stream = permuted_stream(Keys(0, KEY, KEY), [SMALL], tasks=2, evaluate_on=evaluate_on)
+        return [make() for make in stream.tasks]
 
     def columns(*arrays):
         return sorted(map(tuple, np.round(np.vstack(arrays), 3).T.tolist()))
@@ -55,7 +55,7 @@ def test_pmnist_is_the_published_protocol(tmp_path):
         },
         "method": {"energy": (0.95, 0.99, 0.99), "energy_step": 0.0, "samples": (300,)},
     }
-    params = prepare_run("pmnist", "gpm", config, seed=0, data_dir=tmp_path).params
+    params = prepare_run("pmnist", "gpm", config, seed=0, data_dir=tmp_path).stream.params
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 89_400
     assert abs(params["hidden1"]["kernel"]).max() == pytest.approx(1 / 28, rel=0.01)
 

@@ -60,7 +60,9 @@ def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
     request.getfixturevalue("no_training")
     assert cli.main(SHORT) == 0
     assert cli.main([*SHORT, "--seed=1"]) == 1
-    assert "another seed" in capsys.readouterr().err
+    assert "seed is 0 there and 1 here" in capsys.readouterr().err
+    assert cli.main([*SHORT, "--config.method.energy=0.9"]) == 1
+    assert "method.energy is [0.95, 0.99, 0.99] there and 0.9 here" in capsys.readouterr().err
     assert Path("out/results.json").read_text() == content
 
 
@@ -74,6 +76,8 @@ def test_settings_can_be_overridden():
     )
     assert (config.protocol.epochs, config.protocol.learning_rate) == (2, 1.0)
     assert parse_run(["--method=gpm", "--config.method.energy=0.9"]).config.method.energy == (0.9,)
+    unset = parse_run(["--benchmark=cifar100_10", "--method=lrfr", "--config.method.factor=None"])
+    assert unset.config.method.factor is None
 
 
 @pytest.mark.usefixtures("no_training")
@@ -102,6 +106,14 @@ def test_settings_can_be_overridden():
         ("run --method=gpm --config.method.energy=1.5", "energy must be"),
         ("run --config.protocol.learning_rate=nan", "learning_rate"),
         ("run --config.protocol.evaluate_on=train", "evaluate_on"),
+        ("run --config.method.rank=None", "rank"),
+        ("run --checkpoint_interval=-1", "checkpoint_interval must be"),
+        ("run --scenario=permute", "needs --dataset"),
+        ("run --benchmark=own_split", "Unknown benchmark"),
+        ("run --dataset=a_file --benchmark=demo", "not both"),
+        ("run --dataset=a_file --scenario=rotate", "Unknown scenario"),
+        ("run --dataset=a_file", "neither an .npz file nor a folder"),
+        ("run --dataset=nothing.npz", "no file or folder nothing.npz"),
         ("run --workdir=a_file/out", "a_file"),
         ("run --workdir=foreign", "not a jaxcl results file"),
         ("run --workdir=newer", "upgrade jaxcl"),

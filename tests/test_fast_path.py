@@ -23,6 +23,7 @@ from tests.common import (
     orthonormal,
     padded_subspace,
     relative_change,
+    run_epoch,
 )
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
@@ -66,7 +67,7 @@ def problem_of(*, rank=8, scaling=None, release=False, params=None, task=TASK):
 
 
 def one_epoch(problem, batch_size=BATCH):
-    return epochs.run_epoch(KEY, problem, batch_size=batch_size, rates=RATES)
+    return run_epoch(problem, batch_size=batch_size, rates=RATES)
 
 
 def assert_fast_equals_plain(problem, *, reduced, bulk, batch_size=BATCH):

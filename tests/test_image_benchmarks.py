@@ -1,6 +1,7 @@
 """The convolutional benchmarks, on made-up files."""
 
 import dataclasses
+import itertools
 
 import chex
 import flax.linen as nn
@@ -14,14 +15,15 @@ from jaxcl.benchmarks import images
 from jaxcl.benchmarks.config import get_config, scale_of
 from jaxcl.benchmarks.layers import Conv, Heads, Norm
 from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import prepare_run
+from jaxcl.benchmarks.scenario import Keys
 from jaxcl.benchmarks.sources import load_dataset
-from jaxcl.benchmarks.streams import Keys
-from jaxcl.methods.probe import task_layout
+from jaxcl.methods.probe import _signals, task_layout
 from jaxcl.training import Schedule, epochs, learn_tasks
 from jaxcl.training.schedule import Rates
-from tests.common import KEY
+from tests.common import KEY, run_epoch
 from tests.made_up import write_dataset
 
 NAMES = [name for name in BENCHMARKS if name not in ("demo", "pmnist")]
@@ -68,7 +70,8 @@ def stream(benchmark, data_dir, *, seed=0, network=None, **settings):
     make = chosen.stream if network is None else dataclasses.replace(chosen.stream, network=network)
     defaults = {"evaluate_on": "test", "validation_share": 0.0, "max_images": 0, "width": 4}
     datasets = [load_dataset(name, data_dir) for name in chosen.datasets]
-    return make(Keys(seed, KEY, KEY), datasets, **{**defaults, **settings})
+    made = make(Keys(seed, KEY, KEY), datasets, **{**defaults, **settings})
+    return made.params, made.tasks
 
 
 class Tiny(nn.Module):
@@ -111,22 +114,31 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
     name = "lrfr" if BENCHMARKS[benchmark].test_statistics == "running" else "gpm"
     config = get_config(benchmark, name)
     run = prepare_run(benchmark, name, config, seed=0, data_dir=data_dir)
-    assert (run.identity["scale"], len(run.tasks)) == ("full", config.protocol.tasks)
+    assert (run.identity["scale"], len(run.stream.tasks)) == ("full", config.protocol.tasks)
     assert run.identity["needs_task_id"]
+    assert run.identity["test_statistics"] == (
+        "running" if "batch_stats" in run.stream.params else "batch"
+    )
     assert "not the official" in run.identity["data_source"]
-    task = run.tasks[-1]().train.take(jnp.arange(2))
-    state = run.method.before_task(KEY, run.method.init(run.params, task), run.params, task)
-    variables = methods.Variables(run.params, state.extra)
+    task = run.stream.tasks[-1]().train.take(jnp.arange(2))
+    for other, preset in itertools.product(methods.METHODS, PRESETS):
+        options = get_config(benchmark, other, preset=preset).method.to_dict()
+        methods.METHODS[other](**options).init(run.stream.params, task)
+    state = run.method.before_task(
+        KEY, run.method.init(run.stream.params, task), run.stream.params, task
+    )
+    variables = methods.Variables(run.stream.params, state.extra)
     problem = epochs.start_problem(
         run.method.step, task, state.plan, variables, run.schedule.descent
     )
     rates = run.schedule.rates(task=0, stage=0, epoch=0)
-    problem, loss = epochs.run_epoch(KEY, problem, batch_size=2, rates=rates, scan=False)
+    problem, loss = run_epoch(problem, batch_size=2, rates=rates, scan=False)
     heads = [
-        params["params"]["head"]["kernel"] for params in (problem.variables.params, run.params)
+        params["params"]["head"]["kernel"]
+        for params in (problem.variables.params, run.stream.params)
     ]
     assert np.isfinite(loss)
-    assert np.flatnonzero(np.any(heads[0] != heads[1], axis=(1, 2))) == [len(run.tasks) - 1]
+    assert np.flatnonzero(np.any(heads[0] != heads[1], axis=(1, 2))) == [len(run.stream.tasks) - 1]
 
 
 def test_a_changed_protocol_is_not_labelled_as_published():
@@ -166,7 +178,52 @@ def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_the
     assert list(task_layout(params, task).tables) == ["params/head/kernel"]
     problem = epochs.start_problem(method.step, task, None, methods.Variables(params, None))
     scanned, single = (
-        epochs.run_epoch(KEY, problem, batch_size=10, rates=Rates(0.1, 0.1, 0.1), scan=scan)[0]
+        run_epoch(problem, batch_size=10, rates=Rates(0.1, 0.1, 0.1), scan=scan)[0]
         for scan in (True, False)
     )
     chex.assert_trees_all_close(scanned.variables, single.variables, atol=1e-5)
+
+
+def test_alexnets_matrices_have_the_published_sizes_and_all_layers_their_gradients():
+    model = images.Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].stream.colours * 2)
+    batch = images.Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
+    task = methods.Task(model, images.cross_entropy, batch, batch.task)
+    samples = get_config("cifar100_split", "cuber").method.samples
+    signals = _signals.eval_shape(jax.eval_shape(model.init, KEY, batch), task, samples)
+    sizes = [(20_184, 48), (14_400, 576), (2500, 512), (125, 1024), (125, 2048)]
+    assert [rows.shape for rows in signals.rows.values()] == sizes
+    assert signals.deltas.keys() == signals.rows.keys()
+
+
+def test_the_gradient_that_picks_regimes_is_that_of_the_whole_batch(data_dir):
+    params, tasks = stream("cifar100_10", data_dir, network=Tiny, tasks=2)
+    task = tasks[0]().train
+    signals, gradients = _signals(params, task, (2, 20)), jax.jit(jax.grad(task.loss))(params)
+    assert len(signals.rows["params/conv/kernel"]) == 2 * 4
+    for name in ("conv", "dense"):
+        expected = gradients["params"][name]["kernel"]
+        ours = signals.gradient(f"params/{name}/kernel").reshape(expected.shape)
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_lrfr_keeps_old_logits_under_running_statistics_or_refuses(data_dir):
+    params, tasks = stream("cifar100_10", data_dir, network=Tiny, tasks=2, max_images=3)
+    tasks = [
+        lambda make=make: make()._replace(train=make().train.replace(augment=None))
+        for make in tasks
+    ]
+    units, old = [["params/conv/kernel", "params/norm/scale", "params/norm/bias"]], tasks[0]().train
+    method = methods.lrfr(energy=1.0, units=units)
+    schedule = Schedule(epochs=3, batch_size=3, learning_rate=0.01, optimizer="adam")
+    first, both = (learn_tasks(KEY, method, params, tasks[:n], schedule=schedule) for n in (1, 2))
+    before, after, shared = (
+        old.apply_fn(served, old.inputs)
+        for served in (
+            *(method.task_params(o.state, o.params, 0) for o in (first, both)),
+            both.params,
+        )
+    )
+    np.testing.assert_allclose(after, before, atol=1e-4)
+    assert abs(shared - before).max() > 1e-2
+    with pytest.raises(ValueError, match="running statistics needs norm_layers='per_task'"):
+        methods.lrfr(units=units, norm_layers="frozen").init(params, old)

@@ -1,14 +1,18 @@
+import dataclasses
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
+import jaxcl
 from jaxcl import methods
 from jaxcl.benchmarks.permuted import cross_entropy
 from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
-from jaxcl.training import Schedule, TaskData, learn_tasks
+from jaxcl.training import Schedule, TaskData, epochs, learn_tasks
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
@@ -40,12 +44,12 @@ def test_whole_runs_agree_with_and_without_the_fast_path(method):
 
 
 def test_a_run_is_repeatable_and_accounts_for_its_time():
-    epochs = []
-    first = run(methods.gpm(), on_epoch=lambda task, loss: epochs.append(task))
+    seen = []
+    first = run(methods.gpm(), on_epoch=lambda task, loss: seen.append(task))
     second = run(methods.gpm())
     np.testing.assert_array_equal(first.params["hidden"], second.params["hidden"])
     assert [len(row) for row in first.accuracy] == [1, 2, 3]
-    assert (epochs, first.steps) == ([0, 0, 1, 1, 2, 2], 3 * 2 * 16)
+    assert (seen, first.steps) == ([0, 0, 1, 1, 2, 2], 3 * 2 * 16)
     phases = [value for phase, value in first.seconds.items() if phase != "total"]
     assert min(phases) > 0
     assert 0.5 * first.seconds["total"] < sum(phases) <= first.seconds["total"]
@@ -119,14 +123,54 @@ def test_a_new_method_can_use_stages_extra_leaves_and_state_in_every_step():
 
 def test_a_loss_that_is_not_finite_stops_the_run():
     broken = jax.tree.map(lambda leaf: leaf * jnp.nan, init_params())
-    with pytest.raises(FloatingPointError, match="epoch 1 of task 1"):
+    with pytest.raises(FloatingPointError, match="at step 1 in epoch 1 of task 1"):
         run(methods.finetune(), params=broken)
 
 
 @pytest.mark.parametrize(
     ("labels", "cause"),
-    [(TASKS[0].labels[:, None], "integer labels"), (TASKS[0].labels[:9], "differ in length")],
+    [
+        (TASKS[0].labels[:, None], "integer labels"),
+        (TASKS[0].labels[:9], "differ in length"),
+        (TASKS[0].labels.at[5].set(4), "Task 1 has the label 4, but its classes are 0 to 3"),
+        (TASKS[0].labels.at[5].set(-1), "Task 1 has the label -1"),
+    ],
 )
-def test_labels_of_the_wrong_shape_are_refused(labels, cause):
+def test_labels_that_do_not_suit_the_task_are_refused(labels, cause):
     with pytest.raises(ValueError, match=cause):
         run(methods.finetune(), [TASKS[0].replace(labels=labels)])
+
+
+@pytest.mark.parametrize("name", ["lmsp", "adam_nscl"])
+def test_data_too_large_for_the_device_is_streamed_with_the_same_result(name, monkeypatch):
+    options = {
+        "lmsp": {"anchors": 3, "rank": 4, "samples": 16},
+        "adam_nscl": {"moment_batch_size": 16},
+    }
+    method, tasks = methods.METHODS[name](**options[name]), jax.device_get(TASKS[:2])
+    schedule = dataclasses.replace(SCHEDULE, evaluation_batch_size=16)
+    expected, taken, take = run(method, tasks, schedule=schedule), [], Task.take
+
+    def counting_take(task, indices):
+        if task.size == 64 and not isinstance(task.labels, jax.core.Tracer):
+            assert task.is_on_host
+            taken.append(len(indices))
+        return take(task, indices)
+
+    monkeypatch.setattr(Task, "take", counting_take)
+    monkeypatch.setattr(epochs, "_STREAMED_BYTES", tasks[0].nbytes // 4)
+    streamed = run(method, tasks, schedule=schedule, max_device_bytes=tasks[0].nbytes // 2)
+    assert set(taken) == {16}
+    assert (streamed.accuracy, streamed.steps) == (expected.accuracy, expected.steps)
+    chex.assert_trees_all_close(streamed.params, expected.params, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpm", "lmsp", "adam_nscl", "lrfr"])
+def test_a_layer_too_wide_for_its_covariance_is_refused_before_allocating(name):
+    params = {"hidden": jnp.zeros((10**6, 2)), "head": jnp.zeros((2, 4))}
+    task = Task(mlp, cross_entropy, jnp.zeros((1, 10**6)), jnp.zeros(1, int))
+    cause = "layer 'hidden', which has 1,000,000 inputs, would take 16,000.0 GB"
+    with pytest.raises(ValueError, match=cause):
+        methods.METHODS[name]().init(params, task)
+    with pytest.raises(ValueError, match=cause):
+        jaxcl.collect_moments(mlp, params, [task.inputs])

@@ -1,5 +1,7 @@
 """The benchmarks' layers against the plain definitions that they are faster than."""
 
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -31,7 +33,9 @@ def test_padding_is_symmetric_and_initialisation_is_pytorchs():
 def test_a_large_convolution_has_the_gradients_of_laxs(size, stride, padding):
     rng = np.random.default_rng(0)
     assert_same_values_and_gradients(
-        lambda images, kernel: convolve(images, kernel, stride=stride, padding=padding),
+        lambda images, kernel: convolve(
+            images, kernel, stride=stride, padding=padding, training=True
+        ),
         lambda images, kernel: nn.Conv(64, (size, size), stride, padding, use_bias=False).apply(
             {"params": {"kernel": kernel}}, images
         ),
@@ -45,7 +49,9 @@ def test_a_large_convolution_is_collected_like_any_other():
     images, layer = normal(np.random.default_rng(0), 2, 12, 12, 2), Conv(64, 3)
     params = layer.init(KEY, images)
     ours, plain = (
-        jaxcl.collect_moments(model.apply, params, [images])
+        jaxcl.collect_moments(
+            functools.partial(model.apply, rngs={"dropout": KEY}), params, [images]
+        )
         for model in (layer, nn.Conv(64, (3, 3), padding=0, use_bias=False))
     )
     assert jax.tree.leaves(ours)

@@ -63,7 +63,7 @@ def test_each_rule_frees_what_it_says():
     assert [size(old, energy=energy) - 58 for energy in (0.98, 0.995, 1.0)] == [4, 3, 0]
     assert [size(old, factor=factor) - 58 for factor in (3.0, 10.0, 30.0)] == [1, 2, 3]
     null = jaxcl.null_spaces(moments(old), factor=10.0)
-    assert (null.ranks["w"], null.released["w"]) == (6, pytest.approx(0.5 / 1000))
+    assert (null.covariance_ranks["w"], null.energy_released["w"]) == (6, pytest.approx(0.5 / 1000))
     np.testing.assert_allclose(project(null)["w"][:4], 0, atol=1e-6)
 
 
@@ -151,3 +151,17 @@ def test_misuse_raises():
             jaxcl.null_spaces(collected, **rule)
     with pytest.raises(ValueError, match="layer 'w'"):
         jaxcl.null_spaces(jax.tree.map(lambda array: array * np.nan, collected))
+
+
+@pytest.mark.parametrize(
+    ("counts", "whose"), [((5, 5000), "earlier tasks'"), ((5000, 5), "new task's")]
+)
+def test_a_task_that_is_drowned_out_by_a_larger_one_draws_a_warning(counts, whose):
+    first, second = (
+        jaxcl.collect_moments(
+            lambda p, x: x @ p["w"], {"w": jnp.ones((4, 2))}, [np.tile(row, (count, 1))]
+        )
+        for row, count in zip(np.eye(4, dtype=np.float32), counts, strict=False)
+    )
+    with pytest.warns(UserWarning, match=f"{whose} energy unprotected: {{'w': '100%'}}"):
+        jaxcl.null_spaces(second, previous=jaxcl.null_spaces(first))

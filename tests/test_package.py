@@ -6,9 +6,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in BUILD.md.
 PARTS = [
-    *("_checks", "_tables", "metrics", "subspaces", "layers", "transforms"),
+    *("_checks", "_memory", "_npz", "_tables", "metrics", "subspaces", "layers", "transforms"),
     *("handover", "inspection", "testing", "methods"),
-    *("__init__", "training", "benchmarks", "reporting", "cli", "__main__"),
+    *("__init__", "training", "benchmarks", "runs", "reporting", "cli", "__main__"),
 ]
 
 

@@ -72,3 +72,18 @@ def test_evaluation_weighs_a_short_batch_by_its_size():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Schedule(epochs=1, batch_size=1, learning_rate=0.1, **setting)
+
+
+def test_heads_and_norm_layers_are_known_by_how_their_names_end():
+    rates = Rates(weights=1, heads=2, norms=3)
+    paths = [
+        "multihead_attn/q/kernel",
+        "normalizer/w",
+        "lm_head/kernel",
+        "heads/0",
+        "BatchNorm_0/scale",
+    ]
+    assert list(map(rates.of, paths)) == [1, 1, 2, 2, 3]
+    schedule = Schedule(epochs=1, batch_size=1, learning_rate=1.0, norm_learning_rate=2.0)
+    with pytest.raises(ValueError, match="norm_learning_rate is set, but no layer"):
+        schedule.check_suits({"bn1": {"scale": 1.0}})

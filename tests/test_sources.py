@@ -337,12 +337,16 @@ def test_svhn_s_label_10_is_the_digit_0(tmp_path):
 def test_notmnist_s_folders_give_every_pixel(tmp_path):
     parts = write("notmnist", tmp_path)
     (tmp_path / "notmnist/Train/F/Q3Jvc3NvdmVyIEJvbGRPYmxpcXVlLnR0Zg==.png").touch()
+    sound = max((tmp_path / "notmnist/Train/A").iterdir())
     (tmp_path / "notmnist/Train/A/._copied_on_a_mac.png").touch()
     by_class = [
         Examples(*(array[np.argsort(part.labels, kind="stable")] for array in part))
         for part in parts
     ]
     assert_holds(load_dataset("notmnist", tmp_path), by_class)
+
+    sound.rename(sound.with_name("Q3Jvc3NvdmVyIEJvbGRPYmxpcXVlLnR0Zg==.png"))
+    assert len(load_dataset("notmnist", tmp_path).train.labels) == len(parts[0].labels)
 
     shutil.rmtree(tmp_path / "notmnist/Test/B")
     assert "do not have the same class folders" in refusal("notmnist", tmp_path)

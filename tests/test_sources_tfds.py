@@ -11,6 +11,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 from tensorflow_datasets.core import visibility
 
+from jaxcl.benchmarks import make_dataset, read_dataset
 from jaxcl.benchmarks.sources import load_dataset
 from tests.made_up import SIZES, random_parts
 from tests.test_sources import assert_holds, refusal
@@ -150,3 +151,14 @@ def test_without_tfds_the_error_names_the_extra(tmp_path, monkeypatch):
     prepare("mnist", tmp_path)
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     assert "jaxcl[tfds]" in refusal("mnist", tmp_path)
+
+
+def test_any_prepared_data_set_serves_as_the_user_s_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "home"))
+    parts, _ = prepare("cifar10", tmp_path / "home")
+    expected = make_dataset(*parts[0], *parts[1], image_size=16)
+    for source in ("tfds:cifar10", "tfds:cifar10:3.0.2"):
+        dataset = read_dataset(source, data_dir=tmp_path, image_size=16)
+        assert (dataset.checksum, dataset.source) == (expected.checksum, source)
+    with pytest.raises(FileNotFoundError, match="tfds build beans"):
+        read_dataset("tfds:beans", data_dir=tmp_path)

@@ -27,14 +27,18 @@ def main() -> None:
 
     state = method.init(params, tasks[0])
     for task in tasks:
-        key, before_key, train_key, after_key = jax.random.split(key, 4)
-        state = method.before_task(before_key, state, params, task)  # Picks the spaces to scale.
-        plan, variables = state.plan, methods.Variables(params, extra=state.extra)
-        opt_state = method.step.optimizer(optimizer).init(variables)
-        for step_key in jax.random.split(train_key, 300):
-            step = methods.Step(step_key, task.take(jax.random.choice(step_key, task.size, (32,))))
-            plan, variables, opt_state, _ = take_step(optimizer, plan, variables, opt_state, step)
-        params, state = variables.params, state.replace(plan=plan, extra=variables.extra)
+        # LMSP has one stage, before which it picks the spaces to scale. LRFR has two.
+        for prepare in (method.before_task, *method.later_stages):
+            key, before_key, train_key, after_key = jax.random.split(key, 4)
+            state = prepare(before_key, state, params, task)
+            plan, variables = state.plan, methods.Variables(params, extra=state.extra)
+            opt_state = method.step.optimizer(optimizer).init(variables)
+            for step_key in jax.random.split(train_key, 300):
+                batch = task.take(jax.random.choice(step_key, task.size, (32,)))
+                plan, variables, opt_state, _ = take_step(
+                    optimizer, plan, variables, opt_state, methods.Step(step_key, batch)
+                )
+            params, state = variables.params, state.replace(plan=plan, extra=variables.extra)
         state = method.after_task(after_key, state, params, task)  # Fits the local spaces.
 
     for index, task in enumerate(tasks):

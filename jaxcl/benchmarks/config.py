@@ -12,7 +12,7 @@ from ml_collections import ConfigDict, config_dict
 
 from jaxcl._checks import check_choice
 from jaxcl.benchmarks.presets import PRESETS
-from jaxcl.benchmarks.protocols import BENCHMARKS, SCALES
+from jaxcl.benchmarks.protocols import SCALES, find_benchmark
 from jaxcl.layers.layout import option_values
 from jaxcl.methods import METHODS
 
@@ -21,11 +21,10 @@ def get_config(
     benchmark: str, method: str, *, preset: str = "tuned", scale: str = "full"
 ) -> ConfigDict:
     """The settings of a method on a benchmark: `protocol.*` and `method.*`. No key can be added."""
-    check_choice("benchmark", benchmark, BENCHMARKS)
     check_choice("method", method, METHODS)
     check_choice("preset", preset, PRESETS)
     check_choice("scale", scale, SCALES)
-    chosen, options = BENCHMARKS[benchmark], {}
+    chosen, options = find_benchmark(benchmark), {}
     for name, parameter in inspect.signature(METHODS[method]).parameters.items():
         value = chosen.presets[preset].get(method, {}).get(name, parameter.default)
         kinds = typing.get_args(parameter.annotation)
@@ -54,12 +53,14 @@ def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
     """The scale whose protocol a config has, or "custom"."""
     protocol = {**config.protocol.to_dict(), "evaluate_on": "test"}
     return next(
-        (s for s in SCALES if BENCHMARKS[benchmark].protocol(s, method) == protocol), "custom"
+        (s for s in SCALES if find_benchmark(benchmark).protocol(s, method) == protocol), "custom"
     )
 
 
-def default_workdir(root: Path, benchmark: str, method: str, config: ConfigDict, seed: int) -> Path:
-    """ROOT/BENCHMARK-METHOD-HASH/seedN, where runs with the same settings share the hash."""
+def default_workdir(
+    root: Path, benchmark: str, method: str, config: ConfigDict, seed: int, *, data: str = ""
+) -> Path:
+    """ROOT/BENCHMARK-METHOD-HASH/seedN, with a hash of the settings and of `data`."""
     settings = json.dumps(distinctive(method, as_json(config)), sort_keys=True)
-    digest = hashlib.sha256(settings.encode()).hexdigest()
+    digest = hashlib.sha256((settings + data).encode()).hexdigest()
     return root / f"{benchmark}-{method}-{digest[:8]}" / f"seed{seed}"

@@ -46,12 +46,13 @@ _convolve_on_cpu = jax.custom_vjp(_convolve, nondiff_argnums=(2, 3))
 _convolve_on_cpu.defvjp(lambda *args: (_convolve(*args), args[:2]), _backward)
 
 
-def convolve(images: Array, kernel: Array, *, stride: int, padding: int) -> Array:
+def convolve(images: Array, kernel: Array, *, stride: int, padding: int, training: bool) -> Array:
     """Convolves images (n, height, width, channels) with a kernel (size, size, channels, features).
 
-    It is `lax`'s convolution. On a CPU, large layers get their kernel's gradient in half the time.
+    It is `lax`'s convolution. In training on a CPU, large layers get their kernel's gradient in
+    half the time. Only in training, because a method cannot see the outputs' gradients through it.
     """
     _, height, width, _ = images.shape
     pays = height * width >= _MIN_POSITIONS * stride**2 and kernel.shape[-1] >= _MIN_FEATURES
-    on_cpu = jax.default_backend() == "cpu"
-    return (_convolve_on_cpu if pays and on_cpu else _convolve)(images, kernel, stride, padding)
+    is_custom = training and pays and jax.default_backend() == "cpu"
+    return (_convolve_on_cpu if is_custom else _convolve)(images, kernel, stride, padding)

@@ -1,9 +1,9 @@
-"""Tasks of natural images, each with a head of its own."""
+"""Tasks that each have classes, and a head, of their own."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -11,24 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._checks import check_count, check_interval
 from jaxcl.benchmarks.permuted import cross_entropy
+from jaxcl.benchmarks.scenario import Colours, Reading
 from jaxcl.benchmarks.sources import Dataset, Examples
+from jaxcl.benchmarks.sources.labels import Label
 from jaxcl.layers.layout import PyTree, leaves_by_path
 from jaxcl.methods.base import Task
-from jaxcl.training.loop import TaskData
+from jaxcl.training.progress import TaskData
 
 _CROP_PADDING = 4
-
-
-class Colours(NamedTuple):
-    """The mean and standard deviation of each channel, for pixels in [0, 1]."""
-
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+# The logit of a class that a task does not have. −∞ would make gradients NaN.
+_NEVER = -1e30
 
 
 class Batch(NamedTuple):
-    """A task's inputs: uint8 images (n, height, width, 3), and its index (n,) beside each."""
+    """A task's inputs: images (n, height, width, channels) or features, and its index (n,)."""
 
     images: Array
     task: Array
@@ -36,14 +34,37 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """A network on uint8 images, which it normalises by the `colours` of their task."""
+    """A network on raw inputs.
+
+    Attributes:
+        network: Maps normalised inputs and a task's index to logits.
+        colours: How each task's inputs are normalised.
+        counts: The number of classes of each task, if not all fill their head.
+    """
 
     network: nn.Module
     colours: tuple[Colours, ...]
+    counts: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, network: Any, colours: tuple[Colours, ...], readings: Sequence[Reading]) -> Self:
+        """Widens the network's heads as far as the tasks need. They never shrink."""
+        counts = tuple(len(reading.classes) for reading in readings)
+        # A lone head would not be looked up, and so could not be joined by another.
+        network = network.clone(
+            tasks=max(network.tasks, len(counts), 2), classes=max(network.classes, *counts)
+        )
+        return cls(network, colours, counts if min(counts) < network.classes else ())
 
     def _arguments(self, batch: Batch) -> tuple[Array, Array]:
         mean, std = jnp.array(self.colours, jnp.float32)[batch.task[0]]
         return (batch.images.astype(jnp.float32) / 255 - mean) / std, batch.task[0]
+
+    def _of_own_classes(self, logits: Array, batch: Batch) -> Array:
+        if not self.counts:
+            return logits
+        is_own = jnp.arange(logits.shape[-1]) < jnp.array(self.counts)[batch.task[0]]
+        return jnp.where(is_own, logits, _NEVER)
 
     def init(self, key: Array, batch: Batch) -> PyTree:
         """The parameters, with any running statistics."""
@@ -51,7 +72,8 @@ class Classifier:
 
     def __call__(self, variables: PyTree, batch: Batch) -> Array:
         """The logits in evaluation mode."""
-        return jnp.asarray(self.network.apply(variables, *self._arguments(batch)))
+        logits = jnp.asarray(self.network.apply(variables, *self._arguments(batch)))
+        return self._of_own_classes(logits, batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +91,7 @@ class _Training:
             rngs={"dropout": key},
             mutable=[] if frozen else ["batch_stats"],
         )
-        return logits, leaves_by_path(statistics)
+        return self.model._of_own_classes(logits, batch), leaves_by_path(statistics)
 
 
 def crop_and_flip(key: Array, batch: Batch) -> Batch:
@@ -86,78 +108,113 @@ def crop_and_flip(key: Array, batch: Batch) -> Batch:
     return batch._replace(images=jax.vmap(augment)(keys, batch.images))
 
 
-def split_by_class(
-    dataset: Dataset, order: np.ndarray, *, classes: int, count: int
-) -> list[Dataset]:
-    """Cuts the classes, taken in `order`, into `count` tasks. A label is its place in the task."""
-    if count * classes > len(order):
-        raise ValueError(f"tasks must be at most {len(order) // classes} here, got {count}.")
+_init = jax.jit(Classifier.init, static_argnums=0)
 
-    def part(examples: Examples, wanted: np.ndarray) -> Examples:
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The `Scenario` in which each task has classes of its own.
+
+    Attributes:
+        model: The classifier.
+        readings: Each task's classes and form.
+        shape: The shape of the network's input. Smaller images are padded with black to it, and
+            grey ones repeated.
+        augment: Whether training batches are cropped and flipped.
+    """
+
+    model: Classifier
+    readings: tuple[Reading, ...]
+    shape: tuple[int, ...]
+    augment: bool = False
+
+    def reading(self, index: int) -> Reading:
+        """A task's classes and form."""
+        return self.readings[index]
+
+    def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
+        """Adds a head. Its inputs are read and normalised as the first task's are."""
+        if len(classes) < 2:
+            raise ValueError(f"A task needs two or more classes, and this has only {classes[0]!r}.")
+        readings = (*self.readings[:index], Reading(classes, self.readings[0].form))
+        colours = (*self.model.colours[:index], self.model.colours[0])
+        model = Classifier.of(self.model.network, colours, readings)
+        return dataclasses.replace(self, model=model, readings=readings)
+
+    def init(self, key: Array) -> PyTree:
+        """The initial parameters."""
+        example = Batch(jnp.zeros((1, *self.shape), jnp.uint8), jnp.zeros(1, jnp.int32))
+        return _init(self.model, key, example)
+
+    def task(self, index: int, examples: Examples) -> Task:
+        """Task `index`, on the host."""
+        images: Any = examples.images
+        if images.shape[1:] != self.shape:
+            images = images.reshape(*images.shape[:3], -1)
+            margin = (self.shape[0] - images.shape[1]) // 2
+            padded = np.pad(images, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
+            images = np.broadcast_to(padded, (len(padded), *self.shape))
+        indices: Any = np.full(len(images), index, np.int32)
+        labels: Any = examples.labels.astype(np.int32)
+        batch = Batch(images, indices)
+        augment = crop_and_flip if self.augment else None
+        return Task(self.model, cross_entropy, batch, labels, _Training(self.model), augment)
+
+
+def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Dataset]:
+    """One data set for each group of labels. A label becomes its place in the group."""
+
+    def part(examples: Examples, wanted: np.ndarray, *, needs_all: bool) -> Examples:
         indices, labels = np.nonzero(examples.labels[:, None] == wanted)
-        if missing := set(wanted) - set(examples.labels[indices]):
-            raise ValueError(f"The data ({dataset.source}) has no image of class {min(missing)}.")
+        missing = set(wanted.tolist()) - set(examples.labels[indices].tolist())
+        if missing and (needs_all or not len(indices)):
+            names = [dataset.classes[i] if dataset.classes else i for i in sorted(missing)]
+            which = "example" if needs_all else "test example"
+            raise ValueError(f"The data ({dataset.source}) has no {which} of the classes {names}.")
         return Examples(examples.images[indices], labels)
 
+    # The user's own data may lack test examples of a rare class, but a benchmark may not.
     return [
-        dataset._replace(train=part(dataset.train, wanted), test=part(dataset.test, wanted))
-        for wanted in order[: count * classes].reshape(count, classes)
+        dataset._replace(
+            train=part(dataset.train, wanted, needs_all=True),
+            test=part(dataset.test, wanted, needs_all=not dataset.classes),
+        )
+        for wanted in groups
     ]
-
-
-def _in_colour(images: np.ndarray, size: int) -> np.ndarray:
-    """Pads images with black to `size`, and repeats a grey channel."""
-    images = images.reshape(*images.shape[:3], -1)
-    margin = (size - images.shape[1]) // 2
-    padded = np.pad(images, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
-    return np.broadcast_to(padded, (*padded.shape[:3], 3))
 
 
 def image_tasks(
     rng: np.random.Generator,
     datasets: Sequence[Dataset],
-    model: Classifier,
+    scenario: Split,
     *,
     validation_share: float,
     evaluate_on: str,
     max_images: int,
-    augment: bool,
 ) -> list[Callable[[], TaskData]]:
-    """One task for each data set, with images as large as the first's.
+    """One task for each data set.
 
     Args:
         rng: Draws the validation images.
         datasets: Each task's images and labels.
-        model: Its classifier.
+        scenario: Makes tasks of them.
         validation_share: The share of the training images that is held out.
         evaluate_on: "test" or "validation".
         max_images: If positive, the most training images of a task, and the most test images.
-        augment: Whether training batches are cropped and flipped.
     """
-    size = datasets[0].train.images.shape[1]
+    check_interval("validation_share", validation_share, "[0, 1)")
+    check_count("max_images", max_images, minimum=0)
+    if evaluate_on == "validation" and not validation_share:
+        raise ValueError("evaluate_on=validation needs a positive validation_share.")
 
     def make_data(index: int, train: np.ndarray, test: np.ndarray) -> TaskData:
         def task(examples: Examples, indices: np.ndarray) -> Task:
-            images = _in_colour(examples.images[indices], size)
-            batch = Batch(jnp.asarray(images), jnp.full(len(indices), index, jnp.int32))
-            labels = jnp.asarray(examples.labels[indices], jnp.int32)
-            return Task(
-                model,
-                cross_entropy,
-                batch,
-                labels,
-                _Training(model),
-                crop_and_flip if augment else None,
-            )
+            return scenario.task(index, Examples(*(array[indices] for array in examples)))
 
-        dataset, held_out = (
-            datasets[index],
-            max(int(validation_share * len(train)), validation_share > 0),
-        )
+        dataset = datasets[index]
+        held_out = max(int(validation_share * len(train)), validation_share > 0)
         validation = task(dataset.train, train[:held_out]) if held_out else None
-        evaluation = validation if evaluate_on == "validation" else task(dataset.test, test)
-        if evaluation is None:
-            raise ValueError("evaluate_on=validation needs a positive validation_share.")
+        evaluation = (evaluate_on == "validation" and validation) or task(dataset.test, test)
         return TaskData(task(dataset.train, train[held_out:]), evaluation, validation)
 
     def drawn(examples: Examples) -> np.ndarray:

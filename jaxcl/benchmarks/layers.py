@@ -22,13 +22,15 @@ class Conv(nn.Module):
     size: int
     stride: int = 1
     padding: int = 0
+    kernel_init: nn.initializers.Initializer = TORCH_INIT
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         """Maps images (n, height, width, channels) to `features` channels."""
         shape = (self.size, self.size, images.shape[-1], self.features)
-        kernel = self.param("kernel", TORCH_INIT, shape)
-        return convolve(images, kernel, stride=self.stride, padding=self.padding)
+        kernel = self.param("kernel", self.kernel_init, shape)
+        training = self.has_rng("dropout")
+        return convolve(images, kernel, stride=self.stride, padding=self.padding, training=training)
 
 
 class Norm(nn.Module):

@@ -1,7 +1,7 @@
-"""The papers' networks.
+"""The papers' networks, and two for the user's own data.
 
-The convolutional ones map images (batch, height, width, 3) and a task's index to that task's
-logits. Dropout is on when they are given a "dropout" key.
+All but the `MLP` map images (batch, height, width, channels) and a task's index to that task's
+logits. They are in training, with any dropout on, when they are given a "dropout" key.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from jax import Array
 
 from jaxcl._checks import check_choice
 from jaxcl.benchmarks.layers import Conv, Dense, Heads, Norm, dropout, max_pool, mean_pool
+
+_HE_INIT = nn.initializers.he_uniform()
 
 
 class MLP(nn.Module):
@@ -138,3 +140,46 @@ class PreActivationResNet(nn.Module):
             x = _PreActivationBlock(width, stride, self.shortcut, name=name)(x)
         features = nn.relu(Norm(running=True, name="last_norm")(x)).mean(axis=(1, 2))
         return Heads(self.tasks, self.classes, use_bias=True, name="head")(features, task)
+
+
+class ConvNet(nn.Module):
+    """Three convolutions and a dense layer, for images of any size.
+
+    It has no biases or norm layers, so that every weight can be protected, and a prediction does
+    not depend on its batch.
+    """
+
+    tasks: int
+    classes: int
+    width: int = 16
+
+    @nn.compact
+    def __call__(self, x: Array, task: Array) -> Array:
+        """The logits."""
+        # Larger images get a stride, so that the dense layer has at most 4 × 4 positions to read.
+        stride = -(-max(x.shape[1:3]) // 32)
+        for depth, step in enumerate((stride, 1, 1), start=1):
+            width, name = self.width << depth - 1, f"layer{depth}"
+            x = Conv(width, 2 * step + 1, step, step, kernel_init=_HE_INIT, name=name)(x)
+            x = nn.relu(max_pool(x) if min(x.shape[1:3]) > 1 else x)
+        x = Dense(16 * self.width, kernel_init=_HE_INIT, name="layer4")(x.reshape(len(x), -1))
+        return Heads(self.tasks, self.classes, name="head")(nn.relu(x), task)
+
+
+class MLPWithHeads(nn.Module):
+    """Two dense layers of 16 × `width` units, for feature vectors."""
+
+    tasks: int
+    classes: int
+    width: int = 16
+
+    @nn.compact
+    def __call__(self, x: Array, task: Array) -> Array:
+        """The logits."""
+        x = x.reshape(len(x), -1)
+        for name in ("hidden1", "hidden2"):
+            x = nn.relu(Dense(16 * self.width, kernel_init=_HE_INIT, name=name)(x))
+        return Heads(self.tasks, self.classes, name="head")(x, task)
+
+
+NETWORKS = (MLP, AlexNet, ReducedResNet, PreActivationResNet, ConvNet, MLPWithHeads)

@@ -67,12 +67,16 @@ ALEXNET = _projection_family(
 )
 
 
+OWN_SPLIT = _projection_family(samples=128, units=())
+# In the order of use, in which a block's shortcut follows its two convolutions.
+_RESNET_SAMPLES = (10,) * 9 + (50,) * 4 + (100,) * 7
+
+
 def reduced_resnet(*, energy: float) -> Presets:
     """The settings on the ResNet of 5-Datasets and MiniImageNet."""
     return _projection_family(
         energy=energy,
-        # In the order of use, in which a block's shortcut follows its two convolutions.
-        samples=(10,) * 9 + (50,) * 4 + (100,) * 7,
+        samples=_RESNET_SAMPLES,
         units=tuple(_units(f"{block}/conv1", f"{block}/norm1") for block in BLOCK_NAMES),
     )
 
@@ -94,12 +98,17 @@ def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
             _units(f"{block}/conv1", f"{block}/norm2"),
         )
     )
+    others = _projection_family(samples=_RESNET_SAMPLES, units=units)
     shared = {"adam_nscl": {**null, "norm_layers": "ewc"}}
     return {
         "paper": {
+            **others["paper"],
             **shared,
-            "lmsp": MNIST["paper"]["lmsp"],
             "lrfr": {**null, "units": units, "ranking": "columns", "sparsity": 0.1},
         },
-        "tuned": {**shared, "lrfr": {**null, "units": units, "ranking": "norm_scales"}},
+        "tuned": {
+            **others["tuned"],
+            **shared,
+            "lrfr": {**null, "units": units, "ranking": "norm_scales"},
+        },
     }

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
+from jaxcl._checks import check_choice
 from jaxcl.benchmarks import presets
-from jaxcl.benchmarks.images import Colours
 from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl.benchmarks.own import own_permuted_stream, own_split_stream
 from jaxcl.benchmarks.presets import Presets, Settings
-from jaxcl.benchmarks.streams import ImageStream, Stream, permuted_stream
+from jaxcl.benchmarks.scenario import Colours, Stream
+from jaxcl.benchmarks.streams import ImageStream, permuted_stream
 
 SCALES = ("full", "small")
 
@@ -231,3 +233,43 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         published={"gpm": (58.96, -6.96), "adam_nscl": (58.28, -6.05), "lrfr": (62.28, -4.05)},
     ),
 }
+
+# {--scenario: benchmark}, for the user's own data.
+SCENARIOS = {"split": "own_split", "permute": "own_permute"}
+_OWN = {
+    "own_split": Benchmark(
+        summary="The classes are dealt out in order, and each task has a head.",
+        datasets=(),
+        stream=own_split_stream,
+        full={
+            "tasks": 5,
+            "epochs": 5,
+            "batch_size": 16,
+            "evaluation_batch_size": 256,
+            "optimizer": "sgd",
+            "learning_rate": 0.02,
+            "patience": 2,
+            "validation_share": 0.1,
+            "max_images": 0,
+            "network": "auto",
+            "width": 16,
+        },
+        small={"epochs": 2, "max_images": 1000},
+        presets=presets.OWN_SPLIT,
+    ),
+    "own_permute": Benchmark(
+        summary="Each task shows all the data under its own permutation, and one head is shared.",
+        datasets=(),
+        stream=own_permuted_stream,
+        full={"tasks": 5, "epochs": 5, "batch_size": 10, "learning_rate": 0.01, "width": 100},
+        small={"epochs": 1},
+        presets=presets.MNIST,
+    ),
+}
+
+
+def find_benchmark(name: str) -> Benchmark:
+    """A benchmark, or the protocol of one of the `SCENARIOS`."""
+    if name not in _OWN:
+        check_choice("benchmark", name, BENCHMARKS)
+    return {**BENCHMARKS, **_OWN}[name]

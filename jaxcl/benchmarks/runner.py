@@ -1,23 +1,61 @@
-"""Runs one method on one benchmark."""
+"""Runs one method on one benchmark, or on the user's own data."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax import Array
 from ml_collections import ConfigDict
 
 from jaxcl._checks import check_choice, check_count
-from jaxcl.benchmarks.config import as_json, distinctive, scale_of
-from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.sources import load_dataset
-from jaxcl.benchmarks.streams import ImageStream, Keys
-from jaxcl.layers.layout import PyTree
+from jaxcl.benchmarks.config import as_json, distinctive, get_config, scale_of
+from jaxcl.benchmarks.images import Classifier, Split
+from jaxcl.benchmarks.networks import NETWORKS
+from jaxcl.benchmarks.permuted import Permuted
+from jaxcl.benchmarks.protocols import SCENARIOS, find_benchmark
+from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Scenario, Stream
+from jaxcl.benchmarks.sources import Dataset, load_dataset
+from jaxcl.benchmarks.sources.forms import Form
 from jaxcl.methods import METHODS, Method
-from jaxcl.training.loop import TaskData, learn_tasks
+from jaxcl.training.checkpoints import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
+from jaxcl.training.encoding import encode
+from jaxcl.training.loop import learn_tasks
 from jaxcl.training.results import summarize
 from jaxcl.training.schedule import Schedule
+
+CHECKPOINTS = "checkpoints"
+SCENARIO_RECORDS = (Permuted, Split, Classifier, Colours, Reading, Form, *NETWORKS)
+
+
+def settings_of(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells a run from any other, given its identity or its results."""
+    named = {name: identity[name] for name in ("benchmark", "method", "seed", "data_checksum")}
+    return {**named, "config": distinctive(identity["method"], identity["config"])}
+
+
+def notes_of(identity: Mapping[str, Any], scenario: Scenario) -> dict[str, Any]:
+    """What a checkpoint must carry for the model to be used without the run's data."""
+    return {"identity": identity, "scenario": encode(scenario, SCENARIO_RECORDS)[0]}
+
+
+def run_keys(seed: int) -> tuple[Keys, Array]:
+    """The keys for a run's stream, and the key for its training."""
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
+    data_key, init_key, train_key = jax.random.split(jax.random.key(seed), 3)
+    return Keys(seed, data_key, init_key), train_key
+
+
+def split_protocol(protocol: Mapping[str, Any]) -> tuple[Schedule, dict[str, Any]]:
+    """A protocol's schedule, and the settings of its stream."""
+    check_count("tasks", protocol["tasks"])
+    check_choice("evaluate_on", protocol["evaluate_on"], ("test", "validation"))
+    timing = {field.name for field in dataclasses.fields(Schedule)} & protocol.keys()
+    schedule = Schedule(**{name: protocol[name] for name in timing})
+    return schedule, {name: value for name, value in protocol.items() if name not in timing}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,42 +66,43 @@ class Run:
         identity: What `results.json` says of the run before it starts.
         key: The key for training.
         method: The method.
-        params: The initial parameters.
-        tasks: The tasks.
+        stream: The initial parameters and the tasks.
         schedule: How each is trained.
     """
 
     identity: dict[str, Any]
     key: jax.Array
     method: Method
-    params: PyTree
-    tasks: Sequence[Callable[[], TaskData]]
+    stream: Stream
     schedule: Schedule
 
-    @property
-    def total_epochs(self) -> int:
-        """How often `execute` calls `on_epoch`, unless a plateau ends a task early."""
-        return len(self.tasks) * (1 + len(self.method.later_stages)) * self.schedule.epochs
-
-    def differences(self, results: Mapping[str, Any]) -> list[str]:
-        """In what a finished run is another one than this."""
-        names = ("benchmark", "method", "seed", "data_checksum")
-        if changed := [name for name in names if results.get(name) != self.identity[name]]:
-            return changed
-        configs = [distinctive(run["method"], run["config"]) for run in (results, self.identity)]
-        return ["config"] if configs[0] != configs[1] else []
+    def open_checkpoints(
+        self, workdir: Path, *, interval: float = DEFAULT_INTERVAL
+    ) -> contextlib.AbstractContextManager[Checkpoints]:
+        """Takes the folder for this run."""
+        return open_checkpoints(
+            workdir / CHECKPOINTS,
+            self.method,
+            self.stream.params,
+            settings=settings_of(self.identity),
+            interval=interval,
+            notes=notes_of(self.identity, self.stream.scenario),
+        )
 
     def execute(
-        self, on_epoch: Callable[[int, float], None] = lambda task, loss: None
+        self,
+        on_epoch: Callable[[int, float], None] = lambda task, loss: None,
+        checkpoints: Checkpoints | None = None,
     ) -> dict[str, Any]:
         """Trains, and returns the content of `results.json`."""
         outcome = learn_tasks(
             self.key,
             self.method,
-            self.params,
-            self.tasks,
+            self.stream.params,
+            self.stream.tasks,
             schedule=self.schedule,
             on_epoch=on_epoch,
+            checkpoints=checkpoints,
         )
         return summarize(self.identity, self.method, outcome)
 
@@ -76,38 +115,55 @@ def prepare_run(
     seed: int,
     data_dir: Path,
     download: bool = False,
+    read_own: Callable[[], Dataset] | None = None,
 ) -> Run:
     """Checks the settings and reads the data, so that no mistake shows only after training.
 
-    A seed gives every method the same tasks, initial weights and order of batches.
+    A seed gives every method the same tasks, initial weights and order of batches. `read_own`
+    gives the data of a benchmark that has none of its own.
     """
-    check_choice("benchmark", benchmark, BENCHMARKS)
     check_choice("method", method, METHODS)
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
-    protocol = config.protocol.to_dict()
-    count, evaluate_on = protocol.pop("tasks"), protocol.pop("evaluate_on")
-    check_count("tasks", count)
-    check_choice("evaluate_on", evaluate_on, ("test", "validation"))
-    timing = {field.name for field in dataclasses.fields(Schedule)} & protocol.keys()
-    schedule = Schedule(**{name: protocol.pop(name) for name in timing})
-    chosen, learner = BENCHMARKS[benchmark], METHODS[method](**config.method.to_dict())
+    chosen, (keys, train_key) = find_benchmark(benchmark), run_keys(seed)
+    schedule, settings = split_protocol(config.protocol.to_dict())
+    learner = METHODS[method](**config.method.to_dict())
 
-    datasets = [load_dataset(name, data_dir, download=download) for name in chosen.datasets[:count]]
-    data_key, init_key, train_key = jax.random.split(jax.random.key(seed), 3)
-    params, tasks = chosen.stream(
-        Keys(seed, data_key, init_key), datasets, tasks=count, evaluate_on=evaluate_on, **protocol
-    )
-    learner.init(params, jax.eval_shape(tasks[0]).train)
+    names = chosen.datasets[: settings["tasks"]]
+    datasets = [load_dataset(name, data_dir, download=download) for name in names]
+    if read_own is not None:
+        datasets = [read_own()]
+    stream = chosen.stream(keys, datasets, **settings)
+    learner.init(stream.params, stream.tasks[0]().train)
     identity = {
         "benchmark": benchmark,
         "method": method,
         "seed": seed,
         "config": as_json(config),
         "scale": scale_of(benchmark, method, config),
-        "needs_task_id": learner.needs_task_id or isinstance(chosen.stream, ImageStream),
+        "needs_task_id": learner.needs_task_id or isinstance(stream.scenario, Split),
         "test_statistics": chosen.test_statistics,
         "data_source": "; ".join(dataset.source for dataset in datasets),
         "data_checksum": "-".join(dataset.checksum for dataset in datasets),
+        **({"choices": list(stream.choices)} if stream.choices else {}),
     }
-    return Run(identity, train_key, learner, params, tasks, schedule)
+    return Run(identity, train_key, learner, stream, schedule)
+
+
+def make_stream(
+    dataset: Dataset, *, scenario: str = "split", tasks: int = 5, seed: int = 0, **settings: Any
+) -> Stream:
+    """The initial parameters and the tasks that `jaxcl run --dataset` trains on.
+
+    Args:
+        dataset: From `make_dataset` or `read_dataset`.
+        scenario: "split" deals the classes out, and "permute" gives each task an order of inputs.
+        tasks: The number of tasks.
+        seed: Draws the parameters, the permutations and the validation examples.
+        **settings: `width` and `evaluate_on`; for "split" also `network`, `validation_share` and
+            `max_images`.
+    """
+    check_choice("scenario", scenario, SCENARIOS)
+    protocol = get_config(SCENARIOS[scenario], "finetune").protocol.to_dict()
+    for name in settings:
+        check_choice("setting", name, split_protocol(protocol)[1])
+    _, settings = split_protocol({**protocol, **settings, "tasks": tasks})
+    return find_benchmark(SCENARIOS[scenario]).stream(run_keys(seed)[0], [dataset], **settings)

@@ -1,42 +1,21 @@
 """Builds a benchmark's initial parameters and tasks from its data."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxcl._checks import check_count, check_interval
-from jaxcl.benchmarks.images import Classifier, Colours, image_tasks, split_by_class
+from jaxcl._checks import check_count
+from jaxcl.benchmarks.images import Classifier, Split, image_tasks, split_by_class
 from jaxcl.benchmarks.networks import MLP
-from jaxcl.benchmarks.permuted import permuted_tasks
+from jaxcl.benchmarks.permuted import Permuted, permuted_tasks
+from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Stream
 from jaxcl.benchmarks.sources import Dataset
-from jaxcl.layers.layout import PyTree
-from jaxcl.training.loop import TaskData
 
-
-class Stream(NamedTuple):
-    """What a run starts from."""
-
-    params: PyTree
-    tasks: Sequence[Callable[[], TaskData]]
-
-
-class Keys(NamedTuple):
-    """A run's seed, and the keys for its tasks and its initial parameters."""
-
-    seed: int
-    data: Array
-    init: Array
-
-
-def _apply_mlp(params: PyTree, inputs: Array) -> PyTree:
-    return MLP().apply({"params": params}, inputs)
+_DIGITS = Colours((0.1307,), (0.3081,))
 
 
 def permuted_stream(
@@ -44,11 +23,10 @@ def permuted_stream(
 ) -> Stream:
     """The MLP on permuted digits."""
     (dataset,) = datasets
-    example = jnp.zeros((1, dataset.train.images[0].size), jnp.float32)
-    return Stream(
-        jax.jit(MLP().init)(keys.init, example)["params"],
-        permuted_tasks(keys.data, dataset, _apply_mlp, count=tasks, evaluate_on=evaluate_on),
-    )
+    key_data = tuple(jax.random.key_data(keys.data).tolist())
+    scenario = Permuted(MLP(), key_data, _DIGITS, Reading(tuple(range(10)), dataset.input_form))
+    makers = permuted_tasks(scenario, dataset, count=tasks, evaluate_on=evaluate_on)
+    return Stream(scenario.init(keys.init), makers, scenario)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,33 +65,32 @@ class ImageStream:
         **network_options: Any,
     ) -> Stream:
         """The stream for a protocol's settings."""
-        check_interval("validation_share", validation_share, "[0, 1)")
-        check_count("max_images", max_images, minimum=0)
         check_count("width", width)
+        most = self.total_classes // self.classes if self.total_classes else len(datasets)
+        if tasks > most:
+            raise ValueError(f"tasks must be at most {most} here, got {tasks}.")
         if self.total_classes is None:
-            if tasks > len(datasets):
-                raise ValueError(f"tasks must be at most {len(datasets)} here, got {tasks}.")
+            groups = np.tile(np.arange(self.classes), (tasks, 1))
             datasets, colours = datasets[:tasks], self.colours
         else:
             order = np.arange(self.total_classes)
             if self.shuffles_classes:
                 order = np.random.RandomState(keys.seed).permutation(order)
-            datasets = split_by_class(datasets[0], order, classes=self.classes, count=tasks)
-            colours = self.colours * tasks
-        model = Classifier(self.network(tasks, self.classes, width, **network_options), colours)
+            groups = order.reshape(-1, self.classes)[:tasks]
+            datasets, colours = split_by_class(datasets[0], groups), self.colours * tasks
+        readings = tuple(
+            Reading(tuple(group.tolist()), dataset.input_form)
+            for group, dataset in zip(groups, datasets, strict=True)
+        )
+        network = self.network(tasks, self.classes, width, **network_options)
+        shape = (*datasets[0].train.images.shape[1:3], 3)
+        scenario = Split(Classifier.of(network, colours, readings), readings, shape, self.augment)
         makers = image_tasks(
             np.random.default_rng(keys.seed if self.split_seed is None else self.split_seed),
             datasets,
-            model,
+            scenario,
             validation_share=validation_share,
             evaluate_on=evaluate_on,
             max_images=max_images,
-            augment=self.augment,
         )
-        example = makers[0]().train.take(jnp.arange(1)).inputs
-        return Stream(_init(model, keys.init, example), makers)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(model: Classifier, key: Array, example: PyTree) -> PyTree:
-    return model.init(key, example)
+        return Stream(scenario.init(keys.init), makers, scenario)

@@ -1,17 +1,22 @@
 """`jaxcl run` and `jaxcl list`."""
 
 import inspect
+import signal
 import sys
 import textwrap
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
 
 import jaxcl
 from jaxcl._checks import check_choice
-from jaxcl.benchmarks.config import get_config
-from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.runner import prepare_run
-from jaxcl.cli.arguments import describe_flags, parse_run
-from jaxcl.cli.progress import finish_run
+from jaxcl.benchmarks.config import default_workdir, get_config
+from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
+from jaxcl.benchmarks.runner import Run, prepare_run
+from jaxcl.cli.arguments import Request, describe_flags, parse_run
+from jaxcl.cli.progress import Stopped, finish_run
 from jaxcl.methods import METHODS
 from jaxcl.reporting import tables
 from jaxcl.training.results import FILE_NAME
@@ -20,7 +25,7 @@ _USAGE = """\
 Continual learning without forgetting.
 
   jaxcl run          A short demo: LMSP beside plain fine-tuning.
-  jaxcl run FLAGS    Train one method on one benchmark.
+  jaxcl run FLAGS    Train one method on one benchmark, or on your own data. Run it again to resume.
   jaxcl list         Show the benchmarks, the methods and their settings.
 
 Flags of `jaxcl run`:
@@ -29,26 +34,35 @@ Flags of `jaxcl run`:
 Any setting can be changed too, as in --config.method.rank=10 or --config.protocol.batch_size=20."""
 
 
+def _prepare(request: Request) -> tuple[Run, Path]:
+    """The run, and its folder."""
+    chosen = request.benchmark, request.method, request.config
+    run = prepare_run(
+        *chosen,
+        seed=request.seed,
+        data_dir=request.data_dir,
+        download=request.download,
+        read_own=request.read_own,
+    )
+    data = run.identity["data_checksum"] if request.read_own else ""
+    return run, request.workdir or default_workdir(Path("runs"), *chosen, request.seed, data=data)
+
+
 def _run(arguments: Sequence[str]) -> None:
     requests = [parse_run(arguments)]
     if not arguments:
         requests.append(parse_run(["--method=finetune"]))
-    runs = [
-        prepare_run(
-            r.benchmark, r.method, r.config, seed=r.seed, data_dir=r.data_dir, download=r.download
-        )
-        for r in requests
-    ]
-    results = [finish_run(run, r.workdir) for run, r in zip(runs, requests, strict=True)]
+    runs, interval = list(map(_prepare, requests)), requests[0].checkpoint_interval
+    results = [finish_run(run, workdir, interval=interval) for run, workdir in runs]
     for result in results:
         print(f"\n{tables.accuracy_matrix(result)}")
     print(f"\n{tables.summary_table(results)}\n")
-    for request in requests:
-        print(f"Results: {request.workdir / FILE_NAME}")
+    for _, workdir in runs:
+        print(f"Results: {workdir / FILE_NAME}")
 
     from jaxcl.reporting.figures import save_accuracy_figure  # Matplotlib is slow to import.
 
-    figure_path = requests[0].workdir / "accuracy.png"
+    figure_path = runs[0][1] / "accuracy.png"
     save_accuracy_figure(results, figure_path)
     print(f"Figure:  {figure_path}")
 
@@ -66,6 +80,9 @@ def _list(arguments: Sequence[str]) -> None:
     print("Benchmarks (--benchmark=NAME), with their settings (--config.protocol.SETTING=VALUE):")
     for name, benchmark in BENCHMARKS.items():
         entry(name, benchmark.summary, get_config(name, "finetune").protocol.to_dict())
+    print("\nYour own data (--dataset=PATH --scenario=NAME), with its settings likewise:")
+    for name, own in SCENARIOS.items():
+        entry(name, find_benchmark(own).summary, get_config(own, "finetune").protocol.to_dict())
     print(
         "\nMethods (--method=NAME), with their settings on pmnist (--config.method.SETTING=VALUE):"
     )
@@ -75,6 +92,10 @@ def _list(arguments: Sequence[str]) -> None:
 
 
 _COMMANDS = {"run": _run, "list": _list}
+
+
+def _say(message: object) -> None:
+    tqdm.write(f"jaxcl: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -88,11 +109,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         check_choice("command", arguments[0], _COMMANDS)
-        _COMMANDS[arguments[0]](arguments[1:])
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            _COMMANDS[arguments[0]](arguments[1:])
     except (ValueError, OSError, FloatingPointError) as error:
-        print(f"jaxcl: {' '.join(str(error).split())}", file=sys.stderr)
+        _say(error)
         return 1
-    except KeyboardInterrupt:
-        print("jaxcl: interrupted.", file=sys.stderr)
-        return 130
+    except MemoryError as error:
+        _say(f"out of memory. {error}")
+        return 1
+    except KeyboardInterrupt as stop:
+        _say("stopped. The same command goes on from here.")
+        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     return 0

@@ -1,29 +1,107 @@
-"""Carries out a run behind a progress bar."""
+"""Carries out a run behind a progress bar, from wherever its folder has come to."""
 
+import contextlib
+import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from jaxcl.benchmarks.runner import Run
-from jaxcl.training.results import claim_workdir, write_results
+from jaxcl.benchmarks.runner import Run, settings_of
+from jaxcl.training.checkpoints import DEFAULT_INTERVAL
+from jaxcl.training.progress import Position, Progress
+from jaxcl.training.results import FILE_NAME, read_results, write_results
+from jaxcl.training.settings import check_same_settings
+
+_BAR = "{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left{postfix}"
 
 
-def finish_run(run: Run, workdir: Path) -> dict[str, Any]:
-    """Trains and saves the results in `workdir`, unless it holds this run's results already."""
-    if (results := claim_workdir(workdir, run.differences)) is not None:
-        print(f"{workdir} holds this run already. Delete it to train again.", file=sys.stderr)
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM. Its argument is the signal's number."""
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[Callable[[], None]]:
+    """Turns both signals into `Stopped`, and a second one into the end of the process.
+
+    Python drops an exception that is raised in a finaliser, so what is yielded raises it again.
+    """
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+
+    def check() -> None:
+        if received:
+            raise Stopped(received[0])
+
+    def stop(number: int, frame: Any) -> None:
+        received.append(number)
+        for other in numbers:
+            signal.signal(other, signal.SIG_DFL)
+        check()
+
+    handlers = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield check
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _finished(run: Run, workdir: Path) -> dict[str, Any] | None:
+    if not (workdir / FILE_NAME).exists():
+        return None
+    results = read_results(workdir)
+    try:
+        there = settings_of(results)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{workdir / FILE_NAME} is not a jaxcl results file.") from error
+    check_same_settings(workdir, there, settings_of(run.identity))
+    print(f"{workdir} holds this run already. Delete it to train again.", file=sys.stderr)
+    return results
+
+
+def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -> dict[str, Any]:
+    """Trains what `workdir` does not hold yet, and saves the results there."""
+    if (results := _finished(run, workdir)) is not None:
         return results
-    bar_format = "{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left{postfix}"
-    name = f"{run.identity['method']} on {run.identity['benchmark']}"
-    # The mean rate is the better guide, because epochs after a task boundary take longer.
-    with tqdm(total=run.total_epochs, desc=name, bar_format=bar_format, smoothing=0) as bar:
+    with (
+        _stopping_on_signals() as check,
+        run.open_checkpoints(workdir, interval=interval) as opened,
+    ):
+        for choice in run.stream.choices:
+            print(choice, file=sys.stderr)
+        start, tasks = opened.newest or Progress(None), len(run.stream.tasks)
+        if opened.newest is not None:
+            where = "within task" if start.position else "after task"
+            print(f"Resuming {where} {start.tasks + bool(start.position)}.", file=sys.stderr)
+        stages, epochs = 1 + len(run.method.later_stages), run.schedule.epochs
 
-        def on_epoch(task: int, loss: float) -> None:
-            bar.set_postfix_str(f"task {task + 1}/{len(run.tasks)}, loss {loss:.3f}", refresh=False)
-            bar.update()
+        def epochs_before(progress: Progress) -> int:
+            at = progress.position or Position(0)
+            return (progress.tasks * stages + at.stage) * epochs + at.epoch
 
-        results = run.execute(on_epoch)
-    write_results(workdir, results)
+        # The mean rate is the better guide, because epochs after a task boundary take longer.
+        with tqdm(
+            desc=f"{run.identity['method']} on {run.identity['benchmark']}",
+            total=tasks * stages * epochs,
+            initial=epochs_before(start),
+            bar_format=_BAR,
+            smoothing=0,
+        ) as bar:
+
+            def note(progress: Progress) -> None:
+                opened.note(progress)
+                check()
+                if epochs_before(progress) > bar.n:
+                    bar.update(epochs_before(progress) - bar.n)
+
+            def on_epoch(task: int, loss: float) -> None:
+                bar.set_postfix_str(f"task {task + 1}/{tasks}, loss {loss:.3f}", refresh=False)
+
+            results = run.execute(on_epoch, opened._replace(note=note))
+        write_results(workdir, results)
     return results

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._npz import Archive
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import Layout, Leaf, Policy
 from jaxcl.layers.protection import Subspaces
@@ -66,10 +67,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     with Path(path).open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                header = json.loads(archive["header"].item())
-                if (version := header["format_version"]) <= FORMAT_VERSION:
-                    return _read(header, archive)
+            archive = Archive(file)
+            header = json.loads(archive["header"].item())
+            if (version := header["format_version"]) <= FORMAT_VERSION:
+                return _read(header, archive)
         except (
             *(zipfile.BadZipFile, EOFError, OSError, RuntimeError, MemoryError),
             *(ValueError, TypeError, LookupError, AttributeError),

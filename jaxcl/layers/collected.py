@@ -136,6 +136,7 @@ def update_moments(
         raise ValueError("batch_mean cannot be combined with input_mask.")
     batch = read_batch(apply_fn, params, inputs, input_mask=input_mask)
     batch = dataclasses.replace(batch, is_averaged=batch_mean)
+    batch.model.layout.check_widths()
 
     def add(moment: Moment, rows: Array, is_real: Array) -> Moment:
         return Moment(moment.gram + matmul(rows.T, rows), moment.count + jnp.sum(is_real))

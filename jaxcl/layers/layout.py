@@ -12,6 +12,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxcl._memory import check_fits
+
+# A covariance, its eigenvectors, and the workspace of `eigh`.
+_WORKING_MATRICES = 4
+
 PyTree = Any
 T = TypeVar("T")
 
@@ -154,6 +159,16 @@ class Layout:
         for use in uses:
             leaves[use.path] = tighter(leaves.get(use.path, use), use)
         return Layout(tuple(leaves.values()))
+
+    def check_widths(self) -> None:
+        """Raises for a layer whose covariance, with the work on it, cannot fit in memory."""
+        for path, leaf in self.layers.items():
+            check_fits(
+                f"The covariance of layer {path!r}, which has {leaf.width:,} inputs,",
+                _WORKING_MATRICES * 4 * leaf.groups * leaf.width**2,
+                on_device=True,
+                advice="Give the layer fewer inputs, as by pooling or by smaller images.",
+            )
 
     def per_layer(self, name: str, value: PerLayer[Any]) -> dict[str, Any]:
         """Spreads the option `name` over the projected layers."""

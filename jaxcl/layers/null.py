@@ -12,7 +12,8 @@ from jax import Array
 from jaxcl._checks import check_interval
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.protection import Subspaces, check_type, warn_of_full_layers
-from jaxcl.subspaces.basis import Complement, Subspace, bucket
+from jaxcl.subspaces.basis import Complement, Subspace, bucket, project_off
+from jaxcl.subspaces.linalg import divide_or_zero
 from jaxcl.subspaces.null import Split, split_spectrum
 
 DEFAULT_ENERGY = 0.99
@@ -25,14 +26,14 @@ class NullSpaces(struct.PyTreeNode):
     Attributes:
         protected: All the rest, in the form that an optimizer's state holds.
         moments: The moments of all tasks so far.
-        ranks: {path: ()}, the rank of each layer's covariance, down to the float32 floor.
-        released: {path: ()}, the share of each covariance's trace that lies in its null space.
+        covariance_ranks: {path: ()}, the rank of each covariance, down to the float32 floor.
+        energy_released: {path: ()}, the share of each covariance's trace in its null space.
     """
 
     protected: Subspaces
     moments: Moments
-    ranks: dict[str, Array]
-    released: dict[str, Array]
+    covariance_ranks: dict[str, Array]
+    energy_released: dict[str, Array]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -77,7 +78,8 @@ def null_spaces(
             On whitened inputs that is all of them, so releasing over a tenth draws a warning.
 
     Returns:
-        Null spaces that respect the new task and all of `previous`.
+        Null spaces for the new task and all of `previous`. A task counts by its inputs' summed
+        energy, and one that the others drown out draws a warning.
     """
     check_type("moments", moments, Moments, "collect_moments")
     check_null_rule(energy, factor)
@@ -90,7 +92,7 @@ def find_null_spaces(
     moments: Moments, *, previous: NullSpaces | None, energy: float | None, factor: float | None
 ) -> NullSpaces:
     """`null_spaces` without the checks of its options, and its report of full layers."""
-    tasks = jnp.ones((), jnp.int32)
+    tasks, newest = jnp.ones((), jnp.int32), moments
     if previous is not None:
         check_type("previous", previous, NullSpaces, "null_spaces")
         moments, tasks = previous.moments.joined(moments), previous.protected.task_count + 1
@@ -109,8 +111,21 @@ def find_null_spaces(
         {path: by_source[source] for path, source in sources.items()}
         for by_source in (spaces, ranks, released)
     )
-    if factor is not None:
-        _warn_of_much_released(released, factor)
+    warned = factor is not None and _warn_of_much_released(
+        released, f"factor={factor}", "the old inputs'", "Use a smaller factor, or energy= instead."
+    )
+    if previous is not None and not warned and (energy or DEFAULT_ENERGY) > 1 - _MUCH_RELEASED:
+        for part, whose in ((previous.moments, "the earlier tasks'"), (newest, "the new task's")):
+            _warn_of_much_released(
+                {
+                    path: _share_outside(layers[path], m.gram)
+                    for path, m in part.layers.items()
+                    if path in layers
+                },
+                "Summing covariances of very different sizes",
+                whose,
+                "Collect alike numbers of examples from all tasks, or protect more.",
+            )
     lookups = {path: counts > 0 for path, counts in moments.lookups.items()}
     return NullSpaces(Subspaces(layers, lookups, moments.layout, tasks), moments, ranks, released)
 
@@ -130,11 +145,19 @@ def _thinner(split: Split) -> Subspace | Complement:
     return Complement(leading(split.directions[..., ::-1], null))
 
 
-def _warn_of_much_released(released: dict[str, Array], factor: float) -> None:
-    known = {p: np.max(s) for p, s in released.items() if not isinstance(s, jax.core.Tracer)}
+@jax.jit
+def _share_outside(protected: Subspace | Complement, gram: Array) -> Array:
+    """tr(P C) / tr(C), with P the projector onto the null space."""
+    outside, whole = (
+        jnp.trace(c, axis1=-2, axis2=-1) for c in (project_off(protected, gram), gram)
+    )
+    return divide_or_zero(outside, whole)
+
+
+def _warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:
+    known = {p: np.max(s) for p, s in shares.items() if not isinstance(s, jax.core.Tracer)}
     if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
         warnings.warn(
-            f"factor={factor} leaves much of the old inputs' energy unprotected: {much}. Use a "
-            "smaller factor, or energy= instead.",
-            stacklevel=4,
+            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}", stacklevel=4
         )
+    return bool(much)

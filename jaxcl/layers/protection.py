@@ -134,6 +134,7 @@ def grow_subspaces(
         previous = Subspaces({}, {}, Layout(()), jnp.zeros((), jnp.int32))
     check_subspaces("previous", previous)
     joint, used = join_layouts(previous.layout, layout), layout.layers
+    layout.check_widths()
     layers, done = {}, {}
     for path, leaf in joint.layers.items():
         known = previous.layers.get(path)

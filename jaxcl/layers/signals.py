@@ -20,7 +20,8 @@ class Signals(struct.PyTreeNode):
     Attributes:
         rows: {path: (*stack, n, width)}, the inputs. A convolution has a row for every patch.
         deltas: {path: (n, outputs)}, the gradient of the loss at the outputs of the plain layers.
-        gradients: {path: (*stack, width, outputs)}, the gradient of the other layers' weights.
+        gradients: {path: (*stack, width, outputs)}, the gradient of the weights, where it is not
+            the product of `rows` and `deltas`.
         layout: The policy of every parameter.
     """
 
@@ -46,7 +47,8 @@ def layer_signals(
 ) -> Signals:
     """One forward and one backward pass of `loss_fn(apply_fn(params, inputs))`.
 
-    A plain layer whose rows start with the batch's axis keeps only its first `examples`.
+    A plain layer whose rows start with the batch's axis keeps only its first `examples`. Its
+    gradient is the whole batch's all the same: under batch norm, a part's points elsewhere.
     """
     model = trace_model(apply_fn, params, inputs)
     limits, size = model.layout.per_layer("samples", examples), len(jax.tree.leaves(inputs)[0])
@@ -86,9 +88,9 @@ def layer_signals(
     if others:
         batch = Batch(model, model.record(params, inputs), masks=())
         rows |= {path: batch.rows(path) for path in others}
-    return Signals(
-        rows,
-        {path: joined(path, parts) for path, parts in deltas.items()},
-        {path: leaves[path].to_matrix(gradients[path]).astype(jnp.float32) for path in others},
-        model.layout,
-    )
+    gradients = {p: leaves[p].to_matrix(gradients[p]).astype(jnp.float32) for p in others}
+    for path, parts in plain_rows.items():
+        if len(rows[path]) < sum(map(len, parts)):
+            gradients[path] = matmul(jnp.concatenate(parts).T, jnp.concatenate(deltas[path]))
+    deltas = {path: joined(path, parts) for path, parts in deltas.items()}
+    return Signals(rows, deltas, gradients, model.layout)

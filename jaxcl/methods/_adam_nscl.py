@@ -3,8 +3,10 @@
 import functools
 
 from jaxcl._checks import check_count
-from jaxcl.methods.base import Method, MethodState
+from jaxcl.layers.layout import PyTree
+from jaxcl.methods.base import Method, MethodState, Task
 from jaxcl.methods.null_training import (
+    NULL_RECORDS,
     NullMemory,
     NullOptions,
     NullPlan,
@@ -13,6 +15,7 @@ from jaxcl.methods.null_training import (
     null_step,
     report_null_memory,
 )
+from jaxcl.methods.probe import task_layout
 
 
 def adam_nscl(
@@ -55,12 +58,18 @@ def adam_nscl(
         norm_layers=norm_layers,
         ewc_weight=ewc_weight,
     )
+
+    def init(params: PyTree, task: Task) -> MethodState:
+        task_layout(params, task)
+        return MethodState(NullMemory(), NullPlan())
+
     return Method(
-        init=lambda params, task: MethodState(NullMemory(), NullPlan()),
+        init=init,
         later_stages=(Method().before_task,) * (stages - 1),
         step=null_step(options),
         after_task=functools.partial(finish_task, options=options),
         task_params=finished_params,
         needs_task_id=norm_layers == "per_task",
         report=report_null_memory,
+        records=NULL_RECORDS,
     )

@@ -51,4 +51,5 @@ def gpm(
         step=CONSTRAINED_STEP,
         after_task=after_task,
         report=report,
+        records=(Constraint,),
     )

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +13,7 @@ from jaxcl._checks import check_choice, check_interval
 from jaxcl.layers.layout import PyTree, leaves_by_path
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.null_training import (
+    NULL_RECORDS,
     NullMemory,
     NullOptions,
     NullPlan,
@@ -80,6 +82,12 @@ def lrfr(
 
     def init(params: PyTree, task: Task) -> MethodState:
         task_units(params, task)
+        _, statistics = jax.eval_shape(Task.training_loss, task, params, jax.random.key(0))
+        if statistics and norm_layers == "frozen":
+            raise ValueError(
+                "A model with running statistics needs norm_layers='per_task': a pruned unit's "
+                "variance decays to zero, and a later task would divide by it."
+            )
         return MethodState(NullMemory(), NullPlan())
 
     def planned(
@@ -121,4 +129,5 @@ def lrfr(
         task_params=finished_params,
         needs_task_id=True,
         report=report,
+        records=NULL_RECORDS,
     )

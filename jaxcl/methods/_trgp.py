@@ -16,14 +16,14 @@ from jaxcl.subspaces.energy import cover_energy, moment_of, pick_task_columns
 
 def find_task_space(
     key: Array, path: str, protected: Subspace, rows: Array, *, energy: float
-) -> tuple[Subspace, Candidates, Array]:
+) -> tuple[Subspace, Candidates, None]:
     """One space for the whole task, made of columns of the protected basis."""
     extended, mask = pick_task_columns(protected, moment_of(rows).gram, energy=energy)
     columns = np.flatnonzero(mask)
     padding = bucket(max(len(columns), 1), protected.width) - len(columns)
     indices = np.pad(columns, (0, padding), constant_values=Columns.padding)
     spaces = Columns(jnp.asarray(indices[None], jnp.int32))
-    return extended, Candidates(spaces), jnp.ones((1, len(rows)), jnp.float32)
+    return extended, Candidates(spaces), None
 
 
 def cover_task(key: Array, protected: Subspace, rows: Array, *, energy: float) -> Subspace:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
@@ -14,6 +15,11 @@ from jaxcl.layers.tracing import ApplyFn
 
 LossFn = Callable[[PyTree, Array], Array]
 TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]
+
+
+@jax.jit
+def _take(arrays: PyTree, indices: Array) -> PyTree:
+    return jax.tree.map(lambda array: array[indices], arrays)
 
 
 class Task(struct.PyTreeNode):
@@ -45,11 +51,24 @@ class Task(struct.PyTreeNode):
         """The number of examples."""
         return len(self.labels)
 
-    def take(self, indices: Array) -> "Task":
-        """The task with only the examples at `indices`."""
+    @property
+    def nbytes(self) -> int:
+        """The size of the inputs and labels."""
+        return sum(array.nbytes for array in jax.tree.leaves(self))
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the examples are NumPy arrays, which may be too large for the device."""
+        return all(isinstance(array, np.ndarray) for array in jax.tree.leaves(self))
+
+    def take(self, indices: Array | np.ndarray) -> "Task":
+        """The task with only the examples at `indices`. Outside `jit`, no others leave the host."""
         if (lengths := {len(array) for array in jax.tree.leaves(self)}) != {self.size}:
             raise ValueError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
-        return jax.tree.map(lambda array: jnp.asarray(array)[indices], self)
+        if self.is_on_host and not isinstance(indices, jax.core.Tracer):
+            return jax.tree.map(lambda array: jnp.asarray(array[np.asarray(indices)]), self)
+        inputs, labels = _take((self.inputs, self.labels), indices)
+        return self.replace(inputs=inputs, labels=labels)
 
     def augmented(self, key: Array) -> "Task":
         """The task with its inputs augmented."""
@@ -189,6 +208,8 @@ class Method(NamedTuple):
         task_params: `(state, params, index) -> params`, as the finished task `index` sees them.
         needs_task_id: Whether `task_params` depends on the index.
         report: `state -> Report`.
+        records: The method's own dataclasses and named tuples that its state can hold. A
+            checkpoint is rebuilt from these alone, and so can run no code.
     """
 
     init: Callable[[PyTree, Task], MethodState] = lambda params, task: MethodState()
@@ -200,3 +221,4 @@ class Method(NamedTuple):
     task_params: Callable[[MethodState, PyTree, int], PyTree] = lambda state, params, index: params
     needs_task_id: bool = False
     report: Callable[[MethodState], Report] = lambda state: Report(0, 0, {})
+    records: tuple[type, ...] = ()

@@ -5,6 +5,7 @@ Parameters that cannot be projected, such as norm layers and biases, are called 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -83,6 +84,9 @@ class NullMemory(struct.PyTreeNode):
     tasks: tuple[NullTask, ...] = ()
 
 
+NULL_RECORDS = (NullPlan, NullTask, NullMemory)
+
+
 def apply_masks(tree: PyTree, masks: Mapping[str, Array]) -> PyTree:
     """Sets the units that are masked out to zero."""
     leaves = leaves_by_path(tree)
@@ -134,35 +138,30 @@ def null_step(options: NullOptions) -> StepRule:
     )
 
 
-def _batches(key: Array, task: Task, size: int) -> Iterator[tuple[Array, np.ndarray]]:
+def _batches(key: Array, task: Task, size: int) -> Iterator[tuple[Array, Task]]:
     order = np.asarray(jax.random.permutation(key, task.size))
     for start in range(0, task.size, size):
-        yield jax.random.fold_in(key, start), order[start : start + size]
+        yield jax.random.fold_in(key, start), task.take(order[start : start + size])
 
 
 @functools.partial(jax.jit, static_argnames="batch_mean")
 def _add_moments(
-    moments: Moments | None,
-    params: PyTree,
-    task: Task,
-    key: Array,
-    indices: Array,
-    batch_mean: bool,
+    moments: Moments | None, params: PyTree, key: Array, batch: Task, batch_mean: bool
 ) -> Moments:
-    inputs = task.take(indices).augmented(key).inputs
-    return update_moments(moments, task.apply_fn, params, inputs, batch_mean=batch_mean)
+    inputs = batch.augmented(key).inputs
+    return update_moments(moments, batch.apply_fn, params, inputs, batch_mean=batch_mean)
 
 
 @jax.jit
-def _fisher(norms: dict[str, Array], params: PyTree, task: Task, key: Array, indices: Array) -> Any:
+def _fisher(norms: dict[str, Array], params: PyTree, key: Array, batch: Task) -> Any:
     """The authors' estimate: a batch's squared gradient for its own predictions, times its size."""
-    inputs = task.take(indices).augmented(key).inputs
+    inputs = batch.augmented(key).inputs
 
     def loss(norms: dict[str, Array]) -> Array:
-        outputs = task.apply_fn(replace_leaves(params, norms), inputs)
-        return task.loss_fn(outputs, jnp.argmax(outputs, axis=-1))
+        outputs = batch.apply_fn(replace_leaves(params, norms), inputs)
+        return batch.loss_fn(outputs, jnp.argmax(outputs, axis=-1))
 
-    return jax.tree.map(lambda gradient: len(indices) * gradient**2, jax.grad(loss)(norms))
+    return jax.tree.map(lambda gradient: batch.size * gradient**2, jax.grad(loss)(norms))
 
 
 def _with_importance(
@@ -174,11 +173,12 @@ def _with_importance(
     options: NullOptions,
 ) -> NullPlan:
     """Adds a task's EWC term. A sum of quadratics is one, so the plan does not grow."""
-    batches = list(_batches(key, task, options.moment_batch_size))
-    fisher = functools.reduce(optax.tree.add, (_fisher(norms, params, task, *b) for b in batches))
+    batches = _batches(key, task, options.moment_batch_size)
+    fisher = functools.reduce(optax.tree.add, (_fisher(norms, params, *b) for b in batches))
+    batch_count = math.ceil(task.size / options.moment_batch_size)
     importance, anchors = dict(plan.importance), dict(plan.anchors)
     for path, value in norms.items():
-        new = options.ewc_weight * fisher[path] / len(batches)
+        new = options.ewc_weight * fisher[path] / batch_count
         importance[path] = importance.get(path, 0) + new
         share = jnp.where(importance[path] > 0, new / importance[path], 1)
         anchors[path] = optax.incremental_update(value, anchors.get(path, value), share)
@@ -193,9 +193,7 @@ def finish_task(
     plan: NullPlan = state.plan
     masked, moments = apply_masks(params, plan.masks), None
     for batch in _batches(key, task, options.moment_batch_size):
-        moments = jax.block_until_ready(
-            _add_moments(moments, masked, task, *batch, options.batch_mean)
-        )
+        moments = jax.block_until_ready(_add_moments(moments, masked, *batch, options.batch_mean))
     if moments is None:
         raise ValueError("The task has no examples.")
     null = find_null_spaces(
@@ -216,9 +214,9 @@ def finish_task(
     if options.norm_layers == "ewc" and options.ewc_weight and norms:
         plan = _with_importance(plan, key, masked, task, norms, options)
     spectra = {
-        "covariance_ranks": null.ranks,
+        "covariance_ranks": null.covariance_ranks,
         "null_sizes": {path: space.width - space.rank for path, space in protected.layers.items()},
-        "energy_released": null.released,
+        "energy_released": null.energy_released,
     }
     # A copy, in case the user's step donates the weights.
     own = jax.tree.map(jnp.copy, norms) if options.norm_layers == "per_task" else {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcl._checks import check_count
@@ -19,11 +20,10 @@ _LOOKUP_BATCH = 256
 
 
 @functools.partial(jax.jit, static_argnames="samples")
-def _signals(key: Array, params: PyTree, task: Task, samples: tuple[int, ...]) -> Signals:
-    batch = task.take(jax.random.permutation(key, task.size)[: max(samples)])
+def _signals(params: PyTree, batch: Task, samples: tuple[int, ...]) -> Signals:
     return layer_signals(
-        task.apply_fn,
-        lambda outputs: task.loss_fn(outputs, batch.labels),
+        batch.apply_fn,
+        lambda outputs: batch.loss_fn(outputs, batch.labels),
         params,
         batch.inputs,
         examples=samples,
@@ -41,26 +41,30 @@ def probe(key: Array, params: PyTree, task: Task, *, samples: PerLayer[int]) -> 
     if isinstance(samples, Mapping):
         layout = task_layout(params, task)
         samples = [layout.per_layer("samples", samples)[path] for path in layout.layers]
-    signals = _signals(key, params, task, tuple(option_values(samples)))
+    counts = tuple(option_values(samples))
+    drawn = np.asarray(jax.random.permutation(key, task.size))[: max(counts)]
+    signals = _signals(params, task.take(drawn), counts)
     check_finite(signals.rows, signals.layout)
     check_finite(signals.deltas | signals.gradients, signals.layout, what="gradients")
     return signals
 
 
 @jax.jit
-def _lookups(params: PyTree, task: Task, indices: Array) -> dict[str, Array]:
-    return read_batch(task.apply_fn, params, task.take(indices).inputs).lookups()
+def _lookups(params: PyTree, batch: Task) -> dict[str, Array]:
+    return read_batch(batch.apply_fn, params, batch.inputs).lookups()
 
 
 def task_lookups(params: PyTree, task: Task, layout: Layout) -> dict[str, Array]:
     """Which rows of each table the whole task reads: a sample would miss its rare tokens."""
     counts = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
     for start in range(0, task.size if counts else 0, _LOOKUP_BATCH):
-        indices = (start + jnp.arange(min(_LOOKUP_BATCH, task.size))) % task.size
-        counts = jax.tree.map(jnp.add, counts, _lookups(params, task, indices))
+        indices = (start + np.arange(min(_LOOKUP_BATCH, task.size))) % task.size
+        counts = jax.tree.map(jnp.add, counts, _lookups(params, task.take(indices)))
     return counts
 
 
 def task_layout(params: PyTree, task: Task) -> Layout:
-    """How a task uses the parameters. Nothing is computed."""
-    return trace_model(task.apply_fn, params, task.inputs).layout
+    """How a task uses the parameters. Nothing is computed, and too wide a layer is refused."""
+    layout = trace_model(task.apply_fn, params, task.inputs).layout
+    layout.check_widths()
+    return layout

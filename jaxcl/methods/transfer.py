@@ -13,17 +13,18 @@ from jaxcl.layers.layout import PerLayer, PyTree, leaves_by_path
 from jaxcl.layers.protection import grow_subspaces
 from jaxcl.methods.accounting import report_memory
 from jaxcl.methods.base import Method, MethodState, Task, Variables
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, scale_params
+from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release, scale_params
 from jaxcl.methods.probe import probe, task_layout, task_lookups
 from jaxcl.methods.regimes import RegimeOptions, choose, correlate, release
-from jaxcl.methods.stored import Candidates, LearntTask, Memory
+from jaxcl.methods.stored import Candidates, Choice, Columns, LearntTask, Memory, Vectors
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.scaling import identity_scalings
-from jaxcl.subspaces.similarity import summarize_gradients
+from jaxcl.subspaces.similarity import summarize_gradient, summarize_gradients
 
 # (key, path, protected, rows, **per-layer options) -> the layer's new protected subspace, the
-# task's candidates, and the weight (spaces, n) of each row in each candidate's gradient.
-FindSpaces = Callable[..., tuple[Subspace, Candidates, Array]]
+# task's candidates, and the weight (spaces, n) of each row in each candidate's gradient, or None
+# for one space with the layer's own gradient.
+FindSpaces = Callable[..., tuple[Subspace, Candidates, Array | None]]
 # (key, protected, rows, **per-layer options) -> the new protected subspace. It runs under `vmap`.
 Cover = Callable[..., Subspace]
 
@@ -132,7 +133,10 @@ def transfer_method(
             )
             if options.has_regime_3 and path in signals.deltas:
                 bases = offered[path].spaces.bases(new)
-                gradients = summarize_gradients(bases, rows, signals.deltas[path], row_weights)
+                if row_weights is None:
+                    gradients = summarize_gradient(bases[0], signals.gradient(path))[None]
+                else:
+                    gradients = summarize_gradients(bases, rows, signals.deltas[path], row_weights)
                 offered[path] = offered[path].replace(gradients=gradients)
             return new
 
@@ -150,6 +154,7 @@ def transfer_method(
         task_params=_finished_params,
         needs_task_id=options.top_k > 0,
         report=lambda state: report_memory(state.memory),
+        records=(Constraint, Release, Memory, LearntTask, Choice, Candidates, Vectors, Columns),
     )
 
 

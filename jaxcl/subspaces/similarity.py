@@ -19,6 +19,12 @@ def projection_shares(bases: Array, gradient: Array) -> Array:
 
 
 @jax.jit
+def summarize_gradient(basis: Array, gradient: Array) -> Array:
+    """Sᵀ G / ‖G‖, (rank, outputs), for S (width, rank) and G (width, outputs)."""
+    return divide_or_zero(matmul(basis.T, gradient), frobenius_norms(gradient))
+
+
+@jax.jit
 def summarize_gradients(bases: Array, rows: Array, deltas: Array, weights: Array) -> Array:
     """Sᵀ G_q / ‖G_q‖ for each space's own gradient G_q = R diag(v_q) Δ.
 
@@ -36,8 +42,7 @@ def summarize_gradients(bases: Array, rows: Array, deltas: Array, weights: Array
 
     def summarize(space: tuple[Array, Array]) -> Array:
         basis, sample_weights = space
-        gradient = matmul(rows.T, sample_weights[:, None] * deltas)
-        return divide_or_zero(matmul(basis.T, gradient), frobenius_norms(gradient))
+        return summarize_gradient(basis, matmul(rows.T, sample_weights[:, None] * deltas))
 
     return jax.lax.map(summarize, (bases, weights))  # Holds one whole gradient at a time.
 

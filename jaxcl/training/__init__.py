@@ -1,6 +1,17 @@
-"""The training loop that serves every method."""
+"""The training loop that serves every method, and its checkpoints."""
 
-from jaxcl.training.loop import Outcome, TaskData, learn_tasks
+from jaxcl.training.checkpoints import open_checkpoints
+from jaxcl.training.loop import Outcome, learn_tasks
+from jaxcl.training.progress import TaskData
 from jaxcl.training.schedule import Schedule
+from jaxcl.training.storage import load_state, save_state
 
-__all__ = ["Outcome", "Schedule", "TaskData", "learn_tasks"]
+__all__ = [
+    "Outcome",
+    "Schedule",
+    "TaskData",
+    "learn_tasks",
+    "load_state",
+    "open_checkpoints",
+    "save_state",
+]

@@ -9,29 +9,47 @@ from jaxcl.layers.layout import PyTree
 from jaxcl.methods.base import Task
 
 
-def check_classification(params: PyTree, task: Task) -> None:
-    """Raises unless the task has examples, logits and a label for each."""
-    batch = jax.eval_shape(task.take, jnp.arange(task.size))
+def check_classification(params: PyTree, task: Task, *, name: str) -> None:
+    """Raises unless the task has examples, logits, and a label among them for each."""
+    batch = jax.eval_shape(Task.take, task, np.arange(task.size))
     logits = jax.eval_shape(task.apply_fn, params, batch.inputs)
     if not task.size or (logits.ndim, task.labels.shape) != (2, logits.shape[:1]):
         raise ValueError(
-            "A task needs logits (n, classes) and integer labels (n,) with n > 0, got "
+            f"{name} needs logits (n, classes) and integer labels (n,) with n > 0, got "
             f"{logits.shape} and {task.labels.shape}."
+        )
+    # JAX does not check indices, so such a label would be learnt as another, or as NaN.
+    if (outside := np.setdiff1d(task.labels, np.arange(logits.shape[1]))).size:
+        raise ValueError(
+            f"{name} has the label {outside[0]}, but its classes are 0 to {logits.shape[1] - 1}."
         )
 
 
 @jax.jit
-def _score(params: PyTree, task: Task, indices: Array) -> tuple[Array, Array]:
-    batch = task.take(indices)
-    logits = task.apply_fn(params, batch.inputs)
+def _score(params: PyTree, batch: Task) -> tuple[Array, Array]:
+    logits = batch.apply_fn(params, batch.inputs)
     correct = jnp.sum(jnp.argmax(logits, axis=-1) == batch.labels)
-    return len(indices) * task.loss_fn(logits, batch.labels), correct
+    return batch.size * batch.loss_fn(logits, batch.labels), correct
 
 
 def evaluate(key: Array, params: PyTree, task: Task, *, batch_size: int) -> tuple[float, float]:
     """The mean loss and the accuracy in percent, over shuffled batches."""
     order = np.asarray(jax.random.permutation(key, task.size))
     batches = np.split(order, range(batch_size, task.size, batch_size))
-    scores = [_score(params, task, indices) for indices in batches]
+    scores = [_score(params, task.take(indices)) for indices in batches]
     losses, counts = zip(*jax.device_get(scores), strict=True)
     return float(sum(losses)) / task.size, 100 * int(sum(counts)) / task.size
+
+
+@jax.jit
+def _logits(params: PyTree, batch: Task) -> Array:
+    return batch.apply_fn(params, batch.inputs)
+
+
+def compute_logits(key: Array, params: PyTree, task: Task, *, batch_size: int) -> np.ndarray:
+    """The logits in the task's order. Batches are shuffled and full, for batch norm's sake."""
+    order = np.asarray(jax.random.permutation(key, task.size))
+    size = min(batch_size, task.size)
+    batches = np.resize(order, (-(-task.size // size), size))
+    logits = np.concatenate([_logits(params, task.take(indices)) for indices in batches])
+    return logits[np.argsort(order)]

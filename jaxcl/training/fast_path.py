@@ -16,7 +16,7 @@ from jax import Array
 from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.sites import Site
 from jaxcl.layers.tracing import ApplyFn, TracedModel, trace_model
-from jaxcl.methods.base import Step, StepRule, TrainFn, Variables
+from jaxcl.methods.base import Step, StepRule, Task, TrainFn, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.training.epochs import Problem, start_problem
@@ -183,7 +183,7 @@ def speed_up(
     layout = plan.protected.layout
     resolve_policies(layout, params, free=None, frozen=None)
     weights = leaves_by_path(params)
-    batch = jax.eval_shape(task.take, jnp.arange(min(batch_size, task.size)))
+    batch = jax.eval_shape(Task.take, task, jnp.arange(min(batch_size, task.size)))
     trained_fn: ApplyFn = task.apply_fn
     inputs = batch.inputs
     if task.train_fn or task.augment:
@@ -196,7 +196,7 @@ def speed_up(
             continue
         protected = plan.protected.layers[path]
         free_rank = leaf.width - int(protected.rank)
-        in_bulk = _is_reducible(model, layout, path, in_bulk=True)
+        in_bulk = not task.is_on_host and _is_reducible(model, layout, path, in_bulk=True)
         # Multiplying the rows costs less than multiplying the gradient when there are fewer.
         few_rows = sum(site.row_count for site in model.sites[path]) <= leaf.outputs
         if not (
@@ -220,7 +220,7 @@ def speed_up(
 
     def restore(reduced: Problem) -> tuple[PyTree, Variables]:
         (new_weights, new_scalings), trained = jax.tree.map(lambda x: x, reduced.variables)
-        for path, frame in frames.items():
+        for path, frame in reduced.frames.items():
             matrix, scaling = restore_layer(frame, trained[path])
             new_weights[path] = layout.layers[path].from_matrix(matrix)
             if scaling is not None:
@@ -243,7 +243,16 @@ def speed_up(
         _Plan(_without(plan, set(layers)), layers),
         Variables(rest, coordinates),
     )
-    return reduced, restore
+    return reduced.replace(frames=frames), restore
+
+
+def with_fresh_features(problem: Problem) -> Problem:
+    """Recomputes the bulk features, after the plan and the frames were replaced by saved ones."""
+    if problem.rule != _REDUCED_STEP:
+        return problem
+    (inputs, stale), layers = problem.task.inputs, problem.plan.layers
+    bulk = {path: _bulk_features(inputs, layers[path].to_features) for path in stale}
+    return problem.replace(task=problem.task.replace(inputs=(inputs, bulk)))
 
 
 def read_problem(problem: Problem) -> tuple[PyTree, Variables]:

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,16 @@ def write_results(workdir: Path, results: Mapping[str, Any]) -> Path:
     """Writes the file whole or not at all, and returns its path."""
     path = workdir / FILE_NAME
     draft = workdir / f".{FILE_NAME}.{os.getpid()}"
-    draft.write_text(json.dumps(results, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-    return draft.replace(path)
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(json.dumps(results, indent=1, allow_nan=False) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        return draft.replace(path)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_results(workdir: Path) -> dict[str, Any]:
@@ -76,28 +84,4 @@ def read_results(workdir: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a jaxcl results file.") from error
     if is_newer:
         raise ValueError(f"{path} has format {results['format_version']}; upgrade jaxcl.")
-    return results
-
-
-def claim_workdir(
-    workdir: Path, differences: Callable[[Mapping[str, Any]], list[str]]
-) -> dict[str, Any] | None:
-    """Makes sure that a run can be saved in `workdir` without replacing another's results.
-
-    `differences(results)` names what sets a finished run apart from this one.
-
-    Returns:
-        The results of this same run, if the folder has them already.
-    """
-    if not (workdir / FILE_NAME).exists():
-        workdir.mkdir(parents=True, exist_ok=True)
-        if not os.access(workdir, os.W_OK):
-            raise PermissionError(f"The folder {workdir} is not writable.")
-        return None
-    results = read_results(workdir)
-    if changed := differences(results):
-        raise ValueError(
-            f"{workdir} holds the results of a run with another {' and '.join(changed)}. "
-            "Choose another --workdir."
-        )
     return results

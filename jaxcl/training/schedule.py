@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,13 @@ from jaxcl._checks import check_choice, check_count, check_interval
 from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves
 
 
+def _is_in(kind: str, path: str) -> bool:
+    """Whether a name in the path ends in `kind` and a number, as lm_head and BatchNorm_0 do."""
+    return bool(re.search(rf"{kind}s?_?\d*(/|$)", path, re.IGNORECASE))
+
+
 class Rates(NamedTuple):
-    """Learning rates. Heads and norm layers are known by "head" or "norm" in their path."""
+    """The learning rates of heads, of norm layers, and of all other weights."""
 
     weights: float
     heads: float
@@ -20,7 +26,9 @@ class Rates(NamedTuple):
 
     def of(self, path: str) -> float:
         """The rate of one parameter."""
-        return self.heads if "head" in path else self.norms if "norm" in path else self.weights
+        if _is_in("head", path):
+            return self.heads
+        return self.norms if _is_in("norm", path) else self.weights
 
 
 class Descent(NamedTuple):
@@ -37,7 +45,9 @@ class Descent(NamedTuple):
             return replace_leaves(tree, {path: function(path, leaves[path]) for path in leaves})
 
         def decay(gradients: PyTree, params: PyTree) -> PyTree:
-            pulls = by_path(params, lambda path, w: ("head" not in path) * self.weight_decay * w)
+            pulls = by_path(
+                params, lambda path, w: (not _is_in("head", path)) * self.weight_decay * w
+            )
             return optax.tree.add(gradients, pulls)
 
         def scale(updates: PyTree, _: PyTree) -> PyTree:
@@ -62,8 +72,9 @@ class Schedule:
         batch_size: The size of a training batch. A last, short one is kept.
         learning_rate: The rate of the weights.
         later_learning_rate: Their rate in the first stage of each later task, if it differs.
-        head_learning_rate: The rate of parameters with "head" in their path, if it differs.
-        norm_learning_rate: Likewise for "norm".
+        head_learning_rate: The rate of the heads, if it differs: the parameters under a name that
+            ends in "head", in any case, with or without a number.
+        norm_learning_rate: Likewise for "norm", as in `BatchNorm_0`.
         optimizer: "sgd" or "adam". It starts afresh in each stage.
         weight_decay: Added to the gradients of all but the heads.
         milestones: The numbers of epochs after which all rates are divided by `divisor`.
@@ -103,6 +114,14 @@ class Schedule:
         check_count("patience", self.patience, minimum=0)
         check_interval("divisor", self.divisor, "[1, inf)")
         check_interval("min_learning_rate", self.min_learning_rate, "[0, inf)")
+
+    def check_suits(self, params: PyTree) -> None:
+        """Raises if a rate is set for parameters that the model does not have."""
+        for kind, rate in (("head", self.head_learning_rate), ("norm", self.norm_learning_rate)):
+            if rate is not None and not any(_is_in(kind, path) for path in leaves_by_path(params)):
+                raise ValueError(
+                    f'{kind}_learning_rate is set, but no layer\'s name ends in "{kind}".'
+                )
 
     @property
     def descent(self) -> Descent:

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+Seconds = collections.defaultdict[str, float]
+
 
 def _covered(spans: list[tuple[float, float]]) -> float:
     """The length of a union of intervals. Nested functions are traced within their callers."""
@@ -19,7 +21,7 @@ def _covered(spans: list[tuple[float, float]]) -> float:
 
 
 @contextlib.contextmanager
-def timed(seconds: collections.defaultdict[str, float], phase: str) -> Iterator[None]:
+def timed(seconds: Seconds, phase: str) -> Iterator[None]:
     """Adds the block's time to `seconds[phase]`, but what JAX spent compiling to "compile"."""
     spans: list[tuple[float, float]] = []
 

@@ -8,27 +8,46 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcl.benchmarks.sources.forms import Form, chunks
+from jaxcl.benchmarks.sources.labels import Label
+
 
 class Examples(NamedTuple):
-    """Images (n, h, w) or (n, h, w, 3), and labels (n,) that count from 0, both uint8."""
+    """Inputs (n, ...), and labels (n,) that count from 0. A benchmark's are both uint8."""
 
     images: np.ndarray
     labels: np.ndarray
 
 
 class Dataset(NamedTuple):
-    """A data set's two parts, and the form in which it was found, without a path."""
+    """A data set.
+
+    Attributes:
+        train: Its training examples.
+        test: Its test examples.
+        source: How it was found, without a path.
+        classes: For the user's own data, what each label stands for.
+        form: Likewise, how the inputs were read.
+    """
 
     train: Examples
     test: Examples
     source: str
+    classes: tuple[Label, ...] = ()
+    form: Form | None = None
+
+    @property
+    def input_form(self) -> Form:
+        """How further inputs are to be read."""
+        return self.form or Form(self.train.images.shape[1:])
 
     @property
     def checksum(self) -> str:
         """The start of the SHA-256 of all pixels and labels, however they were stored."""
         digest = hashlib.sha256()
         for array in (*self.train, *self.test):
-            digest.update(np.ascontiguousarray(array).data)
+            for chunk in chunks(array):
+                digest.update(np.ascontiguousarray(chunk).data)
         return digest.hexdigest()[:16]
 
 

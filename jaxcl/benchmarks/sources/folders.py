@@ -17,6 +17,11 @@ _BROKEN = (
 )
 
 
+def _is_broken(path: Path) -> bool:
+    """The names are those of fonts, and other letters have sound files of the same names."""
+    return path.name in _BROKEN and not path.stat().st_size
+
+
 def _subfolders(folder: Path) -> list[Path]:
     return [path for path in folder.glob("[!._]*") if path.is_dir()]
 
@@ -27,7 +32,7 @@ def _image_files(folder: Path, patterns: Sequence[str] = ("*", "images/*")) -> l
         path
         for pattern in patterns
         for path in folder.glob(pattern)
-        if path.suffix.lower() in _SUFFIXES and path.name[0] != "." and path.name not in _BROKEN
+        if path.suffix.lower() in _SUFFIXES and path.name[0] != "." and not _is_broken(path)
     ]
     if not paths:
         raise FileNotFoundError(f"{folder} holds no JPEG or PNG images.")

@@ -1,4 +1,4 @@
-"""Reads NumPy archives: the user's, and the digits that come with the package."""
+"""Reads NumPy archives: a benchmark's, and the digits that come with the package."""
 
 import importlib.resources
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxcl._npz import Archive
 from jaxcl.benchmarks.sources.dataset import Dataset, Examples, Spec, checked_examples, reading
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -15,7 +16,8 @@ _DEMO_TEST_SIZE = 1000
 def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
     """Reads an archive of `x_train`, `y_train`, `x_test` and `y_test`."""
     (path,) = paths
-    with reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+    with reading(path), path.open("rb") as file:
+        archive = Archive(file)
         if missing := [key for key in _KEYS if key not in archive]:
             raise ValueError(f"it lacks {', '.join(missing)}")
         return (

@@ -1,0 +1,31 @@
+"""How much memory there is, so that what cannot fit is refused before it is allocated."""
+
+import functools
+from pathlib import Path
+
+import jax
+import psutil
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@functools.cache
+def host_memory() -> int:
+    """The bytes of main memory, or of this container's share."""
+    total = psutil.virtual_memory().total
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
+    return min(total, int(limit)) if limit.isdecimal() else total
+
+
+def device_memory() -> int:
+    """The bytes that the default device has. A CPU has the host's."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def check_fits(what: str, nbytes: int, *, on_device: bool = False, advice: str = "") -> None:
+    """Raises if `what` needs more than all the memory there is."""
+    if nbytes > (limit := device_memory() if on_device else host_memory()):
+        raise ValueError(
+            f"{what} would take {nbytes / 1e9:,.1f} GB, and the "
+            f"{'device' if on_device else 'machine'} has {limit / 1e9:,.1f} GB. {advice}".strip()
+        )

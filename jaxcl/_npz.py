@@ -1,0 +1,46 @@
+"""Reads the arrays of an `.npz` file without trusting their headers."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+import numpy as np
+
+from jaxcl._memory import check_fits
+
+
+class Archive(Mapping[str, np.ndarray]):
+    """The arrays in an open file, each read when it is asked for. Pickles are refused."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._zip = zipfile.ZipFile(file)
+        self._members = {
+            member.filename.removesuffix(".npy"): member for member in self._zip.infolist()
+        }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        member, npy = self._members[name], np.lib.format
+        with self._zip.open(member) as file:
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+            if dtype.hasobject:
+                raise ValueError(
+                    f"{name} holds pickled Python objects; save it as numbers, or with .astype(str)"
+                )
+            nbytes = math.prod(shape) * dtype.itemsize
+            if nbytes != member.file_size - file.tell():
+                raise ValueError(f"{name} claims the shape {shape}, which is not what it holds")
+            check_fits(name, nbytes)
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)

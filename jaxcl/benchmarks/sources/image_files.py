@@ -1,0 +1,71 @@
+"""Decodes image files of any common kind to what a viewer would show."""
+
+import collections
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from jaxcl._memory import check_fits
+from jaxcl.benchmarks.sources.dataset import reading
+from jaxcl.benchmarks.sources.forms import reduced_size, resize
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+
+
+def _size(path: Path) -> tuple[int, int]:
+    from PIL import Image
+
+    with reading(path), Image.open(path, formats=_FORMATS) as file:
+        is_turned = file.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
+        return (file.width, file.height) if is_turned else (file.height, file.width)
+
+
+def _pixels(file: Any) -> np.ndarray:
+    """uint8 (height, width, 3), upright, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(file)
+    # Pillow's own conversion would clip these to white.
+    if image.mode.startswith("I;16") or (image.mode == "I" and file.format != "TIFF"):
+        if 0 < (values := np.asarray(image)).max() < 2**12:
+            warnings.warn(
+                "Some 16-bit images use at most 12 bits, and lose most of their levels as 8 bits. "
+                "An .npz file keeps them all.",
+                stacklevel=1,
+            )
+        image = Image.fromarray(np.rint(values / 257).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no known range; put such images in an .npz file")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
+
+
+def usual_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, ...]:
+    """The commonest (height, width), or the largest of those, shrunk to at most `longest`."""
+    counts = collections.Counter(sizes)
+    return reduced_size(max(counts, key=lambda size: (counts[size], size)), longest)
+
+
+def usual_file_size(paths: Sequence[Path], *, longest: int) -> tuple[int, ...]:
+    """`usual_size`, from the files' headers."""
+    return usual_size(map(_size, paths), longest=longest)
+
+
+def read_images(paths: Sequence[Path], size: tuple[int, ...]) -> np.ndarray:
+    """The images as uint8 (n, height, width, 3)."""
+    from PIL import Image
+
+    advice = "Give a smaller --image_size."
+    check_fits(f"{len(paths):,} images", len(paths) * size[0] * size[1] * 3, advice=advice)
+    images = np.empty((len(paths), *size, 3), np.uint8)
+    for index, path in enumerate(tqdm(paths, "Reading images", leave=False, disable=None)):
+        with reading(path), Image.open(path, formats=_FORMATS) as file:
+            images[index] = resize(_pixels(file), size)
+    return images

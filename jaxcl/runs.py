@@ -1,0 +1,194 @@
+"""A finished run as a model: predict for any of its tasks, or learn one more, with no old data."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcl._checks import check_count
+from jaxcl.benchmarks.runner import (
+    CHECKPOINTS,
+    SCENARIO_RECORDS,
+    notes_of,
+    run_keys,
+    settings_of,
+    split_protocol,
+)
+from jaxcl.benchmarks.scenario import Scenario
+from jaxcl.benchmarks.sources import Examples
+from jaxcl.benchmarks.sources.forms import Form, conform
+from jaxcl.benchmarks.sources.image_files import read_images
+from jaxcl.benchmarks.sources.labels import Label, find_classes, number_labels, read_labels
+from jaxcl.layers.growth import grow_tables
+from jaxcl.layers.layout import PyTree
+from jaxcl.methods import METHODS, Method, MethodState
+from jaxcl.training import checkpoints
+from jaxcl.training.encoding import decode
+from jaxcl.training.evaluation import compute_logits
+from jaxcl.training.loop import place
+from jaxcl.training.progress import Progress, TaskData
+from jaxcl.training.results import FILE_NAME
+from jaxcl.training.stages import Trainer
+
+__all__ = ["TrainedModel", "load"]
+
+
+def _as_inputs(inputs: Any, form: Form) -> np.ndarray:
+    is_files = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | Path)
+    if is_files and len(form.shape) > 1:
+        inputs = read_images(list(map(Path, inputs)), form.shape[:2])
+        form = form._replace(channels="last")
+    return conform("inputs", inputs, form)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainedModel:
+    """What `load` returns. Tasks are counted from zero.
+
+    Attributes:
+        params: The shared parameters.
+        state: The method's state.
+        method: The method.
+        task_count: The number of tasks that have been learnt.
+    """
+
+    params: PyTree
+    state: MethodState
+    method: Method
+    task_count: int
+    _identity: Mapping[str, Any]
+    _scenario: Scenario
+
+    def __repr__(self) -> str:
+        return f"<TrainedModel: {self._identity['method']}, {self.task_count} tasks>"
+
+    @property
+    def classes(self) -> tuple[tuple[Label, ...], ...]:
+        """For each task, the label of each of its logits."""
+        return tuple(self._scenario.reading(task).classes for task in range(self.task_count))
+
+    def logits(self, inputs: Any, *, task: int) -> np.ndarray:
+        """A task's logits (n, classes).
+
+        Args:
+            inputs: Examples in any form that `make_dataset` takes, or a list of image files. They
+                are resized, normalised and permuted as the task's training examples were.
+            task: The task's index.
+        """
+        check_count("task", task, minimum=0)
+        if task >= self.task_count:
+            raise ValueError(f"There is no task {task}, only 0 to {self.task_count - 1}.")
+        reading = self._scenario.reading(task)
+        inputs = _as_inputs(inputs, reading.form)
+        schedule, _ = split_protocol(self._identity["config"]["protocol"])
+        batch_size = schedule.evaluation_batch_size
+        if self._identity["test_statistics"] == "batch" and len(inputs) < batch_size:
+            warnings.warn(
+                f"This network normalises by its batch, and is unreliable on fewer than "
+                f"{batch_size} examples.",
+                stacklevel=2,
+            )
+        examples = self._scenario.task(task, Examples(inputs, np.zeros(len(inputs), np.int32)))
+        params = self.method.task_params(self.state, self.params, task)
+        logits = compute_logits(jax.random.key(0), params, examples, batch_size=batch_size)
+        return logits[:, : len(reading.classes)]
+
+    def predict(self, inputs: Any, *, task: int) -> np.ndarray:
+        """The label (n,) of each example, as the training data wrote it. See `logits`."""
+        best = self.logits(inputs, task=task).argmax(axis=1)
+        return np.array(self.classes[task])[best]
+
+    def learn(self, inputs: Any, labels: Any, *, epochs: int | None = None) -> Self:
+        """The model after one more task, which is learnt with the run's method and settings.
+
+        Args:
+            inputs: The new task's examples, as in `logits`.
+            labels: Their labels, as in `make_dataset`. With a head for each task, any two or more
+                classes; with a shared head, classes of the earlier tasks.
+            epochs: The most epochs, if not the run's.
+        """
+        index, seed = self.task_count, self._identity["seed"]
+        schedule, settings = split_protocol(self._identity["config"]["protocol"])
+        schedule = schedule if epochs is None else dataclasses.replace(schedule, epochs=epochs)
+        inputs = _as_inputs(inputs, self._scenario.reading(0).form)
+        labels = read_labels("labels", labels, count=len(inputs))
+        scenario = self._scenario.with_task(index, find_classes(labels))
+        labels = number_labels("The new task", labels, scenario.reading(index).classes)
+
+        order = np.random.default_rng([seed, index]).permutation(len(labels))
+        held_out = (
+            max(1, int(settings["validation_share"] * len(order))) if schedule.patience else 0
+        )
+        validation, train = (
+            scenario.task(index, Examples(inputs[part], labels[part])) if len(part) else None
+            for part in np.split(order, [held_out])
+        )
+        if train is None:
+            raise ValueError("The new task has too few examples to hold one out for validation.")
+
+        keys, train_key = run_keys(seed)
+        params = jax.tree.map(_within, scenario.init(keys.init), self.params)
+        progress = Progress(params, grow_tables(self.state, params), tasks=index)
+        data = place(TaskData(train, train.take(np.arange(1)), validation))
+        progress = Trainer(self.method, schedule).learn(train_key, progress, data)
+        return dataclasses.replace(
+            self,
+            params=progress.params,
+            state=progress.state,
+            task_count=progress.tasks,
+            _identity={**self._identity, "tasks_added": self._identity.get("tasks_added", 0) + 1},
+            _scenario=scenario,
+        )
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Saves the model for `load`, in a folder that holds no other run or model."""
+        folder = Path(folder).expanduser()
+        with checkpoints.locked(folder / CHECKPOINTS):
+            if (folder / FILE_NAME).exists() or checkpoints.list_checkpoints(folder / CHECKPOINTS):
+                raise FileExistsError(f"{folder} holds a run already. Choose another folder.")
+            about = {
+                # No command may take this for a run of its own that it could go on with.
+                "settings": {**settings_of(self._identity), "kind": "a saved model"},
+                "notes": {**notes_of(self._identity, self._scenario), "tasks": self.task_count},
+            }
+            progress = Progress(self.params, self.state, self.task_count)
+            checkpoints.write_progress(folder / CHECKPOINTS, progress, self.method, about)
+
+
+def _within(fresh: jax.Array, trained: jax.Array) -> jax.Array:
+    """The trained values, in the corner of an array that may have grown."""
+    return jax.lax.dynamic_update_slice(fresh, jnp.asarray(trained), (0,) * fresh.ndim)
+
+
+def load(workdir: str | os.PathLike[str]) -> TrainedModel:
+    """Loads the folder of a `jaxcl run`, or of `TrainedModel.save`.
+
+    An unfinished run gives the model after its last finished task, with a warning.
+
+    Raises:
+        FileNotFoundError: If no task has been finished there.
+        ValueError: If the checkpoints are damaged, or have a newer format.
+    """
+    folder = Path(workdir).expanduser() / CHECKPOINTS
+    if not (paths := list(filter(checkpoints.ends_a_task, checkpoints.list_checkpoints(folder)))):
+        raise FileNotFoundError(f"{folder} has no checkpoint of a finished task.")
+    _, stored = checkpoints.read_newest(paths)
+    notes = stored.about["notes"]
+    if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
+        raise ValueError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
+    identity, scenario = notes["identity"], decode(notes["scenario"], {}, SCENARIO_RECORDS)
+    method = METHODS[identity["method"]](**identity["config"]["method"])
+    like = jax.eval_shape(scenario.init, jax.random.key(0))
+    progress = checkpoints.restore_progress(stored, method, like)
+    if progress.tasks < (planned := notes.get("tasks", identity["config"]["protocol"]["tasks"])):
+        warnings.warn(
+            f"{folder} gives only the model after task {progress.tasks} of {planned}.",
+            stacklevel=2,
+        )
+    return TrainedModel(progress.params, progress.state, method, progress.tasks, identity, scenario)

@@ -1,0 +1,186 @@
+"""The checkpoints of one run: when they are written, which are kept, and who may resume them."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import jax
+import numpy as np
+
+from jaxcl._checks import check_interval
+from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves
+from jaxcl.methods.base import Method
+from jaxcl.training.progress import Progress
+from jaxcl.training.settings import check_same_settings
+from jaxcl.training.storage import DamagedError, Stored, read_stored, write_stored
+
+DEFAULT_INTERVAL = 180.0
+_NAME = re.compile(r"(\d+)-(after|within)-task-\d+")
+
+
+class Checkpoints(NamedTuple):
+    """An open folder of checkpoints, for `learn_tasks`.
+
+    Attributes:
+        newest: Where the run had come to, if it had begun.
+        note: Takes each new `Progress`, and saves those that are due.
+    """
+
+    newest: Progress | None
+    note: Callable[[Progress], None]
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, newest first."""
+    paths = [path for path in folder.glob("*") if _NAME.fullmatch(path.name)]
+    return sorted(paths, key=_serial, reverse=True)
+
+
+def _serial(path: Path) -> int:
+    return int(path.name.partition("-")[0])
+
+
+def ends_a_task(path: Path) -> bool:
+    """Whether a checkpoint was written at a task boundary."""
+    return "-after-" in path.name
+
+
+def read_newest(paths: Sequence[Path]) -> tuple[Path, Stored]:
+    """Reads the first of the checkpoints that is not damaged, and warns of those that are."""
+    errors: list[DamagedError] = []
+    for path in paths:
+        try:
+            stored = read_stored(path)
+        except DamagedError as error:
+            errors.append(error)
+            continue
+        for damage in errors:
+            warnings.warn(f"{damage} Falling back to {path.name}.", stacklevel=3)
+        return path, stored
+    raise DamagedError(f"{errors[0]} No checkpoint before it is whole. To start again, move them.")
+
+
+def _map_params(function: Callable[[PyTree], PyTree], progress: Progress) -> Progress:
+    at = progress.position
+    if at is not None and at.plateau.best is not None:
+        state, params = at.plateau.best
+        at = at._replace(plateau=at.plateau._replace(best=(state, function(params))))
+    return progress._replace(params=function(progress.params), position=at)
+
+
+def write_progress(folder: Path, progress: Progress, method: Method, about: Any) -> Path:
+    """Adds a checkpoint. The parameters are stored by path, so that any kind of tree can be."""
+    serial = 1 + max(map(_serial, list_checkpoints(folder)), default=0)
+    when, task = ("within", progress.tasks + 1) if progress.position else ("after", progress.tasks)
+    path = folder / f"{serial:04d}-{when}-task-{task}"
+    write_stored(path, _map_params(leaves_by_path, progress), method.records, about)
+    return path
+
+
+def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
+    """A checkpoint's content, with parameters in the form of `like`."""
+
+    def as_tree(leaves: Mapping[str, Any]) -> PyTree:
+        there, here = (jax.tree.map(np.shape, part) for part in (leaves, leaves_by_path(like)))
+        if paths := [path for path in {**there, **here} if there.get(path) != here.get(path)]:
+            raise ValueError(
+                f"The checkpoint is of another model: {paths[0]!r} has the shape "
+                f"{there.get(paths[0])} there and {here.get(paths[0])} here."
+            )
+        return replace_leaves(like, leaves)
+
+    return _map_params(as_tree, stored.value(method.records))
+
+
+def _delete_others(newest: Path, previous: Path) -> None:
+    """Spares the last boundary too. Any checkpoints between these two were found damaged."""
+    paths = list_checkpoints(newest.parent)
+    whole = [newest, *(path for path in paths if _serial(path) <= _serial(previous))]
+    for path in set(paths) - {newest, previous, next(filter(ends_a_task, whole), None)}:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other runs out of it. The lock ends with its process."""
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise BlockingIOError(f"Another run is using {folder}.") from error
+    except OSError as error:
+        raise OSError(f"Cannot write in {folder}: {error.strerror}.") from error
+    try:
+        for draft in folder.glob(".draft-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def open_checkpoints(
+    folder: str | os.PathLike[str],
+    method: Method,
+    params: PyTree,
+    *,
+    settings: Mapping[str, Any],
+    interval: float = DEFAULT_INTERVAL,
+    notes: Any = None,
+) -> Iterator[Checkpoints]:
+    """Opens a folder for one run, which is saved after each task, at intervals, and on Ctrl-C.
+
+    The newest two checkpoints are kept, and the newest that ends a task.
+
+    Args:
+        folder: Where the checkpoints are, or are to be.
+        method: The run's method.
+        params: Its initial parameters. Only their structure and shapes are used.
+        settings: JSON data that tells this run from any other: its seed, data, schedule and the
+            method's options. Checkpoints with other settings are refused.
+        interval: The seconds between checkpoints within a task.
+        notes: Any other JSON data to keep with each checkpoint.
+
+    Raises:
+        ValueError: If the checkpoints are another run's, are all damaged, or have a newer format.
+        OSError: If another run has the folder open, or it cannot be written.
+    """
+    check_interval("interval", interval, "[0, inf]")
+    folder, about = Path(folder), json.loads(json.dumps({"settings": settings, "notes": notes}))
+    with locked(folder):
+        previous = newest = unsaved = None
+        if paths := list_checkpoints(folder):
+            previous, stored = read_newest(paths)
+            check_same_settings(folder, stored.about["settings"], about["settings"])
+            newest = restore_progress(stored, method, params)
+            del stored
+        saved_at = time.monotonic()
+
+        def save(progress: Progress) -> None:
+            nonlocal previous, saved_at, unsaved
+            path = write_progress(folder, progress, method, about)
+            if previous is not None:
+                _delete_others(path, previous)
+            previous, saved_at, unsaved = path, time.monotonic(), None
+
+        def note(progress: Progress) -> None:
+            nonlocal unsaved
+            unsaved = progress
+            if progress.position is None or time.monotonic() - saved_at >= interval:
+                save(progress)
+
+        try:
+            yield Checkpoints(newest, note)
+        except KeyboardInterrupt:
+            if unsaved is not None:
+                save(unsaved)
+            raise

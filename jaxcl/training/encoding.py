@@ -1,0 +1,122 @@
+"""Splits a tree of records into JSON and plain arrays, and joins them again, without pickles.
+
+Orbax needs a tree's structure to restore it, but a method's state changes shape with every task.
+So the structure is stored too. A record is stored under its class's name and its fields' names:
+renaming either is a change of format, and a new field needs a default.
+"""
+
+import dataclasses
+import enum
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Orbax refuses empty arrays, and takes as long over a scalar as over a matrix.
+_INLINE_BYTES = 256
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+
+
+def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarray]]:
+    """Returns the structure and the arrays that it names. Shared arrays stay shared.
+
+    Args:
+        value: Arrays, numbers, strings and None, in dictionaries, lists, tuples and `records`.
+        records: The dataclasses, named tuples and enums that may occur.
+    """
+    known = set(records)
+    if len({kind.__name__ for kind in known}) < len(known):
+        raise ValueError(f"Two records have one name: {sorted(k.__name__ for k in known)}.")
+    arrays: dict[str, np.ndarray] = {}
+    described: dict[int, dict[str, Any]] = {}
+
+    def describe(leaf: Any) -> dict[str, Any]:
+        on_device = isinstance(leaf, jax.Array)
+        entry: dict[str, Any] = {"on_device": on_device}
+        if on_device and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            entry["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+        array = np.asarray(leaf)
+        entry |= {"shape": list(array.shape), "dtype": array.dtype.name}
+        if array.nbytes <= _INLINE_BYTES:
+            return {**entry, "hex": array.tobytes().hex()}
+        arrays[name := str(len(arrays))] = array
+        return {**entry, "name": name, "crc32": _checksum(array)}
+
+    def walk(node: Any) -> Any:
+        kind = type(node)
+        if node is None or kind in (bool, int, float, str):
+            return node
+        if isinstance(node, jax.Array | np.ndarray | np.generic):
+            if id(node) not in described:
+                described[id(node)] = describe(node)
+            return {"array": described[id(node)]}
+        if kind is dict:
+            return {"dict": [[walk(key), walk(item)] for key, item in node.items()]}
+        if kind in (list, tuple):
+            return {kind.__name__: [walk(item) for item in node]}
+        if kind not in known:
+            raise TypeError(
+                f"A {kind.__name__} cannot be saved: it is not in the method's records."
+            )
+        if isinstance(node, enum.Enum):
+            return {"record": kind.__name__, "member": node.name}
+        is_tuple = isinstance(node, tuple)
+        names = node._fields if is_tuple else [field.name for field in dataclasses.fields(node)]
+        return {"record": kind.__name__, "fields": {n: walk(getattr(node, n)) for n in names}}
+
+    return walk(value), arrays
+
+
+def array_entries(structure: Any) -> dict[str, Mapping[str, Any]]:
+    """{name: shape, dtype and checksum}, for the arrays that `encode` returned beside it."""
+    entries = jax.tree.leaves(structure, is_leaf=lambda n: isinstance(n, dict) and "crc32" in n)
+    return {entry["name"]: entry for entry in entries if isinstance(entry, dict)}
+
+
+def check_arrays(structure: Any, arrays: Mapping[str, np.ndarray]) -> None:
+    """Raises unless these are the arrays that were encoded."""
+    for name, entry in array_entries(structure).items():
+        if _checksum(arrays[name]) != entry["crc32"]:
+            raise ValueError(f"array {name} has another checksum than was saved")
+
+
+def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[type]) -> Any:
+    """The inverse of `encode`. Nothing is imported or called but the given `records`."""
+    known: dict[str, Any] = {kind.__name__: kind for kind in records}
+    loaded: dict[str, Any] = {}
+
+    def load(entry: Mapping[str, Any], array: np.ndarray) -> Any:
+        if "key" in entry:
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key"])
+        return jnp.asarray(array) if entry["on_device"] else array
+
+    def walk(node: Any) -> Any:
+        match node:
+            case {"array": {"name": name} as entry}:
+                if name not in loaded:
+                    loaded[name] = load(entry, arrays[name])
+                return loaded[name]
+            case {"array": entry}:
+                values = np.frombuffer(bytearray.fromhex(entry["hex"]), jnp.dtype(entry["dtype"]))
+                return load(entry, values.reshape(entry["shape"]))
+            case {"dict": pairs}:
+                return {walk(key): walk(item) for key, item in pairs}
+            case {"list": items}:
+                return list(map(walk, items))
+            case {"tuple": items}:
+                return tuple(map(walk, items))
+            case {"record": name} if name not in known:
+                raise ValueError(f"What was saved holds a {name}, which this method does not have.")
+            case {"record": name, "member": member}:
+                return known[name][member]
+            case {"record": name, "fields": fields}:
+                return known[name](**{field: walk(item) for field, item in fields.items()})
+        return node
+
+    return walk(structure)

@@ -1,0 +1,174 @@
+"""One checkpoint as an Orbax folder. docs/checkpoints.md gives the format."""
+
+import concurrent.futures
+import contextlib
+import json
+import logging
+import math
+import os
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import absl.logging
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcl._memory import check_fits
+from jaxcl.layers.collected import Moments
+from jaxcl.layers.layout import Layout, Leaf, Policy
+from jaxcl.layers.null import NullSpaces
+from jaxcl.layers.protection import Subspaces
+from jaxcl.methods.base import Method, MethodState
+from jaxcl.subspaces.basis import Complement, Subspace
+from jaxcl.subspaces.energy import Moment
+from jaxcl.training.encoding import array_entries, check_arrays, decode, encode
+from jaxcl.training.progress import Position, Progress
+from jaxcl.training.schedule import Plateau
+
+FORMAT_VERSION = 1
+_HEADER = "header.json"
+_RECORDS = (
+    *(Progress, Position, Plateau, MethodState, Layout, Leaf, Policy),
+    *(Subspaces, Subspace, Complement, NullSpaces, Moments, Moment),
+)
+
+
+class DamagedError(ValueError):
+    """A checkpoint is not as it was written."""
+
+
+class Stored(NamedTuple):
+    """A checkpoint that has been read and checked.
+
+    Attributes:
+        about: The JSON data that was saved with it.
+        structure: As from `encode`.
+        arrays: Likewise.
+    """
+
+    about: Mapping[str, Any]
+    structure: Any
+    arrays: Mapping[str, np.ndarray]
+
+    def value(self, records: Iterable[type]) -> Any:
+        """What was saved."""
+        return decode(self.structure, self.arrays, (*_RECORDS, *records))
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def _reason(error: Exception) -> str:
+    """The cause, without the pages of context that TensorStore adds."""
+    text = str(error).strip().partition("\n")[0]
+    if system := re.search(r"os_error_code='(\d+)'", text):
+        return os.strerror(int(system[1]))
+    return getattr(error, "strerror", None) or text.partition(" [")[0].rstrip(".") or repr(error)
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    """Orbax's, without its log, which has pages for each save and for each error that it raises."""
+    import orbax.checkpoint as ocp  # It is slow to import.
+
+    def is_not_orbaxs(record: logging.LogRecord) -> bool:
+        return "orbax" not in Path(record.pathname).parts
+
+    (logger := absl.logging.get_absl_logger()).addFilter(is_not_orbaxs)
+    try:
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            yield checkpointer
+    finally:
+        logger.removeFilter(is_not_orbaxs)
+
+
+def write_stored(path: Path, value: Any, records: Iterable[type], about: Mapping[str, Any]) -> None:
+    """Writes a new folder, whole or not at all."""
+    if path.exists():
+        raise FileExistsError(f"{path} exists already, and is not overwritten.")
+    structure, arrays = encode(value, (*_RECORDS, *records))
+    content = json.loads(json.dumps({"about": about, "structure": structure}))
+    header = {"format_version": FORMAT_VERSION, "crc32": _checksum(content), "content": content}
+    draft = path.absolute().with_name(f".draft-{uuid.uuid4().hex}")
+
+    def write() -> None:
+        try:
+            draft.mkdir(parents=True)
+            if arrays:
+                with _checkpointer() as checkpointer:
+                    checkpointer.save(draft / "arrays", arrays)
+            with (draft / _HEADER).open("w", encoding="utf-8") as file:
+                json.dump(header, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.rename(path)
+        except (OSError, ValueError) as error:
+            raise OSError(f"Cannot write {path}: {_reason(error)}.") from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    # Only the main thread gets Ctrl-C, and it waits for this one to finish.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(write).result()
+
+
+def _read_arrays(path: Path, structure: Any) -> Mapping[str, np.ndarray]:
+    entries = array_entries(structure)
+    forms = {name: (entry["shape"], jnp.dtype(entry["dtype"])) for name, entry in entries.items()}
+    check_fits(str(path), sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values()))
+    if not forms:
+        return {}
+    try:
+        with _checkpointer() as checkpointer:
+            target = {name: np.empty(*form) for name, form in forms.items()}
+            arrays = checkpointer.restore(path.absolute() / "arrays", target)
+        check_arrays(structure, arrays)
+    # On damaged files, Orbax and TensorStore raise almost anything.
+    except Exception as error:
+        raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
+    return arrays
+
+
+def read_stored(path: Path) -> Stored:
+    """Reads what `write_stored` wrote.
+
+    Raises:
+        DamagedError: If a part is missing or has changed.
+        ValueError: If it has a newer format, or is too large for this machine.
+    """
+    try:
+        header = json.loads((path / _HEADER).read_bytes())
+        is_newer = header["format_version"] > FORMAT_VERSION
+        if not is_newer and _checksum(header["content"]) != header["crc32"]:
+            raise ValueError("its header has another checksum than was saved")
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
+    if is_newer:
+        raise ValueError(f"{path} has format {header['format_version']}; upgrade jaxcl.")
+    about, structure = header["content"]["about"], header["content"]["structure"]
+    return Stored(about, structure, _read_arrays(path, structure))
+
+
+def save_state(path: str | os.PathLike[str], state: MethodState, *, method: Method) -> None:
+    """Saves a method's state in a new folder, for those who run their own loop."""
+    write_stored(Path(path), state, method.records, {})
+
+
+def load_state(path: str | os.PathLike[str], *, method: Method) -> MethodState:
+    """Reads what `save_state` wrote.
+
+    Raises:
+        ValueError: If the folder is damaged, holds something else, or has a newer format.
+    """
+    if not Path(path).is_dir():
+        raise FileNotFoundError(f"There is no folder {path}.")
+    state = read_stored(Path(path)).value(method.records)
+    if not isinstance(state, MethodState):
+        raise ValueError(f"{path} was not written by save_state.")
+    return state

@@ -1,0 +1,213 @@
+"""`jaxcl run` on the user's own data, and its folder afterwards."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxcl import cli, runs
+from jaxcl.benchmarks.runner import Run
+from jaxcl.training import checkpoints
+from jaxcl.training.results import read_results
+
+ROOT = Path(__file__).parents[1]
+NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen"])
+
+
+def examples(classes, *, seed):
+    """20 noisy images of each class, in which one row is bright."""
+    labels = np.repeat(classes, 20)
+    images = np.random.default_rng(seed).integers(0, 60, (len(labels), 8, 8), np.uint8)
+    images[np.arange(len(labels)), labels] += 195
+    return images, NAMES[labels]
+
+
+def write_data(folder, classes=4):
+    arrays = (*examples(range(classes), seed=0), *examples(range(classes), seed=1))
+    np.savez(
+        folder / "data.npz",
+        **dict(zip(["x_train", "y_train", "x_test", "y_test"], arrays, strict=True)),
+    )
+
+
+def command(folder, *flags, workdir="out"):
+    small = ["--tasks=2", "--method=gpm", "--config.protocol.width=4"]
+    return [
+        "run",
+        f"--dataset={folder / 'data.npz'}",
+        f"--workdir={folder / workdir}",
+        *small,
+        *flags,
+    ]
+
+
+def measured(workdir):
+    return {key: value for key, value in read_results(workdir).items() if key != "seconds"}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    write_data(folder)
+    assert cli.main(command(folder)) == 0
+    return folder
+
+
+def test_a_loaded_run_predicts_as_it_was_tested(finished, tmp_path):
+    model, results = runs.load(finished / "out"), read_results(finished / "out")
+    assert model.classes == (("ant", "bee"), ("cat", "dog"))
+    assert "Tasks: ant, bee | cat, dog." in results["choices"]
+    assert results["acc"] > 90
+    images, labels = examples(range(4), seed=1)
+    for task, part in enumerate(np.split(np.arange(80), 2)):
+        correct = model.predict(images[part], task=task) == labels[part]
+        assert 100 * correct.mean() == pytest.approx(results["accuracy"][-1][task])
+
+    Image.fromarray(images[0].repeat(3, 0).repeat(3, 1)).convert("RGB").save(tmp_path / "a.png")
+    expected = model.logits(images[:40], task=0)[:1]
+    for same in (
+        images[:1] / 255,
+        images[:1, None],
+        images[:1].reshape(1, 64),
+        [tmp_path / "a.png"],
+    ):
+        np.testing.assert_allclose(model.logits(same, task=0), expected, atol=1e-4)
+    for inputs, task, cause in [
+        (images, 2, "no task 2, only 0 to 1"),
+        (images[0], 0, r"shape \(8, 8\), but the examples were \(8, 8, 1\)"),
+        (images / 64 - 2, 0, "the training data were pixels"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            model.predict(inputs, task=task)
+
+
+LEARN_ONE_MORE = """
+import sys
+from jaxcl import runs
+from tests import conftest
+from tests.test_runs import examples
+runs.load(sys.argv[1]).learn(*examples([5, 6, 7], seed=2), epochs=30).save(sys.argv[2])
+"""
+
+
+def test_a_new_process_learns_one_more_task_without_the_old_data(tmp_path):
+    write_data(tmp_path)
+    flags = ["--tasks=1", "--config.protocol.network=mlp", "--config.method.energy=0.999"]
+    assert cli.main(command(tmp_path, *flags)) == 0
+    (tmp_path / "data.npz").unlink()
+    script = [sys.executable, "-c", LEARN_ONE_MORE, tmp_path / "out", tmp_path / "more"]
+    subprocess.run(script, cwd=ROOT, check=True)
+
+    before, after = runs.load(tmp_path / "out"), runs.load(tmp_path / "more")
+    assert after.classes == (("ant", "bee", "cat", "dog"), ("fox", "gnu", "hen"))
+    new, labels = examples([5, 6, 7], seed=3)
+    assert np.mean(after.predict(new, task=1) == labels) > 0.9
+    old, _ = examples(range(4), seed=0)
+    np.testing.assert_allclose(after.logits(old, task=0), before.logits(old, task=0), atol=0.05)
+    with pytest.raises(FileExistsError, match="holds a run already"):
+        after.save(tmp_path / "out")
+
+
+@pytest.mark.parametrize("method", ["lmsp", "lrfr"])
+def test_a_new_head_may_be_wider_and_leaves_the_old_ones_alone(method, tmp_path):
+    write_data(tmp_path)
+    small = {"lmsp": ["--config.method.anchors=4", "--config.method.rank=8"], "lrfr": []}[method]
+    flags = [f"--method={method}", "--config.protocol.network=mlp", *small]
+    assert cli.main(command(tmp_path, *flags)) == 0
+    before = runs.load(tmp_path / "out")
+    after = before.learn(*examples([5, 6, 7], seed=2), epochs=30)
+    heads = [model.params["params"]["head"]["kernel"] for model in (before, after)]
+    assert (heads[0].shape, heads[1].shape) == ((2, 64, 2), (3, 64, 3))
+    np.testing.assert_array_equal(heads[1][:2, :, :2], heads[0])
+    for task, classes in enumerate([[0, 1], [2, 3], [5, 6, 7]]):
+        images, labels = examples(classes, seed=3)
+        assert np.mean(after.predict(images, task=task) == labels) > 0.9
+
+
+def test_with_a_shared_head_each_task_has_its_permutation_and_no_new_classes(tmp_path):
+    write_data(tmp_path)
+    assert (
+        cli.main(
+            command(tmp_path, "--scenario=permute", "--config.protocol.width=32", "--epochs=20")
+        )
+        == 0
+    )
+    images, labels = examples(range(4), seed=3)
+    model = runs.load(tmp_path / "out").learn(*examples(range(4), seed=2))
+    assert min(np.mean(model.predict(images, task=task) == labels) for task in range(3)) > 0.8
+    with pytest.raises(
+        ValueError, match="has the label 'hen', but the classes trained on are 'ant'"
+    ):
+        model.learn(*examples([0, 7], seed=2))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_cleanly_and_the_same_command_resumes(number, finished, monkeypatch, capsys):
+    execute, workdir, handler = Run.execute, finished / number.name, signal.getsignal(number)
+
+    def signalled(run, on_epoch, opened):
+        losses = []
+
+        def count(task, loss):
+            losses.append(loss)
+            if len(losses) == 7:
+                signal.raise_signal(number)
+
+        return execute(run, count, opened)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "execute", signalled)
+        assert cli.main(command(finished, workdir=workdir)) == 128 + number
+    assert capsys.readouterr().err.splitlines()[-1].startswith("jaxcl: stopped.")
+    assert signal.getsignal(number) == handler
+    with pytest.warns(UserWarning, match="only the model after task 1 of 2"):
+        assert runs.load(workdir).task_count == 1
+
+    assert cli.main(command(finished, "--epochs=9", workdir=workdir)) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "config.protocol.epochs is 5 there and 9 here" in line
+    assert cli.main(command(finished, workdir=workdir)) == 0
+    assert "Resuming within task 2." in capsys.readouterr().err
+    assert measured(workdir) == measured(finished / "out")
+
+
+def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
+    def fails(cause, *flags, workdir):
+        assert cli.main(command(finished, *flags, workdir=workdir)) == 1
+        line = capsys.readouterr().err.splitlines()[-1]
+        assert line.startswith("jaxcl: ")
+        assert cause in line
+        assert not (finished / workdir / "results.json").exists()
+
+    fails("in epoch 1 of task 1", "--config.protocol.learning_rate=1e30", workdir="nan")
+    fails("Cannot write in", workdir="data.npz/out")
+    with checkpoints.locked(finished / "busy" / "checkpoints"):
+        fails("Another run is using", workdir="busy")
+    runs.load(finished / "out").save(finished / "saved")
+    fails("a saved model", workdir="saved")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    fails("0001-after-task-1: No space left on device", workdir="full")
+    shutil.copytree(finished / "out" / "checkpoints", finished / "late" / "checkpoints")
+    fails("results.json: No space left on device", workdir="late")
+    assert [path.name for path in (finished / "late").iterdir()] == ["checkpoints"]
+
+
+@pytest.mark.parametrize("scenario", ["split", "permute"])
+def test_stored_runs_of_format_1_open(scenario):
+    folder = ROOT / "tests" / "stored" / f"run_v1_{scenario}"
+    model, expected = runs.load(folder), json.loads((folder / "logits.json").read_text())
+    images, _ = examples(range(4), seed=1)
+    for task in range(2):
+        np.testing.assert_allclose(model.logits(images[::20], task=task), expected[task], atol=1e-4)
+    assert read_results(folder)["benchmark"] == f"own_{scenario}"
