@@ -356,7 +356,7 @@ def test_notmnist_small_is_tested_on_the_last_tenth_of_each_letter(tmp_path):
     for letter in "BA":
         for index in range(20):
             save_image(tmp_path / f"notMNIST_small/{letter}/{index:02}.png", flat(index, (28, 28)))
-    train, test, _ = load_dataset("notmnist", tmp_path)
+    train, test, *_ = load_dataset("notmnist", tmp_path)
     assert train.images[:, 0, 0].tolist() == [*range(18)] * 2
     assert test.images[:, 0, 0].tolist() == [18, 19, 18, 19]
     assert test.labels.tolist() == [0, 0, 1, 1]
@@ -367,7 +367,7 @@ def test_mini_imagenet_takes_500_and_100_images_by_name_and_resizes_them(tmp_pat
         save_image(tmp_path / wnid(1) / f"{index:03}.png", flat(index // 100, (5, 9, 3)))
     for index in range(2):
         save_image(tmp_path / wnid(0) / f"{index}.jpg", flat(128, (84, 84)))
-    train, test, _ = load_dataset("mini_imagenet", tmp_path)
+    train, test, *_ = load_dataset("mini_imagenet", tmp_path)
     assert train.images.shape == (501, 84, 84, 3)
     assert train.images[:, 0, 0, 0].tolist() == [128, *np.arange(5).repeat(100)]
     assert test.images[:, 0, 0, 0].tolist() == [128] + [5] * 100
