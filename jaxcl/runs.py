@@ -41,7 +41,9 @@ __all__ = ["TrainedModel", "load"]
 
 def _as_inputs(inputs: Any, form: Form) -> np.ndarray:
     is_files = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | Path)
-    if is_files and len(form.shape) > 1:
+    if is_files:
+        if len(form.shape) == 1:
+            raise ValueError("This model was trained on feature vectors, and cannot read files.")
         inputs = read_images(list(map(Path, inputs)), form.shape[:2])
         form = form._replace(channels="last")
     return conform("inputs", inputs, form)
@@ -183,12 +185,16 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
         raise ValueError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
     identity, scenario = notes["identity"], decode(notes["scenario"], {}, SCENARIO_RECORDS)
-    method = METHODS[identity["method"]](**identity["config"]["method"])
+    try:
+        method = METHODS[identity["method"]](**identity["config"]["method"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{folder} was saved by another version of jaxcl: {error}") from error
     like = jax.eval_shape(scenario.init, jax.random.key(0))
     progress = checkpoints.restore_progress(stored, method, like)
     if progress.tasks < (planned := notes.get("tasks", identity["config"]["protocol"]["tasks"])):
         warnings.warn(
-            f"{folder} gives only the model after task {progress.tasks} of {planned}.",
+            f"{folder} gives only the model after task {progress.tasks} of {planned}. To finish "
+            f"it, delete any {FILE_NAME} beside it, and run its command again.",
             stacklevel=2,
         )
     return TrainedModel(progress.params, progress.state, method, progress.tasks, identity, scenario)

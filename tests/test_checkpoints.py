@@ -56,7 +56,7 @@ def test_a_run_stopped_after_a_task_and_within_the_next_ends_as_if_unbroken(name
     stop(name, tmp_path, lambda progress: progress.tasks == 2)
     stage = len(RUNS[name][0].later_stages)
     stop(name, tmp_path, functools.partial(is_within, task=3, stage=stage))
-    assert names(tmp_path) == ["0003-within-task-3", "0002-after-task-2"]
+    assert names(tmp_path) == ["0003-within-task-3", "0002-after-task-2", "0001-after-task-1"]
     steps = []
     resumed = run(name, tmp_path, on_note=lambda _, progress: steps.append(progress.steps))
     assert steps == [resumed.steps - 1, resumed.steps]
@@ -123,6 +123,7 @@ def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(damage, stopped):
     with pytest.warns(UserWarning, match="task-3 is damaged.*Falling back to 0002-after-task-2"):
         assert_same_run(run("gpm", stopped), unbroken("gpm"))
     assert names(stopped) == ["0004-after-task-3", "0002-after-task-2"]
+    assert (stopped / "damaged-0003-within-task-3").is_dir()
 
 
 def test_what_cannot_be_resumed_is_refused_and_left_alone(stopped):
@@ -149,7 +150,21 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(stopped):
     refuses("has format 2; upgrade jaxcl")
     for path in list_checkpoints(stopped):
         DAMAGES["empty header"](path)
-    refuses("No checkpoint before it is whole")
+    refuses("No checkpoint before it can serve")
+
+
+def test_a_setting_that_is_new_since_the_checkpoint_counts_as_its_default(stopped):
+    def opening(value):
+        settings, defaults = {"method": "gpm", "new": value}, {"new": 1}
+        method, params = RUNS["gpm"][0], init_params()
+        return training.open_checkpoints(
+            stopped, method, params, settings=settings, defaults=defaults
+        )
+
+    with opening(1) as opened:
+        assert opened.newest.tasks == 2
+    with pytest.raises(ValueError, match="new is 1 there and 2 here"):
+        opening(2).__enter__()
 
 
 def test_another_machine_s_choice_of_bases_changes_nothing(tmp_path, monkeypatch):

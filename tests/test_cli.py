@@ -112,6 +112,7 @@ def test_settings_can_be_overridden():
         ("run --benchmark=own_split", "Unknown benchmark"),
         ("run --dataset=a_file --benchmark=demo", "not both"),
         ("run --dataset=a_file --scenario=rotate", "Unknown scenario"),
+        ("run --dataset=.", "Give a --workdir outside --dataset"),
         ("run --dataset=a_file", "neither an .npz file nor a folder"),
         ("run --dataset=nothing.npz", "no file or folder nothing.npz"),
         ("run --workdir=a_file/out", "a_file"),

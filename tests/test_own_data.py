@@ -9,13 +9,14 @@ import pytest
 from PIL import Image
 
 from jaxcl.benchmarks import make_dataset, make_stream, read_dataset
+from jaxcl.benchmarks.sources.forms import conform
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 RNG = np.random.default_rng(0)
 # Few colours, so that a palette holds them.
 COLOUR = RNG.choice(np.uint8([0, 90, 255]), (2, 12, 10, 8, 3))
-GREY = COLOUR[..., 0]
+GREY, FLAT = COLOUR[..., 0], COLOUR.reshape(2, 12, -1)
 LABELS = np.arange(12) // 4
 
 
@@ -47,7 +48,7 @@ PIXELS = {
 @pytest.mark.parametrize("x", [COLOUR, GREY, GREY.reshape(2, 12, -1)], ids=["rgb", "grey", "flat"])
 def test_pixels_of_any_kind(kind, x):
     ours, clean = dataset(PIXELS[kind](x)), dataset(x)
-    assert (ours.checksum, ours.form) == (clean.checksum, clean.form)
+    assert (ours.fingerprint, ours.form.is_pixels) == (clean.fingerprint, True)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,26 @@ def test_unclear_channels_are_settled_by_the_flag():
         dataset(x)
     assert dataset(x, channels="first").form.shape == (8, 8, 6)
     assert dataset(x, channels="last").form.shape == (6, 8, 8)
+
+
+def test_an_example_is_scaled_as_the_training_data_was_whatever_its_batch():
+    for bright, dark, expected in [(np.uint16(257), np.uint16(200), 200 / 257), (1.0, 0.8, 0.8)]:
+        form = dataset(GREY * bright).form
+        np.testing.assert_allclose(conform("x", np.full((1, 10, 8), dark), form), expected, 1e-6)
+    ratings = dataset(RNG.integers(0, 6, (2, 12, 3)) / 5).form
+    low, high = (conform("x", np.full((1, 3), value), ratings) for value in (1.4, 2.8))
+    np.testing.assert_allclose(high, 2 * low)
+
+
+def test_embeddings_with_a_spare_axis_stay_whole():
+    x = RNG.normal(size=(2, 12, 512))
+    for spare in (x[:, :, None], x[..., None]):
+        assert dataset(spare).fingerprint == dataset(x).fingerprint
+
+
+def test_other_class_names_or_shapes_make_another_run():
+    others = dataset(GREY), dataset(GREY, LABELS + 10), dataset(GREY.reshape(2, 12, -1))
+    assert len({other.fingerprint for other in others}) == 3
 
 
 def test_values_that_are_no_bytes_lose_nothing():
@@ -125,7 +146,20 @@ def test_labels_of_any_kind(y, classes):
         ({"y_test": None}, "both x_test and y_test"),
         ({"x_test": COLOUR[1].reshape(12, -1)}, r"x_test has the shape \(12, 240\)"),
         ({"x_test": COLOUR[1] / 64 - 2}, "x_test runs from -2 to 1.98, but the training data were"),
-        ({"x_train": COLOUR[0] / 64 - 2}, "x_test holds pixels from 0 to 255"),
+        ({"x_train": COLOUR[0] / 64 - 2}, "x_test runs from 0 to 255, but .* values of up to 2"),
+        ({"x_train": COLOUR[0] / 255, "x_test": COLOUR[1] / 1}, "were pixels from 0 to 1"),
+        ({"x_train": COLOUR[0] / 1, "x_test": COLOUR[1] / 255}, "were pixels from 0 to 255"),
+        ({"x_train": FLAT[0] / 256, "x_test": FLAT[1]}, "x_test runs from 0 to 255, but"),
+        ({"x_train": FLAT[0]}, r"but the examples were \(240,\)"),
+        ({"x_test": np.moveaxis(COLOUR[1, 0], 2, 0)}, "One image needs a leading axis"),
+        ({"x_test": COLOUR[1, 0]}, "One image needs a leading axis"),
+        (
+            {"x_train": RNG.random((12, 128, 9))},
+            "shrink to 32 × 2. Keep them whole with --image_size=128",
+        ),
+        ({"x_train": 0 * COLOUR[0]}, "Every value of x_train is 0"),
+        ({"y_train": np.array(["a", "b", np.nan], object)[LABELS]}, "Are some labels missing"),
+        ({"y_train": np.array(["a", "", "c"])[LABELS]}, r"y_train\[4\] is '': a missing label"),
         (
             {"x_train": np.where(np.eye(12)[5][:, None], np.nan, 1)},
             "Example 5 of x_train holds NaN",
@@ -174,7 +208,10 @@ def test_bad_npz_files_are_named(tmp_path):
     np.savez(path, COLOUR[0], LABELS)
     refuses(r"lacks x_train and y_train, and has \['arr_0', 'arr_1'\]")
     np.savez(path, x_train=COLOUR[0], y_train=LABELS, x_test=COLOUR[1])
-    refuses(r"one of labels, not \['x_test'\]")
+    with pytest.warns(UserWarning, match=r"no labelled test part. \['x_test'\] are not read"):
+        assert len(read_dataset(path).test.labels) == 3
+    np.savez(path, x_train=COLOUR[0], X_train=COLOUR[1], y_train=LABELS)
+    refuses("one array of inputs and one of labels")
     np.savez(path, x_train=COLOUR[0], y_train=LABELS.astype(object))
     refuses(r"y_train holds pickled Python objects.*astype\(str\)")
     np.savez(path, X=COLOUR[0], y=LABELS)
@@ -256,7 +293,10 @@ def test_large_images_are_shrunk_alike_from_files_and_arrays(tmp_path):
     assert read_dataset(tmp_path, image_size=10).checksum == dataset().checksum
 
 
-@pytest.mark.parametrize("parts", [("Train", "val"), ("set/TRAINING", "set/Test")])
+@pytest.mark.parametrize(
+    "parts",
+    [("Train", "val"), ("set/TRAINING", "set/Test"), ("seg_train/seg_train", "seg_test/seg_test")],
+)
 def test_names_and_litter_in_folders(parts, tmp_path):
     classes = ("blue tit", "émeu 2", "émeu 10")
     write_folders(tmp_path, parts=parts, classes=classes)
@@ -279,13 +319,18 @@ def test_class_folders_without_parts_and_a_class_named_train(tmp_path):
 
 def test_nothing_is_left_unread_in_silence(tmp_path):
     write_folders(tmp_path, parts=("train", "val"))
-    (tmp_path / "test").mkdir()
-    for name in ("test/unlabelled.png", "train/stray.png", "train/a/photo.heic"):
+    (tmp_path / "test" / "images").mkdir(parents=True)
+    for name in ("test/images/unlabelled.png", "train/stray.png", "train/a/photo.heic"):
         (tmp_path / name).touch()
     with pytest.warns(UserWarning, match="read") as caught:
         assert read_dataset(tmp_path).checksum == dataset().checksum
     for name, warning in zip(("test is not read", "photo.heic", "stray.png"), caught, strict=True):
         assert name in str(warning.message)
+
+
+def test_classes_that_look_like_parts_draw_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="not a/ and b/ in each of them"):
+        assert read_dataset(write_folders(tmp_path, parts=("one", "two"))).classes == ("one", "two")
 
 
 def test_bad_folders_are_named(tmp_path):

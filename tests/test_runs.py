@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -86,6 +87,19 @@ def test_a_loaded_run_predicts_as_it_was_tested(finished, tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             model.predict(inputs, task=task)
+    with pytest.raises(ValueError, match="Scale them alike"):
+        model.learn(images * 255.0, labels)
+
+
+def test_a_finished_run_whose_last_checkpoint_is_damaged_can_be_mended(finished):
+    workdir = shutil.copytree(finished / "out", finished / "damaged")
+    (workdir / "checkpoints" / "0002-after-task-2" / "header.json").write_text("")
+    with pytest.warns(UserWarning, match="Falling back|delete any results.json") as caught:
+        assert runs.load(workdir).task_count == 1
+    assert len(caught) == 2
+    (workdir / "results.json").unlink()
+    assert cli.main(command(finished, workdir=workdir)) == 0
+    assert (runs.load(workdir).task_count, measured(workdir)) == (2, measured(finished / "out"))
 
 
 LEARN_ONE_MORE = """
@@ -181,7 +195,8 @@ def test_a_signal_stops_cleanly_and_the_same_command_resumes(number, finished, m
 def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
     def fails(cause, *flags, workdir):
         assert cli.main(command(finished, *flags, workdir=workdir)) == 1
-        line = capsys.readouterr().err.splitlines()[-1]
+        expected = r"$|Data: |Tasks: |Network: |Normalisation: |Resuming |gpm on own_split +\d"
+        (line,) = [x for x in capsys.readouterr().err.splitlines() if not re.match(expected, x)]
         assert line.startswith("jaxcl: ")
         assert cause in line
         assert not (finished / workdir / "results.json").exists()
@@ -192,6 +207,10 @@ def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
         fails("Another run is using", workdir="busy")
     runs.load(finished / "out").save(finished / "saved")
     fails("a saved model", workdir="saved")
+
+    (finished / "shut").mkdir(0o500)
+    if not os.access(finished / "shut", os.W_OK):  # Root may write anywhere.
+        fails("Permission denied", workdir="shut")
 
     def full(descriptor):
         raise OSError(28, "No space left on device")

@@ -36,7 +36,11 @@ def _colours(dataset: Dataset) -> tuple[Colours, str]:
 
 def _describe(dataset: Dataset) -> str:
     shape = dataset.input_form.shape
-    what = f"{shape[0]} features" if len(shape) == 1 else "{} × {} × {} images".format(*shape)
+    what = (
+        f"{shape[0]} features"
+        if len(shape) == 1
+        else "{} × {} × {} images (see --image_size)".format(*shape)
+    )
     return (
         f"Data: {len(dataset.train.labels):,} training and {len(dataset.test.labels):,} test "
         f"examples of {len(dataset.classes)} classes, read as {what}, from {dataset.source}."

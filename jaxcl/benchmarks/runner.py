@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxcl._checks import check_choice, check_count
-from jaxcl.benchmarks.config import as_json, distinctive, get_config, scale_of
+from jaxcl.benchmarks.config import as_json, get_config, scale_of
 from jaxcl.benchmarks.images import Classifier, Split
 from jaxcl.benchmarks.networks import NETWORKS
 from jaxcl.benchmarks.permuted import Permuted
@@ -19,6 +21,7 @@ from jaxcl.benchmarks.protocols import SCENARIOS, find_benchmark
 from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Scenario, Stream
 from jaxcl.benchmarks.sources import Dataset, load_dataset
 from jaxcl.benchmarks.sources.forms import Form
+from jaxcl.layers.layout import option_values
 from jaxcl.methods import METHODS, Method
 from jaxcl.training.checkpoints import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
 from jaxcl.training.encoding import encode
@@ -33,7 +36,21 @@ SCENARIO_RECORDS = (Permuted, Split, Classifier, Colours, Reading, Form, *NETWOR
 def settings_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """What tells a run from any other, given its identity or its results."""
     named = {name: identity[name] for name in ("benchmark", "method", "seed", "data_checksum")}
-    return {**named, "config": distinctive(identity["method"], identity["config"])}
+    return {**named, "config": _comparable(identity["config"])}
+
+
+def defaults_of(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """What to take for the settings that did not exist yet when a folder was written."""
+    protocol = find_benchmark(identity["benchmark"]).protocol("full", identity["method"])
+    parameters = inspect.signature(METHODS[identity["method"]]).parameters
+    options = {name: parameter.default for name, parameter in parameters.items()}
+    return {"config": _comparable({"protocol": protocol, "method": options})}
+
+
+def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON, in which one value for all layers is a list of one."""
+    options = {name: option_values(value) for name, value in config["method"].items()}
+    return json.loads(json.dumps({"protocol": config["protocol"], "method": options}))
 
 
 def notes_of(identity: Mapping[str, Any], scenario: Scenario) -> dict[str, Any]:
@@ -85,6 +102,7 @@ class Run:
             self.method,
             self.stream.params,
             settings=settings_of(self.identity),
+            defaults=defaults_of(self.identity),
             interval=interval,
             notes=notes_of(self.identity, self.stream.scenario),
         )
@@ -142,7 +160,7 @@ def prepare_run(
         "needs_task_id": learner.needs_task_id or isinstance(stream.scenario, Split),
         "test_statistics": chosen.test_statistics,
         "data_source": "; ".join(dataset.source for dataset in datasets),
-        "data_checksum": "-".join(dataset.checksum for dataset in datasets),
+        "data_checksum": "-".join(dataset.fingerprint for dataset in datasets),
         **({"choices": list(stream.choices)} if stream.choices else {}),
     }
     return Run(identity, train_key, learner, stream, schedule)

@@ -138,10 +138,13 @@ def _parse_run(argv: list[str]) -> Request:
         raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
     check_interval("checkpoint_interval", values.checkpoint_interval, "[0, inf]")
 
-    data_dir = _expand(values.data_dir)
+    data_dir, output = _expand(values.data_dir), _expand(values.workdir or "runs")
+    folder = values.dataset and _expand(values.dataset)
+    if folder and folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"{output} would be read as data. Give a --workdir outside --dataset.")
     read_own = values.dataset and functools.partial(
         read_dataset,
-        values.dataset if values.dataset.startswith("tfds:") else _expand(values.dataset),
+        values.dataset if values.dataset.startswith("tfds:") else folder,
         data_dir=data_dir,
         channels=values.channels or None,
         image_size=values.image_size,
@@ -154,6 +157,6 @@ def _parse_run(argv: list[str]) -> Request:
         data_dir=data_dir,
         download=values.download,
         read_own=read_own,
-        workdir=_expand(values.workdir) if values.workdir else None,
+        workdir=output if values.workdir else None,
         checkpoint_interval=values.checkpoint_interval,
     )

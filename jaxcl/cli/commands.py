@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 from tqdm import tqdm
 
 import jaxcl
@@ -115,8 +116,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, FloatingPointError) as error:
         _say(error)
         return 1
-    except MemoryError as error:
-        _say(f"out of memory. {error}")
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _say(f"out of memory. {error}".splitlines()[0])
         return 1
     except KeyboardInterrupt as stop:
         _say("stopped. The same command goes on from here.")

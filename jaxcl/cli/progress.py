@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxcl.benchmarks.runner import Run, settings_of
+from jaxcl.benchmarks.runner import Run, defaults_of, settings_of
 from jaxcl.training.checkpoints import DEFAULT_INTERVAL
 from jaxcl.training.progress import Position, Progress
 from jaxcl.training.results import FILE_NAME, read_results, write_results
@@ -59,7 +59,9 @@ def _finished(run: Run, workdir: Path) -> dict[str, Any] | None:
         there = settings_of(results)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{workdir / FILE_NAME} is not a jaxcl results file.") from error
-    check_same_settings(workdir, there, settings_of(run.identity))
+    check_same_settings(
+        workdir, there, settings_of(run.identity), defaults=defaults_of(run.identity)
+    )
     print(f"{workdir} holds this run already. Delete it to train again.", file=sys.stderr)
     return results
 

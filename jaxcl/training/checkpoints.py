@@ -65,7 +65,7 @@ def read_newest(paths: Sequence[Path]) -> tuple[Path, Stored]:
         for damage in errors:
             warnings.warn(f"{damage} Falling back to {path.name}.", stacklevel=3)
         return path, stored
-    raise DamagedError(f"{errors[0]} No checkpoint before it is whole. To start again, move them.")
+    raise DamagedError(f"{errors[0]} No checkpoint before it can serve.")
 
 
 def _map_params(function: Callable[[PyTree], PyTree], progress: Progress) -> Progress:
@@ -101,10 +101,12 @@ def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
 
 
 def _delete_others(newest: Path, previous: Path) -> None:
-    """Spares the last boundary too. Any checkpoints between these two were found damaged."""
+    """Spares the last two boundaries too. Any between these two were damaged, and move aside."""
+    for path in list_checkpoints(newest.parent):
+        if _serial(previous) < _serial(path) < _serial(newest):
+            path.rename(path.with_name(f"damaged-{path.name}"))
     paths = list_checkpoints(newest.parent)
-    whole = [newest, *(path for path in paths if _serial(path) <= _serial(previous))]
-    for path in set(paths) - {newest, previous, next(filter(ends_a_task, whole), None)}:
+    for path in set(paths) - {newest, previous, *list(filter(ends_a_task, paths))[:2]}:
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -134,12 +136,13 @@ def open_checkpoints(
     params: PyTree,
     *,
     settings: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
     interval: float = DEFAULT_INTERVAL,
     notes: Any = None,
 ) -> Iterator[Checkpoints]:
     """Opens a folder for one run, which is saved after each task, at intervals, and on Ctrl-C.
 
-    The newest two checkpoints are kept, and the newest that ends a task.
+    The newest two checkpoints are kept, and the newest two that end a task.
 
     Args:
         folder: Where the checkpoints are, or are to be.
@@ -147,6 +150,7 @@ def open_checkpoints(
         params: Its initial parameters. Only their structure and shapes are used.
         settings: JSON data that tells this run from any other: its seed, data, schedule and the
             method's options. Checkpoints with other settings are refused.
+        defaults: What to take for settings that older checkpoints lack.
         interval: The seconds between checkpoints within a task.
         notes: Any other JSON data to keep with each checkpoint.
 
@@ -160,7 +164,9 @@ def open_checkpoints(
         previous = newest = unsaved = None
         if paths := list_checkpoints(folder):
             previous, stored = read_newest(paths)
-            check_same_settings(folder, stored.about["settings"], about["settings"])
+            check_same_settings(
+                folder, stored.about["settings"], about["settings"], defaults=defaults
+            )
             newest = restore_progress(stored, method, params)
             del stored
         saved_at = time.monotonic()

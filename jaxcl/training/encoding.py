@@ -7,7 +7,6 @@ renaming either is a change of format, and a new field needs a default.
 
 import dataclasses
 import enum
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,10 +16,6 @@ import numpy as np
 
 # Orbax refuses empty arrays, and takes as long over a scalar as over a matrix.
 _INLINE_BYTES = 256
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
 
 def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarray]]:
@@ -46,7 +41,7 @@ def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarr
         if array.nbytes <= _INLINE_BYTES:
             return {**entry, "hex": array.tobytes().hex()}
         arrays[name := str(len(arrays))] = array
-        return {**entry, "name": name, "crc32": _checksum(array)}
+        return {**entry, "name": name}
 
     def walk(node: Any) -> Any:
         kind = type(node)
@@ -74,16 +69,11 @@ def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarr
 
 
 def array_entries(structure: Any) -> dict[str, Mapping[str, Any]]:
-    """{name: shape, dtype and checksum}, for the arrays that `encode` returned beside it."""
-    entries = jax.tree.leaves(structure, is_leaf=lambda n: isinstance(n, dict) and "crc32" in n)
+    """{name: shape and dtype}, for the arrays that `encode` returned beside it."""
+    entries = jax.tree.leaves(
+        structure, is_leaf=lambda n: isinstance(n, dict) and {"name", "dtype"} <= n.keys()
+    )
     return {entry["name"]: entry for entry in entries if isinstance(entry, dict)}
-
-
-def check_arrays(structure: Any, arrays: Mapping[str, np.ndarray]) -> None:
-    """Raises unless these are the arrays that were encoded."""
-    for name, entry in array_entries(structure).items():
-        if _checksum(arrays[name]) != entry["crc32"]:
-            raise ValueError(f"array {name} has another checksum than was saved")
 
 
 def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[type]) -> Any:
@@ -119,4 +109,7 @@ def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[t
                 return known[name](**{field: walk(item) for field, item in fields.items()})
         return node
 
-    return walk(structure)
+    try:
+        return walk(structure)
+    except (TypeError, KeyError) as error:
+        raise ValueError(f"This was saved by another version of jaxcl: {error}") from error

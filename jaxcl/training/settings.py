@@ -11,20 +11,25 @@ _UNSET = object()
 def _shown(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         return _shown(value[0])
-    return "the default" if value is _UNSET else json.dumps(value, ensure_ascii=False)
+    return "unset" if value is _UNSET else json.dumps(value, ensure_ascii=False)
 
 
-def _differences(there: Any, here: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+def _differences(there: Any, here: Any, default: Any, path: tuple[str, ...]) -> Iterator[str]:
+    there = default if there is _UNSET else there
     if isinstance(there, Mapping) and isinstance(here, Mapping):
+        parts = (there, here, default if isinstance(default, Mapping) else {})
         for key in {**here, **there}:
-            yield from _differences(there.get(key, _UNSET), here.get(key, _UNSET), (*path, key))
+            there, here, default = (part.get(key, _UNSET) for part in parts)
+            yield from _differences(there, here, default, (*path, key))
     elif there != here:
         yield f"{'.'.join(path)} is {_shown(there)} there and {_shown(here)} here"
 
 
-def check_same_settings(folder: Path, there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
-    """Raises, and shows the difference, unless what a folder holds has the settings `here`."""
-    if changed := list(_differences(there, here)):
+def check_same_settings(
+    folder: Path, there: Mapping[str, Any], here: Mapping[str, Any], *, defaults: Any = None
+) -> None:
+    """Raises with the difference, unless a folder's settings, filled by `defaults`, are `here`."""
+    if changed := list(_differences(there, here, defaults, ())):
         raise ValueError(
             f"{folder} holds another run: {'; '.join(changed)}. Choose another folder."
         )

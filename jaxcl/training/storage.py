@@ -26,7 +26,7 @@ from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import Method, MethodState
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.subspaces.energy import Moment
-from jaxcl.training.encoding import array_entries, check_arrays, decode, encode
+from jaxcl.training.encoding import array_entries, decode, encode
 from jaxcl.training.progress import Position, Progress
 from jaxcl.training.schedule import Plateau
 
@@ -64,6 +64,20 @@ def _checksum(content: Any) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _file_checksums(folder: Path) -> dict[str, int]:
+    """Of the files that Orbax reads. Given a damaged one, it prints tracebacks."""
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != ".txt"]
+    return {path.relative_to(folder).as_posix(): _file_checksum(path) for path in paths}
+
+
 def _reason(error: Exception) -> str:
     """The cause, without the pages of context that TensorStore adds."""
     text = str(error).strip().partition("\n")[0]
@@ -94,7 +108,6 @@ def write_stored(path: Path, value: Any, records: Iterable[type], about: Mapping
         raise FileExistsError(f"{path} exists already, and is not overwritten.")
     structure, arrays = encode(value, (*_RECORDS, *records))
     content = json.loads(json.dumps({"about": about, "structure": structure}))
-    header = {"format_version": FORMAT_VERSION, "crc32": _checksum(content), "content": content}
     draft = path.absolute().with_name(f".draft-{uuid.uuid4().hex}")
 
     def write() -> None:
@@ -103,8 +116,10 @@ def write_stored(path: Path, value: Any, records: Iterable[type], about: Mapping
             if arrays:
                 with _checkpointer() as checkpointer:
                     checkpointer.save(draft / "arrays", arrays)
+            content["files"] = _file_checksums(draft)
+            header = {"format_version": FORMAT_VERSION, "crc32": _checksum(content)}
             with (draft / _HEADER).open("w", encoding="utf-8") as file:
-                json.dump(header, file)
+                json.dump({**header, "content": content}, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.rename(path)
@@ -124,15 +139,17 @@ def _read_arrays(path: Path, structure: Any) -> Mapping[str, np.ndarray]:
     check_fits(str(path), sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms.values()))
     if not forms:
         return {}
-    try:
-        with _checkpointer() as checkpointer:
-            target = {name: np.empty(*form) for name, form in forms.items()}
-            arrays = checkpointer.restore(path.absolute() / "arrays", target)
-        check_arrays(structure, arrays)
-    # On damaged files, Orbax and TensorStore raise almost anything.
-    except Exception as error:
-        raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
-    return arrays
+    with _checkpointer() as checkpointer:
+        target = {name: np.empty(*form) for name, form in forms.items()}
+        return checkpointer.restore(path.absolute() / "arrays", target)
+
+
+def _check_whole(path: Path, header: Mapping[str, Any]) -> None:
+    if _checksum(header["content"]) != header["crc32"]:
+        raise ValueError("its header has another checksum than was saved")
+    for name, checksum in header["content"]["files"].items():
+        if _file_checksum(path / name) != checksum:
+            raise ValueError(f"{name} has another checksum than was saved")
 
 
 def read_stored(path: Path) -> Stored:
@@ -145,8 +162,8 @@ def read_stored(path: Path) -> Stored:
     try:
         header = json.loads((path / _HEADER).read_bytes())
         is_newer = header["format_version"] > FORMAT_VERSION
-        if not is_newer and _checksum(header["content"]) != header["crc32"]:
-            raise ValueError("its header has another checksum than was saved")
+        if not is_newer:
+            _check_whole(path, header)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
     if is_newer:

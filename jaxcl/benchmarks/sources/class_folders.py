@@ -1,8 +1,10 @@
 """Finds a user's images and their classes, in a folder with a sub-folder for each class."""
 
 import os
+import re
 import unicodedata
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,30 +73,57 @@ def _classes(folder: Path) -> Files:
     return found
 
 
+def _unwrapped(folder: Path) -> Path:
+    """An archive often unpacks to one folder that holds everything."""
+    while len(inner := _folders(folder)) == 1 and _folders(inner[0]):
+        folder = inner[0]
+    return folder
+
+
+def _find_parts(folders: list[Path]) -> dict[str, list[Path]]:
+    """The folders by their part: as a word of the name, as in seg_train, if two parts are so."""
+
+    def named(words: Callable[[str], list[str]]) -> dict[str, list[Path]]:
+        return {
+            part: [path for path in folders if set(words(path.name.lower())) & set(names)]
+            for part, names in PART_NAMES.items()
+        }
+
+    by_word, by_name = named(re.compile("[a-z]+").findall), named(lambda name: [name])
+    is_split = by_word["train"] and (by_word["test"] or by_word["validation"])
+    return {part: by_name[part] or (by_word[part] if is_split else []) for part in PART_NAMES}
+
+
 def find_files(root: Path) -> dict[str, Files]:
     """{"train": files}, with "test" or else "validation" if the folder has that part."""
-    # An archive often unpacks to one folder that holds everything.
-    while len(inner := _folders(root)) == 1 and _folders(inner[0]):
-        root = inner[0]
-    named = {
-        part: [path for path in inner if path.name.lower() in names]
-        for part, names in PART_NAMES.items()
-    }
+    inner = _folders(root := _unwrapped(root))
+    named = _find_parts(inner)
     # With images and no folders in it, "train" is a class, like "car".
     if not any(map(_folders, named["train"])):
         if len(inner) > 1 and len(inner) == sum(map(len, named.values())):
             raise ValueError(f"{inner[0]} needs a sub-folder of images for each class.")
+        below = {tuple(path.name for path in _folders(folder)) for folder in inner}
+        if len(below) == 1 and len(names := below.pop()) > 1:
+            warnings.warn(
+                f"The classes are the folders in {root}, not {names[0]}/ and {names[1]}/ in each "
+                "of them. If they are parts, name them train and test.",
+                stacklevel=1,
+            )
         return {"train": _classes(root)}
     for paths in named.values():
         if len(paths) > 1:
-            raise ValueError(
-                f"{paths[0]} and {paths[1]} name the same part. Move one of them away."
-            )
-    # A competition's test images often come without classes.
-    labelled = [part for part, paths in named.items() if paths and _folders(paths[0])]
+            raise ValueError(f"{paths[0]} and {paths[1]} name the same part. Move one away.")
+    classes = {path.name for path in _folders(_unwrapped(named["train"][0]))}
+
+    def is_labelled(folder: Path) -> bool:
+        """A competition's test images lie loose, or in one folder that is no class."""
+        names = {path.name for path in _folders(_unwrapped(folder))}
+        return len(names) > 1 or bool(names & classes)
+
+    labelled = [part for part, paths in named.items() if paths and is_labelled(paths[0])]
     used = {part: named[part][0] for part in labelled[:2]}
     for path in inner:
         if path not in used.values():
             parts = " and ".join(f"{folder.name}/" for folder in used.values())
             warnings.warn(f"{path} is not read, only the class folders in {parts}.", stacklevel=1)
-    return {part: _classes(folder) for part, folder in used.items()}
+    return {part: _classes(_unwrapped(folder)) for part, folder in used.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,14 @@ class Dataset(NamedTuple):
             for chunk in chunks(array):
                 digest.update(np.ascontiguousarray(chunk).data)
         return digest.hexdigest()[:16]
+
+    @property
+    def fingerprint(self) -> str:
+        """The checksum, which for the user's own data also covers the classes' names and shape."""
+        if self.form is None:
+            return self.checksum
+        described = json.dumps([self.checksum, self.classes, self.form.shape])
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
 class Spec(NamedTuple):

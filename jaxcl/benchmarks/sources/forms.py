@@ -10,20 +10,30 @@ from jaxcl._checks import check_choice, check_count
 
 DEFAULT_IMAGE_SIZE = 32
 _MOST_CHANNELS = 4
+# Fewer examples may all be dark.
+_ENOUGH_TO_JUDGE = 8
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Form(NamedTuple):
-    """How a model reads its inputs.
+    """How a model reads its inputs. The defaults are those of a benchmark's images.
 
     Attributes:
         shape: One example's: (features,), (height, width) or (height, width, channels).
-        is_pixels: Whether the values run from 0 to 255. Other pixels are then scaled to that.
+        is_pixels: Whether the values are scaled to run from 0 to 255.
+        kind: How the training data was stored: "float", "uint16" or "integer".
+        scale: What values of that kind are multiplied by.
+        largest: The largest magnitude in the scaled training data.
+        typical: Its root mean square.
         channels: "first" or "last", if the user had to say.
     """
 
     shape: tuple[int, ...]
     is_pixels: bool = True
+    kind: str = "integer"
+    scale: float = 1.0
+    largest: float = 255.0
+    typical: float = 100.0
     channels: str | None = None
 
 
@@ -48,8 +58,7 @@ def _is_whole(array: np.ndarray, *, scale: float = 1) -> bool:
     )
 
 
-def _laid_out(name: str, values: Any, channels: str | None) -> np.ndarray:
-    """Finite numbers (n, features) or (n, height, width, channels)."""
+def _as_numbers(name: str, values: Any) -> np.ndarray:
     try:
         x = np.asarray(values)
     except ValueError as error:
@@ -59,6 +68,12 @@ def _laid_out(name: str, values: Any, channels: str | None) -> np.ndarray:
             f"{name} must be numbers: (n, features), (n, height, width), or that with channels "
             f"first or last. It is {x.dtype} {x.shape}."
         )
+    return x
+
+
+def _laid_out(name: str, values: Any, channels: str | None) -> np.ndarray:
+    """Finite numbers (n, features) or (n, height, width, channels)."""
+    x = _as_numbers(name, values)
     if x.dtype.kind == "f" and not _everywhere(x, np.isfinite):
         first = next(index for index, row in enumerate(x) if not np.isfinite(row).all())
         raise ValueError(f"Example {first} of {name} holds NaN or an infinity.")
@@ -78,7 +93,13 @@ def _laid_out(name: str, values: Any, channels: str | None) -> np.ndarray:
 def reduced_size(size: tuple[int, ...], longest: int) -> tuple[int, ...]:
     """(height, width), shrunk in proportion until neither exceeds `longest`."""
     check_count("image_size", longest)
-    return tuple(max(1, round(side * min(1, longest / max(size)))) for side in size)
+    reduced = tuple(max(1, round(side * min(1, longest / max(size)))) for side in size)
+    if reduced != size and min(reduced) < min(8, longest / 4):
+        raise ValueError(
+            f"Examples of {size[0]} × {size[1]} would shrink to {reduced[0]} × {reduced[1]}. Keep "
+            f"them whole with --image_size={max(size)} (in Python, image_size=)."
+        )
+    return reduced
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
@@ -96,62 +117,82 @@ def _is_opaque(x: np.ndarray) -> bool:
     return x.shape[3:] == (4,) and bool(x[..., 3].min() == x.max())
 
 
+def _kind(x: np.ndarray) -> str:
+    return "float" if x.dtype.kind in "bf" else "uint16" if x.dtype == np.uint16 else "integer"
+
+
+def _root_mean_square(x: np.ndarray) -> float:
+    return math.sqrt(sum(np.square(part, dtype=np.float64).sum() for part in chunks(x)) / x.size)
+
+
 def find_form(
     name: str, values: Any, *, channels: str | None = None, image_size: int = DEFAULT_IMAGE_SIZE
 ) -> Form:
-    """The form for this training data. All ways to keep the same pictures give the same one."""
+    """The form for this training data. All ways to keep the same pictures give the same inputs."""
     if channels is not None:
         check_choice("channels", channels, ("first", "last"))
     x = _laid_out(name, values, channels)
-    low, high = float(x.min()), float(x.max())
-    is_unit = 0 <= low <= high <= 1 and not _is_whole(x)
-    is_bytes = 0 <= low <= high <= 255 and high > 1
-    if x.ndim == 2:
-        is_pixels = (high == 255 and is_bytes and _is_whole(x)) or (
-            high == 1 and is_unit and _is_whole(x, scale=255)
-        )
-        return Form(x.shape[1:], is_pixels)
     x = x[..., :3] if _is_opaque(x) else x
-    is_grey = x.shape[3] == 3 and _everywhere(x, lambda part: part == part[..., :1])
-    shape = (*reduced_size(x.shape[1:3], image_size), 1 if is_grey else x.shape[3])
-    return Form(shape, is_unit or is_bytes or x.dtype == np.uint16, channels)
+    low, high = float(x.min()), float(x.max())
+    if low == high:
+        raise ValueError(f"Every value of {name} is {low:g}, so there is nothing to learn from.")
+    is_unit = low >= 0 and high <= 1 and not _is_whole(x)
+    is_bytes, is_deep = low >= 0 and 1 < high <= 255, _kind(x) == "uint16" and high > 255
+    if x.ndim == 2 or (x.shape[3] == 1 and 1 in x.shape[1:3]):
+        shape: tuple[int, ...] = (x[0].size,)
+        is_deep = False
+        is_unit = is_unit and high == 1 and _is_whole(x, scale=255)
+        is_bytes = is_bytes and high == 255 and _is_whole(x)
+    else:
+        is_grey = x.shape[3] == 3 and _everywhere(x, lambda part: part == part[..., :1])
+        shape = (*reduced_size(x.shape[1:3], image_size), 1 if is_grey else x.shape[3])
+    scale = 255.0 if is_unit else 1 / 257 if is_deep else 1.0
+    sizes = scale * max(high, -low), scale * _root_mean_square(x)
+    return Form(shape, is_unit or is_bytes or is_deep, _kind(x), scale, *sizes, channels)
 
 
 def _scale(name: str, x: np.ndarray, form: Form) -> float:
-    """What the values must be multiplied by."""
-    low, high = float(x.min()), float(x.max())
-    if not form.is_pixels:
-        if x.ndim == 4 and x.dtype == np.uint8 and high > 1:
-            raise ValueError(f"{name} holds pixels from 0 to 255, which the training data did not.")
-        return 1
-    if x.dtype == np.uint16 and high > 255:
-        return 1 / 257
-    # Interpolation leaves pixels a little outside their range.
-    scale = 255 if x.dtype.kind in "bf" and high <= 1.5 else 1
-    if low < -high / 4 or high * scale > 400:
+    """What to multiply by: the training data's factor, unless these pixels are of another kind."""
+    low, high, kind = float(x.min()), float(x.max()), _kind(x)
+    scale = form.scale
+    if form.is_pixels and kind != form.kind:
+        # Interpolation leaves pixels a little outside their range.
+        scale = {"integer": 1, "uint16": 1 / 257, "float": 255 if high <= 1.5 else 1}[kind]
+    # On another scale, predictions are wrong, and steps so long that they overwrite old tasks.
+    is_large = scale * _root_mean_square(x) > 10 * form.largest
+    is_small = len(x) >= _ENOUGH_TO_JUDGE and 20 * scale * max(high, -low) < form.typical
+    is_centred = form.is_pixels and len(form.shape) > 1 and low < -high / 4
+    if is_large or is_small or is_centred:
+        what = "pixels from 0 to" if form.is_pixels else "values of up to"
         raise ValueError(
-            f"{name} runs from {low:.3g} to {high:.3g}, but the training data were pixels from 0 "
-            "to 255, or floats from 0 to 1."
+            f"{name} runs from {low:.3g} to {high:.3g}, but the training data were {what} "
+            f"{form.largest / form.scale:.3g}. Scale them alike."
         )
     return scale
 
 
+def _arranged(name: str, values: Any, form: Form) -> np.ndarray:
+    """The examples as features, or as images that need at most another size, or colour or grey."""
+    given, is_flat, shape = _as_numbers(name, values), len(form.shape) == 1, (*form.shape, 1)[:3]
+    axis = {"first": 1, "last": -1, None: 0}[form.channels]
+    is_as_told = given.shape[axis] == shape[-1] or given.shape[axis] <= _MOST_CHANNELS
+    x = _laid_out(name, given, form.channels if is_as_told else None)
+    if x.ndim == 4 and not is_flat:
+        has_channels_first = given.shape == (shape[2], *shape[:2]) and shape[2] > 1
+        if given.ndim == 3 and (given.shape[2] <= _MOST_CHANNELS < shape[1] or has_channels_first):
+            raise ValueError(f"{name} has the shape {given.shape}. One image needs a leading axis.")
+        x = x[..., :3] if shape[2] < 4 and _is_opaque(x) else x
+        if x.shape[3] == shape[2] or {x.shape[3], shape[2]} == {1, 3}:
+            return x
+    # Flat colour pixels do not say in which order they are.
+    elif x[0].size == math.prod(form.shape) and {*x.shape[3:], *form.shape[2:]} <= {1}:
+        return x.reshape(len(x), *(form.shape if is_flat else shape))
+    raise ValueError(f"{name} has the shape {given.shape}, but the examples were {form.shape}.")
+
+
 def conform(name: str, values: Any, form: Form) -> np.ndarray:
     """Examples (n, *form.shape): uint8 if that loses nothing, and else float32."""
-    x, shape = _laid_out(name, values, form.channels), (*form.shape, 1)[:3]
-    given = np.shape(values)
-    if x.ndim == 4 and len(form.shape) > 1:
-        if len(given) == 3 and given[2] <= _MOST_CHANNELS < shape[1]:
-            raise ValueError(f"{name} has the shape {given}. One image needs a leading axis too.")
-        x = x[..., :3] if shape[2] < 4 and _is_opaque(x) else x
-        fits = x.shape[3] == shape[2] or {x.shape[3], shape[2]} == {1, 3}
-    else:
-        # Flat colour pixels do not say in which order they are.
-        fits = x[0].size == math.prod(form.shape) and (len(form.shape) == 1 or shape[2] == 1)
-        x = x.reshape(len(x), *(shape if len(form.shape) > 1 else form.shape)) if fits else x
-    if not fits:
-        raise ValueError(f"{name} has the shape {given}, but the examples were {form.shape}.")
-
+    x, shape = _arranged(name, values, form), (*form.shape, 1)[:3]
     scale = _scale(name, x, form)
     in_range = 0 <= scale * float(x.min()) <= scale * float(x.max()) < 255.5
     is_bytes = in_range and _is_whole(x, scale=scale) and (form.is_pixels or x.ndim == 2)

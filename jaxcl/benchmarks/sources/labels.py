@@ -23,13 +23,17 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
     """Integers or strings (count,), from a vector, a column, a row or one-hot rows."""
     labels = np.asarray(values)
     if labels.dtype == object:
+        if len({isinstance(label, str | bytes) for label in labels.flat}) > 1:
+            raise ValueError(f"{name} mixes text with other values. Are some labels missing?")
         labels = np.array(labels.tolist())
     if labels.shape in ((count, 1), (1, count)):
         labels = labels.reshape(count)
     if labels.ndim not in (1, 2) or len(labels) != count:
         raise ValueError(f"{name} has the shape {labels.shape}, but there are {count} examples.")
     if labels.dtype.kind in "SUT" and labels.ndim == 1:
-        texts = (text.decode() if isinstance(text, bytes) else text for text in labels.tolist())
+        texts = [text.decode() if isinstance(text, bytes) else text for text in labels.tolist()]
+        if missing := [index for index, text in enumerate(texts) if text in ("", "nan")]:
+            raise ValueError(f"{name}[{missing[0]}] is {texts[missing[0]]!r}: a missing label.")
         return np.array([unicodedata.normalize("NFC", text) for text in texts])
     if labels.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold one whole number or string for each example.")
@@ -41,7 +45,9 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
                 "one-hot. Each example needs exactly one class."
             )
         return labels.argmax(axis=1)
-    if not (is_whole := np.isfinite(labels) & (labels == np.trunc(labels + 0))).all():
+    if not (
+        is_whole := np.isfinite(labels) & (labels == np.trunc(labels.astype(np.float64)))
+    ).all():
         first = np.argmin(is_whole)
         raise ValueError(f"{name}[{first}] is {labels[first]}, which is not a class's label.")
     return labels.astype(np.int64)

@@ -134,11 +134,11 @@ def _array_names(keys: Collection[str], spellings: Collection[str]) -> list[str]
         names = {"_".join(pair).strip("_") for pair in pairs}
         found.append([key for key in keys if key.lower() in names])
     inputs, labels = found
-    if (len(inputs), len(labels)) not in ((0, 0), (1, 1)):
+    if len(inputs) > 1 or len(labels) > 1:
         raise ValueError(
             f"a part needs one array of inputs and one of labels, not {inputs + labels}"
         )
-    return inputs + labels
+    return inputs + labels if inputs and labels else []
 
 
 def _read_archive(path: Path) -> _Parts:
@@ -151,6 +151,7 @@ def _read_archive(path: Path) -> _Parts:
         if not named["train"]:
             raise ValueError(f"it lacks x_train and y_train, and has {list(archive)[:8]}")
         used = [part for part in named if named[part]][:2]
-        if len(used) == 1 and (others := sorted(archive.keys() - set(named["train"]))):
-            warnings.warn(f"{path} has no x_test and y_test. {others} are not read.", stacklevel=3)
+        others = sorted(archive.keys() - {key for part in used for key in named[part]})
+        if others and "test" not in used:
+            warnings.warn(f"{path} has no labelled test part. {others} are not read.", stacklevel=3)
         return {part: (archive[named[part][0]], archive[named[part][1]]) for part in used}
