@@ -1,5 +1,9 @@
+import gc
+from pathlib import Path
+
 import hypothesis
 import jax
+import pytest
 
 # Compiling takes most of the tests' time, and their programs are too small to need optimising.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -9,3 +13,12 @@ hypothesis.settings.register_profile(
     "jaxcl", derandomize=True, database=None, deadline=None, max_examples=20
 )
 hypothesis.settings.load_profile("jaxcl")
+
+
+@pytest.fixture(autouse=True)
+def _room_for_compiled_code():
+    """Each compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
