@@ -25,7 +25,10 @@ def test_the_tables_in_the_docs_come_from_the_stored_runs_at_todays_settings(tmp
 def test_so_do_the_cifar_table_and_the_figure_of_ranks(tmp_path):
     figure = tmp_path / "ranks.png"
     (table,) = print_tables(
-        "cifar100_table", tmp_path, "--rows=finetune,gpm,lmsp,adam_nscl,lrfr", f"--figure={figure}"
+        "cifar100_table",
+        tmp_path,
+        "--rows=finetune,gpm,trgp,lmsp,adam_nscl,lrfr",
+        f"--figure={figure}",
     )
     assert table in (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
     assert figure.read_bytes().startswith(b"\x89PNG")
