@@ -144,7 +144,6 @@ class TrainedModel:
             params=progress.params,
             state=progress.state,
             task_count=progress.tasks,
-            _identity={**self._identity, "tasks_added": self._identity.get("tasks_added", 0) + 1},
             _scenario=scenario,
         )
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._files import replacing
 from jaxcl._npz import Archive
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import Layout, Leaf, Policy
@@ -47,16 +47,9 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
     }
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("wb") as file:
-            text = json.dumps(header, default=int)
-            np.savez(file, allow_pickle=False, header=np.array(text), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(target) as file:
+        text = json.dumps(header, default=int)
+        np.savez(file, allow_pickle=False, header=np.array(text), **arrays)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -12,6 +12,7 @@ import jax
 
 import jaxcl
 from jaxcl import metrics
+from jaxcl._files import replacing
 from jaxcl.methods.base import Method
 from jaxcl.training.loop import Outcome
 
@@ -57,17 +58,12 @@ def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> 
 def write_results(workdir: Path, results: Mapping[str, Any]) -> Path:
     """Writes the file whole or not at all, and returns its path."""
     path = workdir / FILE_NAME
-    draft = workdir / f".{FILE_NAME}.{os.getpid()}"
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(results, indent=1, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        return draft.replace(path)
+        with replacing(path) as file:
+            file.write((json.dumps(results, indent=1, allow_nan=False) + "\n").encode())
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    return path
 
 
 def read_results(workdir: Path) -> dict[str, Any]:
