@@ -8,7 +8,7 @@ from absl import app, flags, logging
 from matplotlib.figure import Figure
 
 from experiments.rows import Row, Runs
-from jaxcl._checks import check_choice
+from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.cli.arguments import parse_seeds
 from jaxcl.cli.runtime import caching_in, default_cache

@@ -15,7 +15,7 @@ from absl import app
 from jax import Array
 
 import jaxcl
-from jaxcl._tables import markdown_table
+from jaxcl._utils.markdown import markdown_table
 from jaxcl.benchmarks.layers import cross_entropy
 from jaxcl.benchmarks.sources import load_dataset
 

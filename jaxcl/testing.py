@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.inspection.diagnostics import diagnose
-from jaxcl.layers.layout import PyTree, leaves_by_path
 from jaxcl.layers.null import NullSpaces
 from jaxcl.layers.protection import Subspaces
 from jaxcl.layers.tracing import ApplyFn

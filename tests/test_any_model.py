@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxcl
-from jaxcl.layers.layout import leaves_by_path
+from jaxcl._utils.pytrees import leaves_by_path
 from jaxcl.testing import assert_orthonormal, assert_outputs_unchanged
 from tests.common import KEY, normal
 from tests.models import MODELS, D

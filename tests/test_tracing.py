@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import jaxcl
 from jaxcl import Policy
+from jaxcl._utils.pytrees import leaves_by_path
 from jaxcl.layers import sites
-from jaxcl.layers.layout import leaves_by_path
 from jaxcl.layers.signals import layer_signals
 from jaxcl.layers.tracing import trace_model
 from tests.common import KEY, normal

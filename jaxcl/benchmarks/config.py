@@ -10,10 +10,9 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
-from jaxcl._checks import check_choice
+from jaxcl._utils.checks import check_choice, option_values
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES, find_benchmark
-from jaxcl.layers.layout import option_values
 from jaxcl.methods import METHODS
 
 

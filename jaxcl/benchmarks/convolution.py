@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._devices import device_count
+from jaxcl._utils.devices import device_count
 from jaxcl.benchmarks.winograd import TILE, winograd
 
 # With fewer channels, Winograd's transforms cost more than they save.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxcl._checks import check_choice, check_count
+from jaxcl._utils.checks import check_choice, check_count
 from jaxcl.benchmarks.images import Classifier, Split, image_tasks, split_by_class
 from jaxcl.benchmarks.networks import MLP, ConvNet, MLPWithHeads
 from jaxcl.benchmarks.permuted import Permuted, permuted_tasks

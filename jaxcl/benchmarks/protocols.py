@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
-from jaxcl._checks import check_choice
+from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks import presets
 from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
 from jaxcl.benchmarks.own import own_permuted_stream, own_split_stream

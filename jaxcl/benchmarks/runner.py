@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxcl._checks import check_choice, check_count
+from jaxcl._utils.checks import check_choice, check_count
 from jaxcl.benchmarks.config import as_json, comparable, get_config, method_defaults, scale_of
 from jaxcl.benchmarks.images import Classifier, Split
 from jaxcl.benchmarks.networks import NETWORKS

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxcl._checks import check_count
+from jaxcl._utils.checks import check_count
 from jaxcl.benchmarks.images import Classifier, Split, image_tasks, split_by_class
 from jaxcl.benchmarks.networks import MLP
 from jaxcl.benchmarks.permuted import Permuted, permuted_tasks

@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from jaxcl._checks import check_choice, check_count, check_interval
+from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl.benchmarks import Dataset, read_dataset
 from jaxcl.benchmarks.config import get_config
 from jaxcl.benchmarks.presets import PRESETS

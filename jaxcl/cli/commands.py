@@ -14,8 +14,8 @@ import jax
 from tqdm import tqdm
 
 import jaxcl
-from jaxcl._checks import check_choice
-from jaxcl._files import write_text
+from jaxcl._utils.checks import check_choice
+from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.config import default_workdir, get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
 from jaxcl.benchmarks.runner import prepare_run, settings_of

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxcl._devices import AXIS
+from jaxcl._utils.devices import AXIS
 
 # JAX looks at every entry when it adds one, so a large cache is a slow one.
 _MAX_CACHE_BYTES = 2**27

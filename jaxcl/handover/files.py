@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._files import replacing
-from jaxcl._npz import Archive
+from jaxcl._utils.archives import Archive
+from jaxcl._utils.files import replacing
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import Layout, Leaf, Policy
 from jaxcl.layers.protection import Subspaces

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._tables import markdown_table
+from jaxcl._utils.markdown import markdown_table
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.layers.arguments import parameter_arrays
 from jaxcl.layers.collected import Collected, Moments, Samples
-from jaxcl.layers.layout import Leaf, Policy, PyTree, leaves_by_path, tighter
+from jaxcl.layers.layout import Leaf, Policy, tighter
 from jaxcl.layers.null import NullSpaces
 from jaxcl.layers.protection import NO_ROOM_ADVICE, Subspaces, check_subspaces
 from jaxcl.subspaces.basis import project_off

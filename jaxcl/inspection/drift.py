@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxcl._checks import check_type
+from jaxcl._utils.checks import check_type
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.layers.arguments import parameter_arrays
 from jaxcl.layers.collected import Moments
-from jaxcl.layers.layout import Leaf, Policy, PyTree, leaves_by_path
+from jaxcl.layers.layout import Leaf, Policy
 
 
 class Drift(NamedTuple):

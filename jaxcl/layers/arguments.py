@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.tracing import ApplyFn
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.arguments import traceable_inputs, traceable_model, with_options
-from jaxcl.layers.layout import PyTree
 from jaxcl.layers.padding import MaskFn, TokenMask, follow_masks
 from jaxcl.layers.program import Operand
 from jaxcl.layers.sites import Lookup, Site

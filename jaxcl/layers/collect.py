@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._checks import check_count
+from jaxcl._utils.checks import check_count
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.arguments import traceable_inputs, traceable_model
 from jaxcl.layers.collected import Moments, Samples, update_moments, update_samples
-from jaxcl.layers.layout import PyTree
 from jaxcl.layers.padding import MaskFn
 from jaxcl.layers.tracing import ApplyFn, trace_model
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.layers.collected import Collected
-from jaxcl.layers.layout import Layout, Leaf, PyTree, leaves_by_path
+from jaxcl.layers.layout import Layout, Leaf
 from jaxcl.layers.protection import Subspaces
 
 
@@ -37,8 +37,3 @@ def grow_tables(tree: PyTree, params: PyTree) -> PyTree:
         return node.replace(layout=layout, lookups=lookups)
 
     return jax.tree.map(grow, tree, is_leaf=has_layout)
-
-
-def within(grown: Array, old: Array) -> Array:
-    """The old values, in the corner of an array that may have grown."""
-    return jax.lax.dynamic_update_slice(grown, jnp.asarray(old), (0,) * grown.ndim)

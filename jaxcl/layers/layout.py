@@ -3,25 +3,21 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
-from jaxcl._memory import check_fits
+from jaxcl._utils.checks import PerLayer, option_values
+from jaxcl._utils.memory import check_fits
 
 # A covariance, its eigenvectors, and the workspace of `eigh`.
 _WORKING_MATRICES = 4
 
-PyTree = Any
 T = TypeVar("T")
-
-# One value for all layers, one for each in the order that the model uses them, or one per path.
-PerLayer: TypeAlias = T | Sequence[T] | Mapping[str, T]
 
 
 class Policy(enum.IntEnum):
@@ -181,38 +177,3 @@ class Layout:
         if len(values) not in (1, len(paths)):
             raise ValueError(f"{name} has {len(values)} values, but the layers are {paths}.")
         return dict(zip(paths, values * len(paths), strict=False))
-
-
-def option_values(value: PerLayer[Any]) -> list[Any]:
-    """The values that a per-layer option holds, to check them before the layers are known."""
-    if isinstance(value, Mapping):
-        return list(value.values())
-    return list(value) if isinstance(value, Sequence) or np.ndim(value) == 1 else [value]
-
-
-def leaves_by_path(
-    tree: PyTree, *, is_leaf: Callable[[Any], bool] = lambda node: False
-) -> dict[str, Any]:
-    """Flattens a tree to {"/"-joined path: leaf}, in the order of `jax.tree.leaves`."""
-    leaves: dict[str, Any] = {}
-    for keys, node in jax.tree.leaves_with_path(
-        tree, is_leaf=lambda node: is_leaf(node) or isinstance(node, nnx.Variable)
-    ):
-        # NNX wraps a leaf as ".../kernel/value" in some calls and not in others: skip the wrapper.
-        for inner_keys, leaf in jax.tree.leaves_with_path(node, is_leaf=is_leaf):
-            path = jax.tree_util.keystr((*keys, *inner_keys[1:]), simple=True, separator="/")
-            if path in leaves:
-                raise ValueError(f"Two parameters have the path {path!r}; rename one of them.")
-            leaves[path] = leaf
-    return leaves
-
-
-def replace_leaves(tree: PyTree, replacements: Mapping[str, Any]) -> PyTree:
-    """A copy of `tree` with new values at the given paths."""
-    leaves = [replacements.get(path, leaf) for path, leaf in leaves_by_path(tree).items()]
-    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
-
-
-def tree_nbytes(tree: PyTree) -> int:
-    """The size of all its arrays."""
-    return sum(array.nbytes for array in jax.tree.leaves(tree))

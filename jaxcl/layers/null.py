@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_interval, check_type
+from jaxcl._utils.checks import check_interval, check_type
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.protection import Subspaces, warn_of_full_layers
 from jaxcl.subspaces.basis import Complement, Subspace, bucket, project_off

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.axes import Axes, Axis, flatten, moved, own_axes, unknown_axes
-from jaxcl.layers.layout import PyTree
 from jaxcl.layers.program import Operand, Operation, Program
 
 MaskFn = Callable[[PyTree], PyTree]

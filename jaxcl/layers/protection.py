@@ -10,9 +10,10 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_count, check_type
+from jaxcl._utils.checks import check_count, check_type
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.arguments import traceable_inputs, traceable_model
-from jaxcl.layers.layout import Layout, Leaf, PyTree
+from jaxcl.layers.layout import Layout, Leaf
 from jaxcl.layers.tracing import ApplyFn, join_layouts, trace_model
 from jaxcl.subspaces.basis import (
     Complement,

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 import jax
 from jax import Array
 
-from jaxcl._checks import check_interval, check_type
+from jaxcl._utils.checks import PerLayer, check_interval, check_type, option_values
 from jaxcl.layers.collected import Moments, Samples, layer_keys
-from jaxcl.layers.layout import PerLayer, option_values
 from jaxcl.layers.protection import Subspaces, grow_subspaces, warn_of_full_layers
 from jaxcl.subspaces.basis import Subspace, union
 from jaxcl.subspaces.energy import cover_energy, energy_kept

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxcl._utils.checks import PerLayer
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.batch import Batch
-from jaxcl.layers.layout import Layout, PerLayer, PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.layout import Layout
 from jaxcl.layers.sites import Site
 from jaxcl.layers.tracing import ApplyFn, trace_model
 from jaxcl.subspaces.linalg import matmul

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.layers.layout import Layout, Leaf, Policy, PyTree, leaves_by_path
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.layers.layout import Layout, Leaf, Policy
 from jaxcl.layers.program import Operation, Program, trace_program
 from jaxcl.layers.sites import Lookup, Site
 from jaxcl.layers.weights import ADDED, JOINED, follow_parameters

@@ -2,8 +2,8 @@
 
 import functools
 
-from jaxcl._checks import check_count
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.checks import check_count
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
 from jaxcl.methods.null_training import (
     NULL_RECORDS,

@@ -1,6 +1,6 @@
 """CUBER: continual learning with backward knowledge transfer."""
 
-from jaxcl.layers.layout import PerLayer
+from jaxcl._utils.checks import PerLayer
 from jaxcl.layers.rules import rising_energy
 from jaxcl.methods._trgp import cover_task, find_task_space
 from jaxcl.methods.base import Method

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxcl._checks import check_count
+from jaxcl._utils.checks import check_count
 from jaxcl.methods.base import Method, Step, StepRule, Variables, on_params
 from jaxcl.methods.buffer import offer
 from jaxcl.methods.replay import Replay, replay_key, replay_method

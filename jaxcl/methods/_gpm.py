@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from jax import Array
 
+from jaxcl._utils.checks import PerLayer
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.collected import Moments
-from jaxcl.layers.layout import PerLayer, PyTree
 from jaxcl.layers.protection import Subspaces
 from jaxcl.layers.rules import cover_moments, rising_energy
 from jaxcl.methods.base import Method, MethodState, Report, Task

@@ -8,8 +8,8 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_interval
-from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves, tree_nbytes
+from jaxcl._utils.checks import check_interval
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import (
     Method,

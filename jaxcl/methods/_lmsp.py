@@ -4,7 +4,7 @@ import functools
 
 from jax import Array
 
-from jaxcl.layers.layout import PerLayer
+from jaxcl._utils.checks import PerLayer
 from jaxcl.layers.rules import check_coverage, cover_locally
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._checks import check_choice, check_interval
-from jaxcl.layers.layout import PyTree, leaves_by_path
+from jaxcl._utils.checks import check_choice, check_interval
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.null_training import (
     NULL_RECORDS,

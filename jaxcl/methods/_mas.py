@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._checks import check_interval
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.checks import check_interval
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, Task
 from jaxcl.methods.importance import importance_method
 

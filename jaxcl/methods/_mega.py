@@ -1,6 +1,6 @@
 """Mixed Stochastic Gradient."""
 
-from jaxcl._checks import check_choice
+from jaxcl._utils.checks import check_choice
 from jaxcl.methods.base import Method
 from jaxcl.methods.replay import one_reference, surgery_method
 from jaxcl.transforms.references import add_reference, turn_to_reference

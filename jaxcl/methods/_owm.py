@@ -7,8 +7,9 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_count, check_interval
-from jaxcl.layers.layout import Layout, PerLayer, PyTree, tree_nbytes
+from jaxcl._utils.checks import PerLayer, check_count, check_interval
+from jaxcl._utils.pytrees import PyTree, tree_nbytes
+from jaxcl.layers.layout import Layout
 from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.probe import hold_all_but_layers, task_layout

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.layers.growth import within
-from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves, tree_nbytes
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes, within
 from jaxcl.methods.base import (
     Method,
     MethodState,

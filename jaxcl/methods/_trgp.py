@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.layers.layout import PerLayer
+from jaxcl._utils.checks import PerLayer
 from jaxcl.layers.rules import rising_energy
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions

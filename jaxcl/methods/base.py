@@ -10,7 +10,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl.layers.layout import PyTree, replace_leaves, tree_nbytes
+from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
 from jaxcl.layers.tracing import ApplyFn
 from jaxcl.transforms.projection import with_extra_args
 

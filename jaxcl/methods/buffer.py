@@ -9,9 +9,9 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcl._devices import sharded
-from jaxcl._memory import check_fits
-from jaxcl.layers.layout import tree_nbytes
+from jaxcl._utils.devices import sharded
+from jaxcl._utils.memory import check_fits
+from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.methods.base import Task
 
 _EMPTY = -1

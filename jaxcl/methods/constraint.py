@@ -12,7 +12,8 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.layout import Layout
 from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import Step, StepRule, Variables
 from jaxcl.subspaces.basis import Subspace

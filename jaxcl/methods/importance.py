@@ -9,10 +9,9 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_count
-from jaxcl._devices import replicated, sharded
-from jaxcl.layers.growth import within
-from jaxcl.layers.layout import PyTree, leaves_by_path, tree_nbytes
+from jaxcl._utils.checks import check_count
+from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, tree_nbytes, within
 from jaxcl.methods.base import (
     Method,
     MethodState,

@@ -16,10 +16,11 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_choice, check_count, check_interval
-from jaxcl._devices import replicated, sharded
+from jaxcl._utils.checks import check_choice, check_count, check_interval
+from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl.layers.collected import Moments, update_moments
-from jaxcl.layers.layout import Layout, Policy, PyTree, leaves_by_path, replace_leaves, tree_nbytes
+from jaxcl.layers.layout import Layout, Policy
 from jaxcl.layers.null import NullSpaces, check_null_rule, find_null_spaces
 from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import MethodState, Report, Step, StepRule, Task, Variables, check_finished

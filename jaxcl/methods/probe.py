@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._checks import check_count
-from jaxcl._devices import replicated, sharded
+from jaxcl._utils.checks import PerLayer, check_count, option_values
+from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.batch import read_batch
 from jaxcl.layers.collected import Moments, check_finite
-from jaxcl.layers.layout import Layout, PerLayer, PyTree, option_values
+from jaxcl.layers.layout import Layout
 from jaxcl.layers.protection import Subspaces, grow_subspaces
 from jaxcl.layers.signals import Signals, layer_signals
 from jaxcl.layers.tracing import trace_model

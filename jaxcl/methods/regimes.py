@@ -13,8 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array
 
-from jaxcl._checks import check_choice, check_count, check_interval
-from jaxcl.layers.layout import PerLayer, option_values
+from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, option_values
 from jaxcl.layers.rules import check_cut
 from jaxcl.methods.constraint import Release
 from jaxcl.methods.probe import check_samples

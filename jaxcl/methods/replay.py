@@ -15,8 +15,8 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._checks import check_count
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.checks import check_count
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import (
     Method,
     MethodState,

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jaxcl._tables import markdown_table
+from jaxcl._utils.markdown import markdown_table
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl._devices import replicated, sharded
+from jaxcl._utils.devices import replicated, sharded
 from jaxcl.subspaces.basis import Subspace, extend, project_off
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmul
 

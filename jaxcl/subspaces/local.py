@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._checks import check_choice, check_count, check_interval
-from jaxcl._devices import parallel_map
+from jaxcl._utils.checks import check_choice, check_count, check_interval
+from jaxcl._utils.devices import parallel_map
 from jaxcl.subspaces.anchors import ANCHOR_RULES
 from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.kernels import DISTANCES, KERNELS, kernel_weights, unit_vectors

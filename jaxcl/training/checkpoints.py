@@ -15,8 +15,8 @@ import filelock
 import jax
 import numpy as np
 
-from jaxcl._checks import check_interval
-from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.checks import check_interval
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method
 from jaxcl.training.processes import agreed, is_first_process
 from jaxcl.training.progress import Progress, is_finite

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._devices import replicated, sharded
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Task
 
 

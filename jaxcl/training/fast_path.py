@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.layers.layout import Layout, PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.layout import Layout
 from jaxcl.layers.sites import Site
 from jaxcl.layers.tracing import ApplyFn, TracedModel, trace_model
 from jaxcl.methods.base import Step, StepRule, Task, TrainFn, Variables

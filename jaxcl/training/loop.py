@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._devices import device_count, replicated
-from jaxcl._memory import device_memory
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.devices import device_count, replicated
+from jaxcl._utils.memory import device_memory
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
 from jaxcl.training.checkpoints import Checkpoints
 from jaxcl.training.evaluation import evaluate

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._checks import check_count, check_type
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.checks import check_count, check_type
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.layers.protection import Subspaces, check_subspaces
 from jaxcl.methods.base import Method, MethodState, Task, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint

@@ -7,8 +7,8 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._devices import replicated, sharded
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Step, StepRule, Task, Variables
 from jaxcl.training.schedule import PLAIN_SGD, Descent, Rates
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import MethodState, Task
 from jaxcl.training.schedule import Plateau
 

@@ -12,9 +12,9 @@ import jax
 
 import jaxcl
 from jaxcl import metrics
-from jaxcl._devices import device_count
-from jaxcl._files import write_text
-from jaxcl.layers.layout import tree_nbytes
+from jaxcl._utils.devices import device_count
+from jaxcl._utils.files import write_text
+from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.methods.base import Method
 from jaxcl.training.loop import Outcome
 

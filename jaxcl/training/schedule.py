@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jaxcl._checks import check_choice, check_count, check_interval
-from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.checks import check_choice, check_count, check_interval
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 
 
 def _is_in(kind: str, path: str) -> bool:

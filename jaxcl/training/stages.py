@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.layers.layout import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.epochs import Pace, choose_pace, run_span, spans
 from jaxcl.training.evaluation import check_classification, evaluate

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._memory import check_fits
+from jaxcl._utils.memory import check_fits
 from jaxcl.layers.collected import Moments
 from jaxcl.layers.layout import Layout, Leaf, Policy
 from jaxcl.layers.null import NullSpaces

@@ -10,16 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._checks import check_interval
+from jaxcl._utils.checks import PerLayer, check_interval, option_values
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.layers.batch import read_batch
-from jaxcl.layers.layout import (
-    Layout,
-    PerLayer,
-    PyTree,
-    leaves_by_path,
-    option_values,
-    replace_leaves,
-)
+from jaxcl.layers.layout import Layout
 from jaxcl.layers.tracing import ApplyFn
 from jaxcl.subspaces.linalg import matmul
 

@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from jaxcl._checks import check_type
-from jaxcl.layers.layout import Policy, PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.checks import check_type
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.layers.layout import Policy
 from jaxcl.layers.null import NullSpaces
 from jaxcl.layers.protection import Subspaces
 from jaxcl.transforms.policies import Selector, resolve_policies

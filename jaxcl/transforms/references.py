@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._checks import check_interval
-from jaxcl.layers.layout import PyTree
+from jaxcl._utils.checks import check_interval
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.subspaces.linalg import divide_or_zero, einsum, matmul
 
 _MAX_SWEEPS = 200

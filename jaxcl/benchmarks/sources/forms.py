@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcl._checks import check_choice, check_count
+from jaxcl._utils.checks import check_choice, check_count
 
 DEFAULT_IMAGE_SIZE = 32
 _MOST_CHANNELS = 4

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from jaxcl._memory import check_fits
+from jaxcl._utils.memory import check_fits
 from jaxcl.benchmarks.sources.dataset import reading
 from jaxcl.benchmarks.sources.forms import reduced_size, resize
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl._npz import Archive
+from jaxcl._utils.archives import Archive
 from jaxcl.benchmarks.sources.dataset import Dataset, Examples, Spec, checked_examples, reading
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")

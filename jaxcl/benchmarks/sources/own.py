@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._npz import Archive
+from jaxcl._utils.archives import Archive
 from jaxcl.benchmarks.sources import prepared
 from jaxcl.benchmarks.sources.class_folders import PART_NAMES, find_files
 from jaxcl.benchmarks.sources.dataset import Dataset, Examples, reading

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from jaxcl._memory import check_fits
+from jaxcl._utils.memory import check_fits
 
 
 class Archive(Mapping[str, np.ndarray]):

@@ -2,7 +2,22 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+# One value for all layers, one for each in the order that the model uses them, or one per path.
+PerLayer: TypeAlias = T | Sequence[T] | Mapping[str, T]
+
+
+def option_values(value: PerLayer[Any]) -> list[Any]:
+    """The values that a per-layer option holds, to check them before the layers are known."""
+    if isinstance(value, Mapping):
+        return list(value.values())
+    return list(value) if isinstance(value, Sequence) or np.ndim(value) == 1 else [value]
 
 
 def check_count(name: str, value: object, *, minimum: int = 1) -> None:

@@ -1,0 +1,44 @@
+"""Addresses the leaves of a pytree by their "/"-joined paths."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+PyTree = Any
+
+
+def leaves_by_path(
+    tree: PyTree, *, is_leaf: Callable[[Any], bool] = lambda node: False
+) -> dict[str, Any]:
+    """Flattens a tree to {"/"-joined path: leaf}, in the order of `jax.tree.leaves`."""
+    leaves: dict[str, Any] = {}
+    for keys, node in jax.tree.leaves_with_path(
+        tree, is_leaf=lambda node: is_leaf(node) or isinstance(node, nnx.Variable)
+    ):
+        # NNX wraps a leaf as ".../kernel/value" in some calls and not in others: skip the wrapper.
+        for inner_keys, leaf in jax.tree.leaves_with_path(node, is_leaf=is_leaf):
+            path = jax.tree_util.keystr((*keys, *inner_keys[1:]), simple=True, separator="/")
+            if path in leaves:
+                raise ValueError(f"Two parameters have the path {path!r}; rename one of them.")
+            leaves[path] = leaf
+    return leaves
+
+
+def replace_leaves(tree: PyTree, replacements: Mapping[str, Any]) -> PyTree:
+    """A copy of `tree` with new values at the given paths."""
+    leaves = [replacements.get(path, leaf) for path, leaf in leaves_by_path(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def tree_nbytes(tree: PyTree) -> int:
+    """The size of all its arrays."""
+    return sum(array.nbytes for array in jax.tree.leaves(tree))
+
+
+def within(grown: Array, old: Array) -> Array:
+    """The old values, in the corner of an array that may have grown."""
+    return jax.lax.dynamic_update_slice(grown, jnp.asarray(old), (0,) * grown.ndim)
