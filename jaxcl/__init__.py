@@ -1,18 +1,18 @@
 """Continual learning without forgetting for JAX."""
 
 from jaxcl import methods, metrics, subspaces, testing, transforms
-from jaxcl.handover.files import load, save
-from jaxcl.handover.merging import merge
-from jaxcl.inspection.diagnostics import Diagnosis, diagnose, summary
-from jaxcl.inspection.drift import Drift, drift
-from jaxcl.layers.collect import collect_moments, collect_samples
-from jaxcl.layers.collected import Moments, Samples, update_moments, update_samples
-from jaxcl.layers.layout import Layout, Leaf, Policy
-from jaxcl.layers.null import NullSpaces, null_spaces
-from jaxcl.layers.protection import Subspaces, empty_subspaces
-from jaxcl.layers.rules import local_subspaces, principal_subspaces
-from jaxcl.transforms.null_space import project_to_null_space
-from jaxcl.transforms.projection import ConstrainState, constrain, project_gradients
+from jaxcl._protection.collectors import collect_moments, collect_samples
+from jaxcl._protection.diagnostics import Diagnosis, diagnose, summary
+from jaxcl._protection.drift import Drift, drift
+from jaxcl._protection.merging import merge
+from jaxcl._protection.null_rule import NullSpaces, null_spaces
+from jaxcl._protection.protected_spaces import Subspaces, empty_subspaces
+from jaxcl._protection.rules import local_subspaces, principal_subspaces
+from jaxcl._protection.saving import load, save
+from jaxcl._protection.statistics import Moments, Samples, update_moments, update_samples
+from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
+from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.replace import replace_subspaces
 from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceState
 

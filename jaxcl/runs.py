@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxcl._protection.growth import grow_tables
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.benchmarks.images import held_out_count
@@ -26,7 +27,6 @@ from jaxcl.benchmarks.sources import Examples
 from jaxcl.benchmarks.sources.forms import Form, conform
 from jaxcl.benchmarks.sources.image_files import read_images
 from jaxcl.benchmarks.sources.labels import Label, find_classes, number_labels, read_labels
-from jaxcl.layers.growth import grow_tables
 from jaxcl.methods import METHODS, Method, MethodState
 from jaxcl.training import checkpoints
 from jaxcl.training.encoding import decode

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcl._protection.diagnostics import diagnose
+from jaxcl._protection.null_rule import NullSpaces
+from jaxcl._protection.policies import Selector
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.inspection.diagnostics import diagnose
-from jaxcl.layers.null import NullSpaces
-from jaxcl.layers.protection import Subspaces
-from jaxcl.layers.tracing import ApplyFn
 from jaxcl.subspaces.basis import Subspace
-from jaxcl.transforms.policies import Selector
 
 __all__ = ["assert_orthogonal", "assert_orthonormal", "assert_outputs_unchanged"]
 

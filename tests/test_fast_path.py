@@ -7,7 +7,7 @@ import pytest
 
 import jaxcl
 from jaxcl import methods, training
-from jaxcl.layers.tracing import trace_model
+from jaxcl._tracing.model import trace_model
 from jaxcl.methods import Step, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release
 from jaxcl.subspaces.scaling import identity_scalings

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import jaxcl
 from jaxcl import Policy
+from jaxcl._tracing import sites
+from jaxcl._tracing.gradients import layer_signals
+from jaxcl._tracing.model import trace_model
 from jaxcl._utils.pytrees import leaves_by_path
-from jaxcl.layers import sites
-from jaxcl.layers.signals import layer_signals
-from jaxcl.layers.tracing import trace_model
 from tests.common import KEY, normal
 from tests.models import MODELS
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcl import Subspaces, empty_subspaces
+from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.benchmarks.config import get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import run_keys, split_protocol
 from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
-from jaxcl.layers.layout import Layout, Policy
 from jaxcl.methods import METHODS, Method, MethodState, Task
 from jaxcl.methods.constraint import Constraint
 from jaxcl.methods.null_training import NullPlan

@@ -1,7 +1,7 @@
 """CUBER: continual learning with backward knowledge transfer."""
 
+from jaxcl._protection.rules import rising_energy
 from jaxcl._utils.checks import PerLayer
-from jaxcl.layers.rules import rising_energy
 from jaxcl.methods._trgp import cover_task, find_task_space
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions

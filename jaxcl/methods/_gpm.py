@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.rules import cover_moments, rising_energy
+from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.collected import Moments
-from jaxcl.layers.protection import Subspaces
-from jaxcl.layers.rules import cover_moments, rising_energy
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.methods.probe import check_samples, probe_moments, task_layout

@@ -8,9 +8,9 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
-from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import (
     Method,
     MethodState,
@@ -24,7 +24,7 @@ from jaxcl.methods.base import (
 from jaxcl.methods.gating import Link, apply_gates, find_chain, update_masks
 from jaxcl.methods.probe import hold_all_but_layers
 from jaxcl.subspaces.linalg import divide_or_zero
-from jaxcl.transforms.projection import project_tree, with_extra_args
+from jaxcl.transforms.gradient_projection import project_tree, with_extra_args
 
 # The authors' limits on an embedding, on the argument of cosh, and on the gradient's norm.
 _MAX_EMBEDDING, _MAX_ARGUMENT, _MAX_NORM = 6.0, 50.0, 1e4

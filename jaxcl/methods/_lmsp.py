@@ -4,14 +4,19 @@ import functools
 
 from jax import Array
 
+from jaxcl._protection.rules import check_coverage, cover_locally
 from jaxcl._utils.checks import PerLayer
-from jaxcl.layers.rules import check_coverage, cover_locally
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Vectors
 from jaxcl.methods.transfer import transfer_method
 from jaxcl.subspaces.basis import Subspace, union
-from jaxcl.subspaces.local import LocalFit, fit_local_models, local_bases, reconstruction_error
+from jaxcl.subspaces.local_models import (
+    LocalFit,
+    fit_local_models,
+    local_bases,
+    reconstruction_error,
+)
 
 
 def lmsp(

@@ -17,7 +17,7 @@ from jaxcl.methods.base import (
     Variables,
     check_finished,
 )
-from jaxcl.transforms.projection import with_extra_args
+from jaxcl.transforms.gradient_projection import with_extra_args
 
 
 def _network(plan: None, variables: Variables) -> PyTree:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._protection.rules import rising_energy
 from jaxcl._utils.checks import PerLayer, check_interval
 from jaxcl._utils.pytrees import PyTree, within
-from jaxcl.layers.rules import rising_energy
 from jaxcl.methods._gpm import gpm, protect_task
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.constraint import Constraint

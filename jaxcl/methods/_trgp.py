@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.rules import rising_energy
 from jaxcl._utils.checks import PerLayer
-from jaxcl.layers.rules import rising_energy
 from jaxcl.methods.base import Method
 from jaxcl.methods.regimes import RegimeOptions
 from jaxcl.methods.stored import Candidates, Columns

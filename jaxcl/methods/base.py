@@ -10,9 +10,9 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
-from jaxcl.layers.tracing import ApplyFn
-from jaxcl.transforms.projection import with_extra_args
+from jaxcl.transforms.gradient_projection import with_extra_args
 
 LossFn = Callable[[PyTree, Array], Array]
 TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]

@@ -12,15 +12,15 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._tracing.layout import Layout
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.layout import Layout
-from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import Step, StepRule, Variables
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.linalg import einsum, frobenius_norms
 from jaxcl.subspaces.scaling import identity_scalings, scale_weights
 from jaxcl.transforms.damping import softened
-from jaxcl.transforms.projection import init_constrained, project_tree, with_extra_args
+from jaxcl.transforms.gradient_projection import init_constrained, project_tree, with_extra_args
 
 
 class Release(struct.PyTreeNode):

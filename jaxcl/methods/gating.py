@@ -17,8 +17,8 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.layout import Leaf, Policy
 from jaxcl.methods.base import Task
 from jaxcl.methods.probe import task_layout
 

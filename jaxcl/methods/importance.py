@@ -22,7 +22,7 @@ from jaxcl.methods.base import (
     Variables,
     on_params,
 )
-from jaxcl.transforms.projection import with_extra_args
+from jaxcl.transforms.gradient_projection import with_extra_args
 
 # (key, params, batch) -> the batch's part of the sum that is divided by the task's size.
 Measure = Callable[[Array, PyTree, Task], PyTree]

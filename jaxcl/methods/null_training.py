@@ -16,16 +16,16 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.null_rule import NullSpaces, check_null_rule, find_null_spaces
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.statistics import Moments, update_moments
+from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
-from jaxcl.layers.collected import Moments, update_moments
-from jaxcl.layers.layout import Layout, Policy
-from jaxcl.layers.null import NullSpaces, check_null_rule, find_null_spaces
-from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import MethodState, Report, Step, StepRule, Task, Variables, check_finished
-from jaxcl.transforms.null_space import normalize_updates
-from jaxcl.transforms.projection import init_constrained, project_tree, with_extra_args
+from jaxcl.transforms.gradient_projection import init_constrained, project_tree, with_extra_args
+from jaxcl.transforms.null_projection import normalize_updates
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces
+from jaxcl._protection.statistics import Moments, check_finite
+from jaxcl._tracing.gradients import Signals, layer_signals
+from jaxcl._tracing.layer_inputs import read_batch
+from jaxcl._tracing.layout import Layout
+from jaxcl._tracing.model import trace_model
 from jaxcl._utils.checks import PerLayer, check_count, option_values
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.batch import read_batch
-from jaxcl.layers.collected import Moments, check_finite
-from jaxcl.layers.layout import Layout
-from jaxcl.layers.protection import Subspaces, grow_subspaces
-from jaxcl.layers.signals import Signals, layer_signals
-from jaxcl.layers.tracing import trace_model
 from jaxcl.methods.base import Task
 from jaxcl.subspaces.energy import moment_of
 

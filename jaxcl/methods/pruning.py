@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.layers.layout import Layout
+from jaxcl._tracing.layout import Layout
 
 
 class Units(NamedTuple):

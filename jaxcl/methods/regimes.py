@@ -13,8 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.rules import check_cut
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, option_values
-from jaxcl.layers.rules import check_cut
 from jaxcl.methods.constraint import Release
 from jaxcl.methods.probe import check_samples
 from jaxcl.methods.stored import Candidates, Choice, Spaces, Vectors, gather

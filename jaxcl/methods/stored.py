@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl.layers.protection import Subspaces
+from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl.subspaces.basis import Subspace, contain, take_columns
 
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.protected_spaces import grow_subspaces
+from jaxcl._protection.statistics import layer_keys
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.layers.collected import layer_keys
-from jaxcl.layers.protection import grow_subspaces
 from jaxcl.methods.accounting import report_memory
 from jaxcl.methods.base import Method, MethodState, Task, Variables, check_finished
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release, scale_params

@@ -4,7 +4,7 @@ from jaxcl.subspaces.basis import Subspace, project_off, project_onto, union
 from jaxcl.subspaces.energy import Moment, accumulate, cover_energy
 from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
 from jaxcl.subspaces.kernels import kernel_weights
-from jaxcl.subspaces.local import (
+from jaxcl.subspaces.local_models import (
     LocalFit,
     fit_local_models,
     local_bases,

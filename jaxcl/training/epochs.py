@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.layers.products import is_channels_last
-from jaxcl.layers.program import trace_program
+from jaxcl._tracing.products import is_channels_last
+from jaxcl._tracing.program import trace_program
 from jaxcl.methods.base import Task
 from jaxcl.training.problem import Carry, Problem, take_step
 from jaxcl.training.schedule import Rates

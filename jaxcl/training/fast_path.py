@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxcl._protection.policies import resolve_policies
+from jaxcl._tracing.layout import Layout
+from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
+from jaxcl._tracing.sites import Site
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.layout import Layout
-from jaxcl.layers.sites import Site
-from jaxcl.layers.tracing import ApplyFn, TracedModel, trace_model
 from jaxcl.methods.base import Step, StepRule, Task, TrainFn, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
@@ -32,7 +33,6 @@ from jaxcl.training.reduced_layer import (
     restore_layer,
 )
 from jaxcl.training.schedule import PLAIN_SGD
-from jaxcl.transforms.policies import resolve_policies
 
 # A wide layer of low rank keeps its thin protected basis, and never holds the large complement.
 _MAX_FREE_RANK = 2048

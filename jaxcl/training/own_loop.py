@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._utils.checks import check_count, check_type
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.protection import Subspaces, check_subspaces
 from jaxcl.methods.base import Method, MethodState, Task, Variables
 from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
 from jaxcl.training.epochs import Pace, Span, choose_pace, run_span

@@ -19,11 +19,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._protection.null_rule import NullSpaces
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.statistics import Moments
+from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.memory import check_fits
-from jaxcl.layers.collected import Moments
-from jaxcl.layers.layout import Layout, Leaf, Policy
-from jaxcl.layers.null import NullSpaces
-from jaxcl.layers.protection import Subspaces
 from jaxcl.methods.base import Method, MethodState
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.subspaces.energy import Moment

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.layers.protection import Subspaces, check_subspaces
+from jaxcl._protection.policies import Selector
+from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl.subspaces.basis import Subspace
-from jaxcl.transforms.policies import Selector
-from jaxcl.transforms.projection import project_gradients
+from jaxcl.transforms.gradient_projection import project_gradients
 
 
 def softened(subspaces: Subspaces, importances: Mapping[str, Array]) -> Subspaces:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxcl._tracing.layer_inputs import read_batch
+from jaxcl._tracing.layout import Layout
+from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.checks import PerLayer, check_interval, option_values
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.batch import read_batch
-from jaxcl.layers.layout import Layout
-from jaxcl.layers.tracing import ApplyFn
 from jaxcl.subspaces.linalg import matmul
 
 

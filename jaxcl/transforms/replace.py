@@ -9,11 +9,11 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxcl.layers.layout import Leaf, Policy, tighter
-from jaxcl.layers.null import NullSpaces
-from jaxcl.layers.protection import Subspaces, check_subspaces
+from jaxcl._protection.null_rule import NullSpaces
+from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
+from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
-from jaxcl.transforms.projection import ConstrainState
+from jaxcl.transforms.gradient_projection import ConstrainState
 from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, ProjectToNullSpaceState
 
 State = TypeVar("State")

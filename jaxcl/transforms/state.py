@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl.layers.layout import Policy
-from jaxcl.layers.protection import Subspaces
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._tracing.layout import Policy
 
 
 @jax.jit

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jaxcl.layers.program import Operation
+from jaxcl._tracing.program import Operation
 
 
 class Part(NamedTuple):

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._tracing.axes import Axes, Axis, flatten, moved, own_axes, unknown_axes
+from jaxcl._tracing.program import Operand, Operation, Program
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.axes import Axes, Axis, flatten, moved, own_axes, unknown_axes
-from jaxcl.layers.program import Operand, Operation, Program
 
 MaskFn = Callable[[PyTree], PyTree]
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 import jax
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces, warn_of_full_layers
+from jaxcl._protection.statistics import Moments, Samples, layer_keys
 from jaxcl._utils.checks import PerLayer, check_interval, check_type, option_values
-from jaxcl.layers.collected import Moments, Samples, layer_keys
-from jaxcl.layers.protection import Subspaces, grow_subspaces, warn_of_full_layers
 from jaxcl.subspaces.basis import Subspace, union
 from jaxcl.subspaces.energy import cover_energy, energy_kept
-from jaxcl.subspaces.local import LocalFit, fit_local_models, local_bases
+from jaxcl.subspaces.local_models import LocalFit, fit_local_models, local_bases
 
 _LOW_COVERAGE = 0.5
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.tracing import ApplyFn
 
 
 @jax.tree_util.register_static

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._protection.null_rule import NullSpaces
+from jaxcl._protection.policies import Selector, resolve_policies, selected
+from jaxcl._protection.protected_spaces import NO_ROOM_ADVICE, Subspaces, check_subspaces
+from jaxcl._protection.statistics import Collected, Moments, Samples
+from jaxcl._tracing.layout import Leaf, Policy, tighter
+from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.markdown import markdown_table
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.layers.arguments import parameter_arrays
-from jaxcl.layers.collected import Collected, Moments, Samples
-from jaxcl.layers.layout import Leaf, Policy, tighter
-from jaxcl.layers.null import NullSpaces
-from jaxcl.layers.protection import NO_ROOM_ADVICE, Subspaces, check_subspaces
 from jaxcl.subspaces.basis import project_off
 from jaxcl.subspaces.energy import energy_kept
-from jaxcl.transforms.policies import Selector, resolve_policies, selected
 
 
 class Diagnosis(NamedTuple):

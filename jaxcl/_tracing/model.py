@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.program import Operation, Program, trace_program
+from jaxcl._tracing.sites import Lookup, Site
+from jaxcl._tracing.weights import ADDED, JOINED, follow_parameters
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.layers.layout import Layout, Leaf, Policy
-from jaxcl.layers.program import Operation, Program, trace_program
-from jaxcl.layers.sites import Lookup, Site
-from jaxcl.layers.weights import ADDED, JOINED, follow_parameters
 
 ApplyFn = Callable[[PyTree, PyTree], PyTree]
 

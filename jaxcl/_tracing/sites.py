@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.layers.axes import Axes, Axis, Part, flatten, reshape
-from jaxcl.layers.layout import Leaf, Policy
-from jaxcl.layers.products import Index, Product
-from jaxcl.layers.program import Operand, Operation
+from jaxcl._tracing.axes import Axes, Axis, Part, flatten, reshape
+from jaxcl._tracing.layout import Leaf, Policy
+from jaxcl._tracing.products import Index, Product
+from jaxcl._tracing.program import Operand, Operation
 
 State = TypeVar("State")
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxcl._tracing.layer_inputs import Batch
+from jaxcl._tracing.layout import Layout
+from jaxcl._tracing.model import ApplyFn, trace_model
+from jaxcl._tracing.sites import Site
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.layers.batch import Batch
-from jaxcl.layers.layout import Layout
-from jaxcl.layers.sites import Site
-from jaxcl.layers.tracing import ApplyFn, trace_model
 from jaxcl.subspaces.linalg import matmul
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxcl._protection.statistics import Moments
+from jaxcl._tracing.layout import Leaf, Policy
+from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.layers.arguments import parameter_arrays
-from jaxcl.layers.collected import Moments
-from jaxcl.layers.layout import Leaf, Policy
 
 
 class Drift(NamedTuple):

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
+from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
+from jaxcl._tracing.program import Operand
+from jaxcl._tracing.sites import Lookup, Site
+from jaxcl._tracing.traceable import traceable_inputs, traceable_model, with_options
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.arguments import traceable_inputs, traceable_model, with_options
-from jaxcl.layers.padding import MaskFn, TokenMask, follow_masks
-from jaxcl.layers.program import Operand
-from jaxcl.layers.sites import Lookup, Site
-from jaxcl.layers.tracing import ApplyFn, TracedModel, trace_model
 
 State = TypeVar("State")
 

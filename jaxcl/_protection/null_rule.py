@@ -9,9 +9,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.protected_spaces import Subspaces, warn_of_full_layers
+from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import check_interval, check_type
-from jaxcl.layers.collected import Moments
-from jaxcl.layers.protection import Subspaces, warn_of_full_layers
 from jaxcl.subspaces.basis import Complement, Subspace, bucket, project_off
 from jaxcl.subspaces.linalg import divide_or_zero
 from jaxcl.subspaces.null import Spectrum, split_spectrum

@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.statistics import Collected
+from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.layers.collected import Collected
-from jaxcl.layers.layout import Layout, Leaf
-from jaxcl.layers.protection import Subspaces
 
 
 def grow_tables(tree: PyTree, params: PyTree) -> PyTree:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.layers.axes import convolution_origins
-from jaxcl.layers.program import Operation
+from jaxcl._tracing.axes import convolution_origins
+from jaxcl._tracing.program import Operation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.statistics import Moments
+from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.files import replacing
-from jaxcl.layers.collected import Moments
-from jaxcl.layers.layout import Layout, Leaf, Policy
-from jaxcl.layers.protection import Subspaces
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.energy import Moment
 

@@ -10,11 +10,11 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._tracing.layout import Layout, Leaf
+from jaxcl._tracing.model import ApplyFn, join_layouts, trace_model
+from jaxcl._tracing.traceable import traceable_inputs, traceable_model
 from jaxcl._utils.checks import check_count, check_type
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.arguments import traceable_inputs, traceable_model
-from jaxcl.layers.layout import Layout, Leaf
-from jaxcl.layers.tracing import ApplyFn, join_layouts, trace_model
 from jaxcl.subspaces.basis import (
     Complement,
     Subspace,

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxcl.layers.axes import COPYING, REARRANGING, moved, own_axes, unknown_axes
-from jaxcl.layers.layout import Leaf, Policy
-from jaxcl.layers.products import read_indices, read_product
-from jaxcl.layers.program import Operand, Operation, Program
-from jaxcl.layers.sites import Lookup, Site, View, make_lookup, make_site
+from jaxcl._tracing.axes import COPYING, REARRANGING, moved, own_axes, unknown_axes
+from jaxcl._tracing.layout import Leaf, Policy
+from jaxcl._tracing.products import read_indices, read_product
+from jaxcl._tracing.program import Operand, Operation, Program
+from jaxcl._tracing.sites import Lookup, Site, View, make_lookup, make_site
 
 # A frozen parameter with one of these reasons is no layer that was missed.
 ADDED = "is added to activations, as a bias is"

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.layers.layout import Layout, Policy
 
 # Globs on "/"-joined paths, or an optax-style mask: a prefix tree of bools, or a function to one.
 Selector = str | Sequence[str] | PyTree | Callable[[PyTree], PyTree]

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.statistics import Moments, Samples, update_moments, update_samples
+from jaxcl._tracing.model import ApplyFn, trace_model
+from jaxcl._tracing.padding import MaskFn
+from jaxcl._tracing.traceable import traceable_inputs, traceable_model
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.arguments import traceable_inputs, traceable_model
-from jaxcl.layers.collected import Moments, Samples, update_moments, update_samples
-from jaxcl.layers.padding import MaskFn
-from jaxcl.layers.tracing import ApplyFn, trace_model
 
 T = TypeVar("T", Moments, Samples)
 

@@ -10,12 +10,12 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._tracing.layer_inputs import Batch, read_batch
+from jaxcl._tracing.layout import Layout, Leaf
+from jaxcl._tracing.model import ApplyFn, join_layouts
+from jaxcl._tracing.padding import MaskFn
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.layers.batch import Batch, read_batch
-from jaxcl.layers.layout import Layout, Leaf
-from jaxcl.layers.padding import MaskFn
-from jaxcl.layers.tracing import ApplyFn, join_layouts
 from jaxcl.subspaces.energy import Moment, accumulate
 
 

@@ -3,8 +3,8 @@
 import functools
 from typing import TypeVar
 
-from jaxcl.layers.collected import Moments
-from jaxcl.layers.protection import Subspaces, join_subspaces, warn_of_full_layers
+from jaxcl._protection.protected_spaces import Subspaces, join_subspaces, warn_of_full_layers
+from jaxcl._protection.statistics import Moments
 
 T = TypeVar("T", Moments, Subspaces)
 

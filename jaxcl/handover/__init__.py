@@ -1,1 +1,0 @@
-"""Passes protection from whoever holds the old data to whoever trains."""

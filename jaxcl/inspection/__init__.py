@@ -1,1 +1,0 @@
-"""Shows what is protected, and how well."""
