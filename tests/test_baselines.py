@@ -10,7 +10,7 @@ import pytest
 from jaxcl import methods, training
 from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet
 from jaxcl.methods import Step, Task, Variables
-from jaxcl.methods.buffer import Buffer, offer
+from jaxcl.methods.replay.buffer import Buffer, offer
 from tests import resumable
 from tests.common import KEY, WIDTH, init_params, make_task, mlp
 from tests.made_up import image_stream

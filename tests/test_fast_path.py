@@ -9,7 +9,7 @@ import jaxcl
 from jaxcl import methods, training
 from jaxcl._tracing.model import trace_model
 from jaxcl.methods import Step, Variables
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release
 from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.training import fast_path
 from jaxcl.training.problem import start_problem

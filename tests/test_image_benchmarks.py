@@ -21,7 +21,7 @@ from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import prepare_run
 from jaxcl.benchmarks.scenario import Keys
 from jaxcl.benchmarks.sources import load_dataset
-from jaxcl.methods.probe import _signals, task_layout
+from jaxcl.methods.measuring import _signals, task_layout
 from jaxcl.training import Schedule, learn_tasks
 from jaxcl.training.problem import start_problem
 from jaxcl.training.schedule import Rates

@@ -2,8 +2,8 @@ import chex
 import numpy as np
 import pytest
 
-from jaxcl.methods.regimes import RegimeOptions, choose, release
-from jaxcl.methods.stored import Candidates, Columns, Vectors
+from jaxcl.methods.projection.records import Candidates, Columns, Vectors
+from jaxcl.methods.projection.regimes import RegimeOptions, choose, release
 from jaxcl.subspaces import similarity
 from jaxcl.testing import assert_orthonormal
 from tests.common import WIDTH, normal, orthonormal, padded_subspace, projector

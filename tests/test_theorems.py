@@ -11,7 +11,7 @@ import pytest
 
 import jaxcl
 from jaxcl.methods import Step, Task, Variables
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release
 from tests.common import KEY
 
 H = 2.0  # Each loss is H/2-smooth.

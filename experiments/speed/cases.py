@@ -18,8 +18,8 @@ from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.runner import run_keys, split_protocol
 from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
 from jaxcl.methods import METHODS, Method, MethodState, Task
-from jaxcl.methods.constraint import Constraint
-from jaxcl.methods.null_training import NullPlan
+from jaxcl.methods.null_space.null_step import NullPlan
+from jaxcl.methods.projection.step import Constraint
 from jaxcl.subspaces.basis import Complement, Subspace, shrink_to_bucket, widen
 from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.training import Schedule, TaskData, learn_tasks

@@ -2,25 +2,25 @@
 
 from collections.abc import Callable, Mapping
 
-from jaxcl.methods._adam_nscl import adam_nscl
-from jaxcl.methods._agem import agem
-from jaxcl.methods._cuber import cuber
-from jaxcl.methods._er import er
-from jaxcl.methods._ewc import ewc
-from jaxcl.methods._finetune import finetune
-from jaxcl.methods._gem import gem
-from jaxcl.methods._gpm import gpm
-from jaxcl.methods._hat import hat
-from jaxcl.methods._lmsp import lmsp
-from jaxcl.methods._lrfr import lrfr
-from jaxcl.methods._mas import mas
-from jaxcl.methods._mega import mega
-from jaxcl.methods._multitask import multitask
-from jaxcl.methods._owm import owm
-from jaxcl.methods._separate import separate
-from jaxcl.methods._sgp import sgp
-from jaxcl.methods._trgp import trgp
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
+from jaxcl.methods.null_space.adam_nscl import adam_nscl
+from jaxcl.methods.null_space.lrfr import lrfr
+from jaxcl.methods.others.ewc import ewc
+from jaxcl.methods.others.finetune import finetune
+from jaxcl.methods.others.hat import hat
+from jaxcl.methods.others.mas import mas
+from jaxcl.methods.others.multitask import multitask
+from jaxcl.methods.others.owm import owm
+from jaxcl.methods.others.separate import separate
+from jaxcl.methods.projection.cuber import cuber
+from jaxcl.methods.projection.gpm import gpm
+from jaxcl.methods.projection.lmsp import lmsp
+from jaxcl.methods.projection.sgp import sgp
+from jaxcl.methods.projection.trgp import trgp
+from jaxcl.methods.replay.agem import agem
+from jaxcl.methods.replay.er import er
+from jaxcl.methods.replay.gem import gem
+from jaxcl.methods.replay.mega import mega
 
 # A factory's keyword arguments are the method's settings on the command line.
 METHODS: Mapping[str, Callable[..., Method]] = {

@@ -19,7 +19,7 @@ from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Step, StepRule, Task, TrainFn, Variables
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.training.problem import Problem, Read, start_problem
 from jaxcl.training.reduced_layer import (

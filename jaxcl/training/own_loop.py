@@ -12,7 +12,7 @@ from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._utils.checks import check_count, check_type
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task, Variables
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.training.epochs import Pace, Span, choose_pace, run_span
 from jaxcl.training.fast_path import speed_up
 from jaxcl.training.problem import Problem, Read, start_problem

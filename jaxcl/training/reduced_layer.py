@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl.methods.constraint import Release, movement_penalty
+from jaxcl.methods.projection.step import Release, movement_penalty
 from jaxcl.subspaces.basis import Subspace, complete, extend, shrink_to_bucket, take_columns, widen
 from jaxcl.subspaces.linalg import einsum, matmul, qr
 from jaxcl.subspaces.scaling import scale_weights

@@ -1,7 +1,7 @@
 """Averaged Gradient Episodic Memory."""
 
 from jaxcl.methods.base import Method
-from jaxcl.methods.replay import one_reference, surgery_method
+from jaxcl.methods.replay.rehearsal import one_reference, surgery_method
 from jaxcl.transforms.references import project_to_half_space
 
 

@@ -20,7 +20,7 @@ from jax.flatten_util import ravel_pytree
 from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Task
-from jaxcl.methods.probe import task_layout
+from jaxcl.methods.measuring import task_layout
 
 
 class Link(NamedTuple):

@@ -12,7 +12,7 @@ from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer, check_count, check_interval
 from jaxcl._utils.pytrees import PyTree, tree_nbytes
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
-from jaxcl.methods.probe import hold_all_but_layers, task_layout
+from jaxcl.methods.measuring import hold_all_but_layers, task_layout
 from jaxcl.transforms.gradient_projection import project_tree, with_extra_args
 from jaxcl.transforms.inverse_moments import absorb_batch, check_alpha, identities, multiply_layers
 

@@ -2,7 +2,7 @@
 
 from jaxcl._utils.checks import check_choice
 from jaxcl.methods.base import Method
-from jaxcl.methods.replay import one_reference, surgery_method
+from jaxcl.methods.replay.rehearsal import one_reference, surgery_method
 from jaxcl.transforms.references import add_reference, turn_to_reference
 
 _RULES = {"add": add_reference, "turn": turn_to_reference}

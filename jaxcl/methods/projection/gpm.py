@@ -10,8 +10,8 @@ from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint
-from jaxcl.methods.probe import check_samples, probe_moments, task_layout
+from jaxcl.methods.measuring import check_samples, probe_moments, task_layout
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 
 
 def protect_task(

@@ -6,7 +6,7 @@ from jax import Array
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, Task
-from jaxcl.methods.importance import importance_method
+from jaxcl.methods.others.importance import importance_method
 
 
 def _fisher(key: Array, params: PyTree, batch: Task) -> PyTree:

@@ -5,7 +5,8 @@ import functools
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
-from jaxcl.methods.null_training import (
+from jaxcl.methods.measuring import task_layout
+from jaxcl.methods.null_space.null_step import (
     NULL_RECORDS,
     NullMemory,
     NullOptions,
@@ -15,7 +16,6 @@ from jaxcl.methods.null_training import (
     null_step,
     report_null_memory,
 )
-from jaxcl.methods.probe import task_layout
 
 
 def adam_nscl(

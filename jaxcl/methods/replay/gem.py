@@ -7,7 +7,7 @@ from jax import Array
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, Task
-from jaxcl.methods.replay import Replay, loss_and_gradient, surgery_method
+from jaxcl.methods.replay.rehearsal import Replay, loss_and_gradient, surgery_method
 from jaxcl.transforms.references import project_to_cone
 
 

@@ -11,7 +11,8 @@ from jax import Array
 from jaxcl._utils.checks import check_choice, check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.null_training import (
+from jaxcl.methods.measuring import task_layout
+from jaxcl.methods.null_space.null_step import (
     NULL_RECORDS,
     NullMemory,
     NullOptions,
@@ -22,8 +23,7 @@ from jaxcl.methods.null_training import (
     report_null_memory,
     unit_norms,
 )
-from jaxcl.methods.probe import task_layout
-from jaxcl.methods.pruning import Units, find_units, keep_strongest
+from jaxcl.methods.null_space.units import Units, find_units, keep_strongest
 
 
 def lrfr(

@@ -7,9 +7,9 @@ from jax import Array
 from jaxcl._protection.rules import check_coverage, cover_locally
 from jaxcl._utils.checks import PerLayer
 from jaxcl.methods.base import Method
-from jaxcl.methods.regimes import RegimeOptions
-from jaxcl.methods.stored import Candidates, Vectors
-from jaxcl.methods.transfer import transfer_method
+from jaxcl.methods.projection.records import Candidates, Vectors
+from jaxcl.methods.projection.regimes import RegimeOptions
+from jaxcl.methods.projection.transfer import transfer_method
 from jaxcl.subspaces.basis import Subspace, union
 from jaxcl.subspaces.local_models import (
     LocalFit,

@@ -27,7 +27,7 @@ from jaxcl.methods.base import (
     Variables,
     on_params,
 )
-from jaxcl.methods.buffer import Buffer, share_with
+from jaxcl.methods.replay.buffer import Buffer, share_with
 
 _WITNESSES = 32
 

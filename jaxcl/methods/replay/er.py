@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jaxcl._utils.checks import check_count
 from jaxcl.methods.base import Method, Step, StepRule, Variables, on_params
-from jaxcl.methods.buffer import offer
-from jaxcl.methods.replay import Replay, replay_key, replay_method
+from jaxcl.methods.replay.buffer import offer
+from jaxcl.methods.replay.rehearsal import Replay, replay_key, replay_method
 
 _MOST_OFFERS = 2**30
 

@@ -8,7 +8,7 @@ from jax import Array
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, Task
-from jaxcl.methods.importance import importance_method
+from jaxcl.methods.others.importance import importance_method
 
 # A logit below this masks a class out, and is no output of the network.
 _MASKED = -1e20

@@ -5,7 +5,7 @@ from statistics import fmean
 import numpy as np
 
 from jaxcl.methods.base import Report
-from jaxcl.methods.stored import Choice, Columns, LearntTask, Memory
+from jaxcl.methods.projection.records import Choice, Columns, LearntTask, Memory
 
 _BYTES_PER_NUMBER = 4  # Everything stored is float32 or int32.
 

@@ -2,10 +2,10 @@
 
 from jaxcl._protection.rules import rising_energy
 from jaxcl._utils.checks import PerLayer
-from jaxcl.methods._trgp import cover_task, find_task_space
 from jaxcl.methods.base import Method
-from jaxcl.methods.regimes import RegimeOptions
-from jaxcl.methods.transfer import transfer_method
+from jaxcl.methods.projection.regimes import RegimeOptions
+from jaxcl.methods.projection.transfer import transfer_method
+from jaxcl.methods.projection.trgp import cover_task, find_task_space
 
 
 def cuber(

@@ -21,8 +21,8 @@ from jaxcl.methods.base import (
     Variables,
     check_finished,
 )
-from jaxcl.methods.gating import Link, apply_gates, find_chain, update_masks
-from jaxcl.methods.probe import hold_all_but_layers
+from jaxcl.methods.measuring import hold_all_but_layers
+from jaxcl.methods.others.gating import Link, apply_gates, find_chain, update_masks
 from jaxcl.subspaces.linalg import divide_or_zero
 from jaxcl.transforms.gradient_projection import project_tree, with_extra_args
 

@@ -7,9 +7,9 @@ from jax import Array
 from jaxcl._protection.rules import rising_energy
 from jaxcl._utils.checks import PerLayer, check_interval
 from jaxcl._utils.pytrees import PyTree, within
-from jaxcl.methods._gpm import gpm, protect_task
 from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.constraint import Constraint
+from jaxcl.methods.projection.gpm import gpm, protect_task
+from jaxcl.methods.projection.step import Constraint
 from jaxcl.subspaces.linalg import divide_or_zero, matmul
 
 

@@ -15,9 +15,9 @@ from jax import Array
 
 from jaxcl._protection.rules import check_cut
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, option_values
-from jaxcl.methods.constraint import Release
-from jaxcl.methods.probe import check_samples
-from jaxcl.methods.stored import Candidates, Choice, Spaces, Vectors, gather
+from jaxcl.methods.measuring import check_samples
+from jaxcl.methods.projection.records import Candidates, Choice, Spaces, Vectors, gather
+from jaxcl.methods.projection.step import Release
 from jaxcl.subspaces.basis import Subspace, difference, shrink_to_bucket, strongest, union, widen
 from jaxcl.subspaces.similarity import (
     assign_regimes,

@@ -7,9 +7,9 @@ from jax import Array
 from jaxcl._protection.rules import rising_energy
 from jaxcl._utils.checks import PerLayer
 from jaxcl.methods.base import Method
-from jaxcl.methods.regimes import RegimeOptions
-from jaxcl.methods.stored import Candidates, Columns
-from jaxcl.methods.transfer import transfer_method
+from jaxcl.methods.projection.records import Candidates, Columns
+from jaxcl.methods.projection.regimes import RegimeOptions
+from jaxcl.methods.projection.transfer import transfer_method
 from jaxcl.subspaces.basis import Subspace, bucket
 from jaxcl.subspaces.energy import cover_energy, moment_of, pick_task_columns
 

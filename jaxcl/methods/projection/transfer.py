@@ -12,12 +12,19 @@ from jaxcl._protection.protected_spaces import grow_subspaces
 from jaxcl._protection.statistics import layer_keys
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.methods.accounting import report_memory
 from jaxcl.methods.base import Method, MethodState, Task, Variables, check_finished
-from jaxcl.methods.constraint import CONSTRAINED_STEP, Constraint, Release, scale_params
-from jaxcl.methods.probe import probe, task_layout, task_lookups
-from jaxcl.methods.regimes import RegimeOptions, choose, correlate, release
-from jaxcl.methods.stored import Candidates, Choice, Columns, LearntTask, Memory, Vectors
+from jaxcl.methods.measuring import probe, task_layout, task_lookups
+from jaxcl.methods.projection.accounting import report_memory
+from jaxcl.methods.projection.records import (
+    Candidates,
+    Choice,
+    Columns,
+    LearntTask,
+    Memory,
+    Vectors,
+)
+from jaxcl.methods.projection.regimes import RegimeOptions, choose, correlate, release
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release, scale_params
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.subspaces.similarity import summarize_gradient, summarize_gradients

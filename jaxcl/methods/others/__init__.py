@@ -1,0 +1,1 @@
+"""The remaining baselines: penalties, gates, OWM, and the lower and upper bounds."""
