@@ -9,8 +9,8 @@ from jaxcl.benchmarks.config import as_json, default_workdir, get_config
 from jaxcl.benchmarks.runner import defaults_of, prepare_run, settings_of
 from jaxcl.cli.running import finish_run
 from jaxcl.reporting.tables import Results, Rows
+from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.results import FILE_NAME, read_results
-from jaxcl.training.settings import check_same_settings
 
 
 class Row(NamedTuple):

@@ -28,8 +28,8 @@ from jaxcl.benchmarks.sources.forms import Form, conform
 from jaxcl.benchmarks.sources.image_files import read_images
 from jaxcl.benchmarks.sources.labels import Label, find_classes, number_labels, read_labels
 from jaxcl.methods import METHODS, Method, MethodState
-from jaxcl.training import checkpoints
-from jaxcl.training.encoding import decode
+from jaxcl.training.checkpoints import folder as checkpoints
+from jaxcl.training.checkpoints.encoding import decode
 from jaxcl.training.evaluation import compute_logits
 from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress, TaskData

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 from jaxcl import methods, training
-from jaxcl.training import fast_path, storage
-from jaxcl.training.checkpoints import list_checkpoints
+from jaxcl.training.checkpoints import storage
+from jaxcl.training.checkpoints.folder import list_checkpoints
+from jaxcl.training.fast_path import reduced_problem as fast_path
 from tests.common import KEY, init_params
 from tests.resumable import RUNS, is_within, run, stream
 

@@ -17,7 +17,8 @@ import pytest
 from jaxcl import cli, runs
 from jaxcl.cli import runtime
 from jaxcl.methods import Variables
-from jaxcl.training import epochs, fast_path
+from jaxcl.training import epochs
+from jaxcl.training.fast_path import reduced_problem as fast_path
 from jaxcl.training.problem import start_problem
 from jaxcl.training.schedule import Rates
 from tests import resumable

@@ -11,7 +11,7 @@ from jaxcl._tracing.model import trace_model
 from jaxcl.methods import Step, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release
 from jaxcl.subspaces.scaling import identity_scalings
-from jaxcl.training import fast_path
+from jaxcl.training.fast_path import reduced_problem as fast_path
 from jaxcl.training.problem import start_problem
 from jaxcl.training.schedule import Rates
 from tests.common import (

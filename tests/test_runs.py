@@ -15,7 +15,7 @@ from PIL import Image
 
 from jaxcl import cli, runs
 from jaxcl.benchmarks.runner import Run
-from jaxcl.training import checkpoints
+from jaxcl.training.checkpoints import folder as checkpoints
 from jaxcl.training.results import read_results
 
 ROOT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ import jax
 from experiments.speed.cases import Case, Setting, settings
 from jaxcl.methods import Variables
 from jaxcl.training.epochs import choose_pace, run_span, spans
-from jaxcl.training.fast_path import speed_up
+from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.problem import start_problem
 
 # Takes one round, and returns the seconds per step.

@@ -8,7 +8,7 @@ import psutil
 
 from jaxcl.benchmarks.config import get_config
 from jaxcl.benchmarks.runner import prepare_run
-from jaxcl.training.checkpoints import Checkpoints
+from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.progress import Progress
 
 

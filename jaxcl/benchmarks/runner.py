@@ -20,8 +20,8 @@ from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Scenario, Stream
 from jaxcl.benchmarks.sources import Dataset, load_dataset
 from jaxcl.benchmarks.sources.forms import Form
 from jaxcl.methods import METHODS, Method
-from jaxcl.training.checkpoints import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
-from jaxcl.training.encoding import encode
+from jaxcl.training.checkpoints.encoding import encode
+from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
 from jaxcl.training.loop import learn_tasks
 from jaxcl.training.results import summarize
 from jaxcl.training.schedule import Schedule

@@ -19,7 +19,7 @@ from jaxcl.benchmarks.runner import check_seed
 from jaxcl.benchmarks.sources.forms import DEFAULT_IMAGE_SIZE
 from jaxcl.cli.runtime import Cluster, default_cache
 from jaxcl.methods import METHODS
-from jaxcl.training.checkpoints import DEFAULT_INTERVAL
+from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 
 
 @dataclasses.dataclass(frozen=True)

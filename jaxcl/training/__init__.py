@@ -1,11 +1,11 @@
 """The training loop that serves every method, and its checkpoints."""
 
-from jaxcl.training.checkpoints import open_checkpoints
+from jaxcl.training.checkpoints.folder import open_checkpoints
+from jaxcl.training.checkpoints.storage import load_state, save_state
+from jaxcl.training.fast_path.user_loop import FastSGD, fast_sgd
 from jaxcl.training.loop import Outcome, learn_tasks
-from jaxcl.training.own_loop import FastSGD, fast_sgd
 from jaxcl.training.progress import TaskData
 from jaxcl.training.schedule import Schedule
-from jaxcl.training.storage import load_state, save_state
 
 __all__ = [
     "FastSGD",

@@ -13,7 +13,7 @@ from jaxcl._utils.devices import device_count, replicated
 from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
-from jaxcl.training.checkpoints import Checkpoints
+from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.evaluation import evaluate
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.schedule import Schedule

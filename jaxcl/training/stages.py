@@ -14,7 +14,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.epochs import Pace, choose_pace, run_span, spans
 from jaxcl.training.evaluation import check_classification, evaluate
-from jaxcl.training.fast_path import read_problem, speed_up, with_fresh_features
+from jaxcl.training.fast_path.reduced_problem import read_problem, speed_up, with_fresh_features
 from jaxcl.training.problem import Problem, Read, start_problem
 from jaxcl.training.progress import Position, Progress, TaskData, is_finite
 from jaxcl.training.schedule import Rates, Schedule

@@ -27,7 +27,7 @@ from jaxcl._utils.memory import check_fits
 from jaxcl.methods.base import Method, MethodState
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.subspaces.energy import Moment
-from jaxcl.training.encoding import array_entries, decode, encode
+from jaxcl.training.checkpoints.encoding import array_entries, decode, encode
 from jaxcl.training.progress import Position, Progress
 from jaxcl.training.schedule import Plateau
 

@@ -18,10 +18,10 @@ import numpy as np
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method
+from jaxcl.training.checkpoints.comparison import check_same_settings
+from jaxcl.training.checkpoints.storage import DamagedError, Stored, read_stored, write_stored
 from jaxcl.training.processes import agreed, is_first_process
 from jaxcl.training.progress import Progress, is_finite
-from jaxcl.training.settings import check_same_settings
-from jaxcl.training.storage import DamagedError, Stored, read_stored, write_stored
 
 DEFAULT_INTERVAL = 180.0
 _NAME = re.compile(r"(\d+)-(after|within)-task-\d+")

@@ -14,7 +14,7 @@ from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.training.epochs import Pace, Span, choose_pace, run_span
-from jaxcl.training.fast_path import speed_up
+from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.problem import Problem, Read, start_problem
 from jaxcl.training.schedule import Rates
 

@@ -21,8 +21,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Step, StepRule, Task, TrainFn, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
-from jaxcl.training.problem import Problem, Read, start_problem
-from jaxcl.training.reduced_layer import (
+from jaxcl.training.fast_path.reduced_layer import (
     Coordinates,
     ReducedLayer,
     damped_basis,
@@ -32,6 +31,7 @@ from jaxcl.training.reduced_layer import (
     reduce_layer,
     restore_layer,
 )
+from jaxcl.training.problem import Problem, Read, start_problem
 from jaxcl.training.schedule import PLAIN_SGD
 
 # A wide layer of low rank keeps its thin protected basis, and never holds the large complement.

@@ -1,0 +1,1 @@
+"""Takes the steps of projected SGD in coordinates where no projection is needed."""
