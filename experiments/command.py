@@ -11,7 +11,7 @@ from experiments.rows import Row, Runs
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.cli.arguments import parse_seeds
-from jaxcl.cli.runtime import caching_in, default_cache
+from jaxcl.cli.jax_setup import caching_in, default_cache
 from jaxcl.reporting.cells import Table
 from jaxcl.reporting.figures import as_png
 from jaxcl.reporting.tables import Rows

@@ -3,7 +3,7 @@
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import ablation, beside_the_paper
 from experiments.rows import Row
-from jaxcl.benchmarks.published import ABLATIONS, LMSP_BENCHMARKS
+from jaxcl.benchmarks.scores import ABLATIONS, LMSP_BENCHMARKS
 from jaxcl.reporting.tables import Rows
 
 # A compact kernel ends at its bandwidth, and most vectors are about a right angle apart.

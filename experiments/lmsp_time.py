@@ -6,7 +6,7 @@ from experiments import lmsp_accuracy
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import column_figure, with_column
 from experiments.rows import Row
-from jaxcl.benchmarks.published import LMSP_BENCHMARKS, RELATIVE_TIME
+from jaxcl.benchmarks.scores import LMSP_BENCHMARKS, RELATIVE_TIME
 from jaxcl.reporting.cells import Mean, Table, mean_of
 from jaxcl.reporting.tables import Results, Rows
 

@@ -3,7 +3,7 @@
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import MAIN_COLUMNS
 from experiments.rows import Row
-from jaxcl.benchmarks.published import LRFR_BENCHMARKS, SCORES
+from jaxcl.benchmarks.scores import LRFR_BENCHMARKS, SCORES
 from jaxcl.reporting.cells import Table
 from jaxcl.reporting.figures import memory_figure, rank_figure
 from jaxcl.reporting.tables import Rows, is_as_published, results_table

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxcl.benchmarks.config import as_json, default_workdir, get_config
-from jaxcl.benchmarks.runner import defaults_of, prepare_run, settings_of
-from jaxcl.cli.running import finish_run
+from jaxcl._driver.config import as_json, default_workdir, get_config
+from jaxcl._driver.preparation import defaults_of, prepare_run, settings_of
+from jaxcl._driver.results import FILE_NAME, read_results
+from jaxcl.cli.execution import finish_run
 from jaxcl.reporting.tables import Results, Rows
 from jaxcl.training.checkpoints.comparison import check_same_settings
-from jaxcl.training.results import FILE_NAME, read_results
 
 
 class Row(NamedTuple):

@@ -10,30 +10,24 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxcl._data.dataset import Examples
+from jaxcl._data.forms import Form, conform
+from jaxcl._data.image_files import read_images
+from jaxcl._data.labels import Label, find_classes, number_labels, read_labels
+from jaxcl._driver.preparation import CHECKPOINTS, SCENARIO_RECORDS, notes_of, settings_of
+from jaxcl._driver.results import FILE_NAME
 from jaxcl._protection.growth import grow_tables
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree, within
-from jaxcl.benchmarks.images import held_out_count
-from jaxcl.benchmarks.runner import (
-    CHECKPOINTS,
-    SCENARIO_RECORDS,
-    notes_of,
-    run_keys,
-    settings_of,
-    split_protocol,
-)
 from jaxcl.benchmarks.scenario import Scenario
-from jaxcl.benchmarks.sources import Examples
-from jaxcl.benchmarks.sources.forms import Form, conform
-from jaxcl.benchmarks.sources.image_files import read_images
-from jaxcl.benchmarks.sources.labels import Label, find_classes, number_labels, read_labels
+from jaxcl.benchmarks.seeding import run_keys, split_protocol
+from jaxcl.benchmarks.split import held_out_count
 from jaxcl.methods import METHODS, Method, MethodState
 from jaxcl.training.checkpoints import folder as checkpoints
 from jaxcl.training.checkpoints.encoding import decode
 from jaxcl.training.evaluation import compute_logits
 from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress, TaskData
-from jaxcl.training.results import FILE_NAME
 from jaxcl.training.stages import Trainer
 
 __all__ = ["TrainedModel", "load"]

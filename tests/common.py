@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
-from jaxcl.benchmarks.layers import cross_entropy
+from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Task
 from jaxcl.subspaces import Subspace
 from jaxcl.training import epochs

@@ -7,10 +7,10 @@ import numpy as np
 import scipy.io
 from PIL import Image
 
-from jaxcl.benchmarks.runner import run_keys
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl.benchmarks.paper_streams import ImageStream
 from jaxcl.benchmarks.scenario import Colours
-from jaxcl.benchmarks.sources import Dataset, Examples
-from jaxcl.benchmarks.streams import ImageStream
+from jaxcl.benchmarks.seeding import run_keys
 
 # The shape of an image, and the number of classes.
 SIZES = {

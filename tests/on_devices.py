@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxcl
 from jaxcl import methods, training
-from jaxcl.benchmarks.networks import PreActivationResNet
-from jaxcl.cli.runtime import on_all_devices
+from jaxcl._networks.architectures import PreActivationResNet
+from jaxcl.cli.jax_setup import on_all_devices
 from jaxcl.subspaces import LocalFit, fit_local_models, reconstruct
 from jaxcl.training import problem
 from jaxcl.training.schedule import Rates

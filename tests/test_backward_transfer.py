@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 from jaxcl import methods, metrics
-from jaxcl.benchmarks.networks import MLP
+from jaxcl._data.published.loading import load_dataset
+from jaxcl._networks.architectures import MLP
+from jaxcl.benchmarks.paper_streams import permuted_stream
 from jaxcl.benchmarks.scenario import Keys
-from jaxcl.benchmarks.sources import load_dataset
-from jaxcl.benchmarks.streams import permuted_stream
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY
 

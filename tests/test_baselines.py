@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from jaxcl import methods, training
-from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet
+from jaxcl._networks.architectures import AlexNet, PreActivationResNet
 from jaxcl.methods import Step, Task, Variables
 from jaxcl.methods.replay.buffer import Buffer, offer
 from tests import resumable

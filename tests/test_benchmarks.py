@@ -5,13 +5,14 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl.benchmarks.config import default_workdir, get_config
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.published.loading import load_dataset
+from jaxcl._driver.config import default_workdir, get_config
+from jaxcl._driver.preparation import prepare_run
+from jaxcl.benchmarks.paper_streams import permuted_stream
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.runner import prepare_run
 from jaxcl.benchmarks.scenario import Keys
-from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
-from jaxcl.benchmarks.streams import permuted_stream
 from jaxcl.methods import METHODS
 from tests.common import KEY
 from tests.made_up import write_dataset

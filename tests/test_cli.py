@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jaxcl import cli
-from jaxcl.benchmarks.runner import Run
+from jaxcl._driver.preparation import Run
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
 

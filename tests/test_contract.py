@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from jaxcl import methods, training
-from jaxcl.benchmarks.layers import Conv, Heads, Norm
+from jaxcl._networks.layers import Conv, Heads, Norm
 from jaxcl.methods import Step, Variables
 from tests import resumable
 from tests.common import KEY, init_params

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxcl import cli, runs
-from jaxcl.cli import runtime
+from jaxcl.cli import jax_setup as runtime
 from jaxcl.methods import Variables
 from jaxcl.training import epochs
 from jaxcl.training.fast_path import reduced_problem as fast_path

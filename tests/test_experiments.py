@@ -12,7 +12,7 @@ import pytest
 from experiments import command, lmsp_time, rebuild_docs
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks
-from jaxcl.benchmarks.config import get_config
+from jaxcl._driver.config import get_config
 from jaxcl.methods import METHODS
 
 ROOT = Path(__file__).parents[1]

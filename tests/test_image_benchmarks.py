@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 from jaxcl import methods
-from jaxcl.benchmarks import images
-from jaxcl.benchmarks.config import get_config, scale_of
-from jaxcl.benchmarks.layers import Conv, Heads, Norm
-from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl._data.published.loading import load_dataset
+from jaxcl._driver.config import get_config, scale_of
+from jaxcl._driver.preparation import prepare_run
+from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl._networks.layers import Conv, Heads, Norm
+from jaxcl.benchmarks import split as images
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.runner import prepare_run
 from jaxcl.benchmarks.scenario import Keys
-from jaxcl.benchmarks.sources import load_dataset
 from jaxcl.methods.measuring import _signals, task_layout
 from jaxcl.training import Schedule, learn_tasks
 from jaxcl.training.problem import start_problem

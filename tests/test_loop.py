@@ -9,7 +9,7 @@ import pytest
 
 import jaxcl
 from jaxcl import methods
-from jaxcl.benchmarks.layers import cross_entropy
+from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
 from jaxcl.training import Schedule, TaskData, epochs, learn_tasks

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxcl import methods
-from jaxcl.benchmarks.layers import cross_entropy
+from jaxcl._networks.layers import cross_entropy
 from jaxcl.testing import assert_outputs_unchanged
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY, WIDTH

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl.benchmarks.convolution import convolve
-from jaxcl.benchmarks.layers import Conv, Norm, dropout, max_pool, mean_pool
+from jaxcl._networks.convolution import convolve
+from jaxcl._networks.layers import Conv, Norm, dropout, max_pool, mean_pool
 from tests.common import KEY, normal
 
 

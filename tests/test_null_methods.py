@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from jaxcl import methods
-from jaxcl.benchmarks.layers import cross_entropy
+from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Step, Task, Variables
 from jaxcl.methods.null_space.units import keep_strongest
 from jaxcl.testing import assert_outputs_unchanged

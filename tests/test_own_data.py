@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jaxcl._data.forms import conform
 from jaxcl.benchmarks import make_dataset, make_stream, read_dataset
-from jaxcl.benchmarks.sources.forms import conform
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -6,10 +6,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in BUILD.md.
 PARTS = [
-    *("_checks", "_devices", "_files", "_memory", "_npz", "_tables"),
-    *("metrics", "subspaces", "layers", "transforms"),
-    *("handover", "inspection", "testing", "methods"),
-    *("__init__", "training", "benchmarks", "runs", "reporting", "cli", "__main__"),
+    *("_utils", "metrics", "subspaces", "_tracing", "_protection", "transforms", "testing"),
+    *("methods", "__init__", "training", "_data", "_networks", "benchmarks", "_driver"),
+    *("runs", "reporting", "cli", "__main__"),
 ]
 
 

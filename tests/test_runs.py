@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 from jaxcl import cli, runs
-from jaxcl.benchmarks.runner import Run
+from jaxcl._driver.preparation import Run
+from jaxcl._driver.results import read_results
 from jaxcl.training.checkpoints import folder as checkpoints
-from jaxcl.training.results import read_results
 
 ROOT = Path(__file__).parents[1]
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen"])

@@ -14,8 +14,9 @@ import pytest
 import scipy.io
 from PIL import Image
 
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.published.loading import load_dataset
 from jaxcl.benchmarks import sources
-from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
 from tests import made_up
 from tests.made_up import SIZES, idx, save_image, wnid, write_idx
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcl.benchmarks.sources import load_dataset
+from jaxcl._data.published.loading import load_dataset
 from tests import made_up
 from tests.test_sources import write_pickles
 

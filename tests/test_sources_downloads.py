@@ -9,7 +9,8 @@ from pathlib import Path
 import pooch
 import pytest
 
-from jaxcl.benchmarks.sources import downloads, load_dataset
+from jaxcl._data.published import downloads
+from jaxcl._data.published.loading import load_dataset
 from tests.test_sources import assert_holds, write
 
 PUBLISHED = downloads.REMOTES

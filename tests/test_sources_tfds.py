@@ -11,8 +11,8 @@ import tensorflow_datasets as tfds
 from PIL import Image
 from tensorflow_datasets.core import visibility
 
+from jaxcl._data.published.loading import load_dataset
 from jaxcl.benchmarks import make_dataset, read_dataset
-from jaxcl.benchmarks.sources import load_dataset
 from tests.made_up import SIZES, random_parts
 from tests.test_sources import assert_holds, refusal
 

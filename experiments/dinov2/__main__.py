@@ -16,7 +16,7 @@ from experiments.dinov2.comparison import compare
 from experiments.dinov2.loop import Config
 from experiments.dinov2.model import Dinov2
 from experiments.dinov2.runs import get_results
-from jaxcl.benchmarks.sources import load_dataset
+from jaxcl._data.published.loading import load_dataset
 
 _REPOSITORY = "facebook/dinov2-small"
 

@@ -14,7 +14,7 @@ from jax import Array
 import jaxcl
 from experiments.dinov2.model import Dinov2, Params, preprocess
 from experiments.dinov2.tasks import CLASSES_PER_TASK, Task
-from jaxcl.benchmarks.sources import Examples
+from jaxcl._data.dataset import Examples
 
 Inputs = Array | np.ndarray
 Forward = Callable[[Params, Inputs], Array]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.benchmarks.sources import Examples, load_dataset
+from jaxcl._data.dataset import Examples
+from jaxcl._data.published.loading import load_dataset
 
 CLASSES_PER_TASK = 20
 

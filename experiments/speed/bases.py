@@ -15,8 +15,8 @@ import scipy.sparse.linalg
 from jax import Array
 
 from experiments.speed.steps import seconds
+from jaxcl._data.published.loading import load_dataset
 from jaxcl._protection.rules import cover_locally
-from jaxcl.benchmarks.sources import load_dataset
 from jaxcl.subspaces import LocalFit, Subspace, fit_local_models
 from jaxcl.subspaces.linalg import eigh, left_svd, matmul
 

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcl import Subspaces, empty_subspaces
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.published.loading import load_dataset
+from jaxcl._driver.config import get_config
 from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.benchmarks.config import get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.runner import run_keys, split_protocol
-from jaxcl.benchmarks.sources import Dataset, Examples, load_dataset
+from jaxcl.benchmarks.seeding import run_keys, split_protocol
 from jaxcl.methods import METHODS, Method, MethodState, Task
 from jaxcl.methods.null_space.null_step import NullPlan
 from jaxcl.methods.projection.step import Constraint

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.labels import Label
+from jaxcl._networks.architectures import MLP
+from jaxcl._networks.layers import cross_entropy
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.benchmarks.layers import cross_entropy
-from jaxcl.benchmarks.networks import MLP
 from jaxcl.benchmarks.scenario import Colours, Reading
-from jaxcl.benchmarks.sources import Dataset, Examples
-from jaxcl.benchmarks.sources.labels import Label
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 

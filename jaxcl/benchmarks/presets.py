@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from jaxcl.benchmarks.networks import BLOCK_NAMES
+from jaxcl._networks.architectures import BLOCK_NAMES
 
 PRESETS = ("tuned", "paper")
 

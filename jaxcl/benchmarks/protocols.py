@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
+from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks import presets
-from jaxcl.benchmarks.networks import AlexNet, PreActivationResNet, ReducedResNet
-from jaxcl.benchmarks.own import own_permuted_stream, own_split_stream
+from jaxcl.benchmarks.paper_streams import ImageStream, permuted_stream
 from jaxcl.benchmarks.presets import Presets, Settings
 from jaxcl.benchmarks.scenario import Colours, Stream
-from jaxcl.benchmarks.streams import ImageStream, permuted_stream
+from jaxcl.benchmarks.user_streams import own_permuted_stream, own_split_stream
 
 SCALES = ("full", "small")
 

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol, Self
 
 from jax import Array
 
+from jaxcl._data.dataset import Examples
+from jaxcl._data.forms import Form
+from jaxcl._data.labels import Label
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.benchmarks.sources import Examples
-from jaxcl.benchmarks.sources.forms import Form
-from jaxcl.benchmarks.sources.labels import Label
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 

@@ -10,14 +10,14 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
+from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
+from jaxcl._driver.config import get_config
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl.benchmarks import Dataset, read_dataset
-from jaxcl.benchmarks.config import get_config
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCALES, SCENARIOS
-from jaxcl.benchmarks.runner import check_seed
-from jaxcl.benchmarks.sources.forms import DEFAULT_IMAGE_SIZE
-from jaxcl.cli.runtime import Cluster, default_cache
+from jaxcl.benchmarks.seeding import check_seed
+from jaxcl.cli.jax_setup import Cluster, default_cache
 from jaxcl.methods import METHODS
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 

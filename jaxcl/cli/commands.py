@@ -14,21 +14,21 @@ import jax
 from tqdm import tqdm
 
 import jaxcl
+from jaxcl._driver.config import default_workdir, get_config
+from jaxcl._driver.preparation import prepare_run, settings_of
+from jaxcl._driver.results import FILE_NAME
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
-from jaxcl.benchmarks.config import default_workdir, get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
-from jaxcl.benchmarks.runner import prepare_run, settings_of
 from jaxcl.cli.arguments import Request, describe_flags, parse_report, parse_run
-from jaxcl.cli.running import Stopped, finish_run
-from jaxcl.cli.runtime import caching_in, on_all_devices
+from jaxcl.cli.execution import Stopped, finish_run
+from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.methods import METHODS
 from jaxcl.reporting import tables
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import Results
 from jaxcl.training.processes import agreed, is_first_process
-from jaxcl.training.results import FILE_NAME
 
 _USAGE = """\
 Continual learning without forgetting.

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcl.benchmarks.config import as_json, get_config, method_defaults
+from jaxcl._driver.config import as_json, get_config, method_defaults
+from jaxcl._driver.results import FILE_NAME, read_results
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.methods import METHODS
 from jaxcl.reporting.tables import COLUMNS, Results, Rows, is_as_published, scale_of_run
-from jaxcl.training.results import FILE_NAME, read_results
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxcl.benchmarks.config import scale_of
+from jaxcl._driver.config import scale_of
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.published import SCORES, Score
+from jaxcl.benchmarks.scores import SCORES, Score
 from jaxcl.reporting.cells import Cell, Table, mean_of
 
 Results = Mapping[str, Any]

@@ -11,7 +11,7 @@ import re
 import sys
 from pathlib import Path
 
-from jaxcl.benchmarks.config import default_workdir, get_config
+from jaxcl._driver.config import default_workdir, get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
 from jaxcl.cli.arguments import describe_flags
 from jaxcl.methods import METHODS

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl.benchmarks.sources.dataset import Examples, Spec, checked_examples, reading
+from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
 
 FILES = ("train_32x32.mat", "test_32x32.mat")
 

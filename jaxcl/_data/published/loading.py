@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxcl.benchmarks.sources import downloads, idx, npz, prepared
-from jaxcl.benchmarks.sources.catalog import CATALOG, IDX, Format
-from jaxcl.benchmarks.sources.dataset import Dataset
+from jaxcl._data import tfds as prepared
+from jaxcl._data.dataset import Dataset
+from jaxcl._data.published import downloads, idx, npz
+from jaxcl._data.published.catalog import CATALOG, IDX, Format
 
 
 def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Dataset:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcl.benchmarks.sources import cifar, folders, idx, svhn
-from jaxcl.benchmarks.sources.dataset import Examples, Spec
+from jaxcl._data.dataset import Examples, Spec
+from jaxcl._data.published import cifar, idx, svhn
+from jaxcl._data.published import image_folders as folders
 
 
 def _find(folder: Path, name: str) -> Path | None:

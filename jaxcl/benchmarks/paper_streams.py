@@ -8,12 +8,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from jaxcl._data.dataset import Dataset
+from jaxcl._networks.architectures import MLP
 from jaxcl._utils.checks import check_count
-from jaxcl.benchmarks.images import Classifier, Split, image_tasks, split_by_class
-from jaxcl.benchmarks.networks import MLP
 from jaxcl.benchmarks.permuted import Permuted, permuted_tasks
 from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Stream
-from jaxcl.benchmarks.sources import Dataset
+from jaxcl.benchmarks.split import Classifier, Split, image_tasks, split_by_class
 
 _DIGITS = Colours((0.1307,), (0.3081,))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcl.benchmarks.sources.dataset import Examples, Spec, checked_examples, concatenate, reading
+from jaxcl._data.dataset import Examples, Spec, checked_examples, concatenate, reading
 
 _PIXELS = 3 * 32 * 32
 _ARRAY_NAMES = {

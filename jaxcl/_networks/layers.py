@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxcl.benchmarks.convolution import convolve
+from jaxcl._networks.convolution import convolve
 
 # Uniform in ±1/√fan_in.
 TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")

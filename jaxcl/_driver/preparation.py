@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax import Array
 from ml_collections import ConfigDict
 
-from jaxcl._utils.checks import check_choice, check_count
-from jaxcl.benchmarks.config import as_json, comparable, get_config, method_defaults, scale_of
-from jaxcl.benchmarks.images import Classifier, Split
-from jaxcl.benchmarks.networks import NETWORKS
+from jaxcl._data.dataset import Dataset
+from jaxcl._data.forms import Form
+from jaxcl._data.published.loading import load_dataset
+from jaxcl._driver.config import as_json, comparable, method_defaults, scale_of
+from jaxcl._driver.results import summarize
+from jaxcl._networks.architectures import NETWORKS
+from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks.permuted import Permuted
-from jaxcl.benchmarks.protocols import SCENARIOS, find_benchmark
-from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Scenario, Stream
-from jaxcl.benchmarks.sources import Dataset, load_dataset
-from jaxcl.benchmarks.sources.forms import Form
+from jaxcl.benchmarks.protocols import find_benchmark
+from jaxcl.benchmarks.scenario import Colours, Reading, Scenario, Stream
+from jaxcl.benchmarks.seeding import run_keys, split_protocol
+from jaxcl.benchmarks.split import Classifier, Split
 from jaxcl.methods import METHODS, Method
 from jaxcl.training.checkpoints.encoding import encode
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
 from jaxcl.training.loop import learn_tasks
-from jaxcl.training.results import summarize
 from jaxcl.training.schedule import Schedule
 
 CHECKPOINTS = "checkpoints"
@@ -46,28 +47,6 @@ def defaults_of(identity: Mapping[str, Any]) -> dict[str, Any]:
 def notes_of(identity: Mapping[str, Any], scenario: Scenario) -> dict[str, Any]:
     """What a checkpoint must carry for the model to be used without the run's data."""
     return {"identity": identity, "scenario": encode(scenario, SCENARIO_RECORDS)[0]}
-
-
-def check_seed(seed: int) -> None:
-    """Raises unless the seed is one that JAX and NumPy both take."""
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
-
-
-def run_keys(seed: int) -> tuple[Keys, Array]:
-    """The keys for a run's stream, and the key for its training."""
-    check_seed(seed)
-    data_key, init_key, train_key = jax.random.split(jax.random.key(seed), 3)
-    return Keys(seed, data_key, init_key), train_key
-
-
-def split_protocol(protocol: Mapping[str, Any]) -> tuple[Schedule, dict[str, Any]]:
-    """A protocol's schedule, and the settings of its stream."""
-    check_count("tasks", protocol["tasks"])
-    check_choice("evaluate_on", protocol["evaluate_on"], ("test", "validation"))
-    timing = {field.name for field in dataclasses.fields(Schedule)} & protocol.keys()
-    schedule = Schedule(**{name: protocol[name] for name in timing})
-    return schedule, {name: value for name, value in protocol.items() if name not in timing}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,24 +138,3 @@ def prepare_run(
         **({"choices": list(stream.choices)} if stream.choices else {}),
     }
     return Run(identity, train_key, learner, stream, schedule)
-
-
-def make_stream(
-    dataset: Dataset, *, scenario: str = "split", tasks: int = 5, seed: int = 0, **settings: Any
-) -> Stream:
-    """The initial parameters and the tasks that `jaxcl run --dataset` trains on.
-
-    Args:
-        dataset: From `make_dataset` or `read_dataset`.
-        scenario: "split" deals the classes out, and "permute" gives each task an order of inputs.
-        tasks: The number of tasks.
-        seed: Draws the parameters, the permutations and the validation examples.
-        **settings: `width` and `evaluate_on`; for "split" also `network`, `validation_share` and
-            `max_images`.
-    """
-    check_choice("scenario", scenario, SCENARIOS)
-    protocol = get_config(SCENARIOS[scenario], "finetune").protocol.to_dict()
-    for name in settings:
-        check_choice("setting", name, split_protocol(protocol)[1])
-    _, settings = split_protocol({**protocol, **settings, "tasks": tasks})
-    return find_benchmark(SCENARIOS[scenario]).stream(run_keys(seed)[0], [dataset], **settings)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._networks.winograd import TILE, winograd
 from jaxcl._utils.devices import device_count
-from jaxcl.benchmarks.winograd import TILE, winograd
 
 # With fewer channels, Winograd's transforms cost more than they save.
 _MIN_TILED_CHANNELS = 32

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.benchmarks.sources.forms import Form, chunks
-from jaxcl.benchmarks.sources.labels import Label
+from jaxcl._data.forms import Form, chunks
+from jaxcl._data.labels import Label
 
 
 class Examples(NamedTuple):

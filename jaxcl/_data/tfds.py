@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl.benchmarks.sources.dataset import Dataset, Spec, checked_examples, reading
-from jaxcl.benchmarks.sources.forms import resize
-from jaxcl.benchmarks.sources.image_files import usual_size
+from jaxcl._data.dataset import Dataset, Spec, checked_examples, reading
+from jaxcl._data.forms import resize
+from jaxcl._data.image_files import usual_size
 
 
 def find(data_dir: Path, name: str) -> Path | None:

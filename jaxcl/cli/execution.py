@@ -10,12 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxcl.benchmarks.runner import Run, defaults_of, settings_of
+from jaxcl._driver.preparation import Run, defaults_of, settings_of
+from jaxcl._driver.results import FILE_NAME, read_results, write_results
 from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 from jaxcl.training.processes import agreed, is_first_process
 from jaxcl.training.progress import Position, Progress
-from jaxcl.training.results import FILE_NAME, read_results, write_results
 
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left{postfix}"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl.benchmarks.sources.dataset import Examples, Spec, reading
+from jaxcl._data.dataset import Examples, Spec, reading
 
 _SUFFIXES = (".jpeg", ".jpg", ".png")
 _MINI_IMAGES_PER_CLASS = 600

@@ -9,13 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl.benchmarks.sources.dataset import (
-    Examples,
-    Spec,
-    checked_examples,
-    checked_images,
-    reading,
-)
+from jaxcl._data.dataset import Examples, Spec, checked_examples, checked_images, reading
 
 FILES = (
     "train-images-idx3-ubyte.gz",

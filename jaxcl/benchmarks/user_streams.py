@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.forms import chunks
+from jaxcl._networks.architectures import MLP, ConvNet, MLPWithHeads
 from jaxcl._utils.checks import check_choice, check_count
-from jaxcl.benchmarks.images import Classifier, Split, image_tasks, split_by_class
-from jaxcl.benchmarks.networks import MLP, ConvNet, MLPWithHeads
 from jaxcl.benchmarks.permuted import Permuted, permuted_tasks
 from jaxcl.benchmarks.scenario import Colours, Keys, Reading, Stream
-from jaxcl.benchmarks.sources import Dataset, Examples
-from jaxcl.benchmarks.sources.forms import chunks
+from jaxcl.benchmarks.split import Classifier, Split, image_tasks, split_by_class
 
 _SMALLEST_CONVOLVED_SIDE = 8
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxcl._data.dataset import Dataset, Examples, Spec, checked_examples, reading
 from jaxcl._utils.archives import Archive
-from jaxcl.benchmarks.sources.dataset import Dataset, Examples, Spec, checked_examples, reading
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _DEMO_TEST_SIZE = 1000
@@ -28,7 +28,7 @@ def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
 
 def read_demo_digits() -> Dataset:
     """The packaged digits: 400 of each class for training, and 100 for testing."""
-    resource = importlib.resources.files("jaxcl.benchmarks") / "data" / "mnist_5k.npz"
+    resource = importlib.resources.files("jaxcl._data.published") / "mnist_5k.npz"
     with resource.open("rb") as file, np.load(file) as archive:
         images, labels = archive["images"], archive["labels"]
     # The file cycles through the classes, so every slice of it is balanced.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcl.benchmarks.sources.image_files import SUFFIXES
-from jaxcl.benchmarks.sources.labels import natural_order
+from jaxcl._data.image_files import SUFFIXES
+from jaxcl._data.labels import natural_order
 
 # The parts of a data set, by the names that people give them. Tests use the first that is there.
 PART_NAMES = {

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from jaxcl._data.dataset import reading
+from jaxcl._data.forms import reduced_size, resize
 from jaxcl._utils.memory import check_fits
-from jaxcl.benchmarks.sources.dataset import reading
-from jaxcl.benchmarks.sources.forms import reduced_size, resize
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")

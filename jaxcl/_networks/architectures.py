@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import flax.linen as nn
 from jax import Array
 
+from jaxcl._networks.layers import Conv, Dense, Heads, Norm, dropout, max_pool, mean_pool
 from jaxcl._utils.checks import check_choice
-from jaxcl.benchmarks.layers import Conv, Dense, Heads, Norm, dropout, max_pool, mean_pool
 
 _HE_INIT = nn.initializers.he_uniform()
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl._data import tfds as prepared
+from jaxcl._data.dataset import Dataset, Examples, reading
+from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, conform, find_form
+from jaxcl._data.image_files import read_images, usual_file_size
+from jaxcl._data.labels import find_classes, number_labels, read_labels
+from jaxcl._data.user.class_folders import PART_NAMES, find_files
 from jaxcl._utils.archives import Archive
-from jaxcl.benchmarks.sources import prepared
-from jaxcl.benchmarks.sources.class_folders import PART_NAMES, find_files
-from jaxcl.benchmarks.sources.dataset import Dataset, Examples, reading
-from jaxcl.benchmarks.sources.forms import DEFAULT_IMAGE_SIZE, conform, find_form
-from jaxcl.benchmarks.sources.image_files import read_images, usual_file_size
-from jaxcl.benchmarks.sources.labels import find_classes, number_labels, read_labels
 
 # {"train", "test" or "validation": (inputs, labels)}
 _Parts = dict[str, tuple[Any, Any]]

@@ -1,0 +1,1 @@
+"""Reads the benchmarks' data sets from the files that their publishers distribute."""

@@ -1,0 +1,1 @@
+"""Describes one run of the command: its settings, its identity and its results."""
