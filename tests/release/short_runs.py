@@ -10,8 +10,8 @@ import optax
 from jaxcl import methods
 from tests import resumable
 from tests.common import init_params
+from tests.methods.test_contract import learn, setting
 from tests.release.surface import write_one_entry_a_line
-from tests.test_contract import learn, setting
 
 NETWORKS = ("mlp", "conv")
 

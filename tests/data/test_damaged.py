@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxcl._data.published.loading import load_dataset
 from tests import made_up
-from tests.test_sources import write_pickles
+from tests.data.test_published import write_pickles
 
 
 @st.composite

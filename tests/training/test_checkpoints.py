@@ -20,7 +20,7 @@ from jaxcl.training.fast_path import reduced_problem as fast_path
 from tests.common import KEY, init_params
 from tests.resumable import RUNS, is_within, run, stream
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 unbroken = functools.cache(run)
 
 

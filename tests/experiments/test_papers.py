@@ -15,7 +15,7 @@ from experiments.speed import bases, cases, show, steps, tasks
 from jaxcl._driver.config import get_config
 from jaxcl.methods import METHODS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 STORED = ROOT / "experiments" / "results"
 PAPERS = sorted(path.stem for path in (ROOT / "experiments").glob("l*_*.py"))
 

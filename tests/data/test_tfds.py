@@ -13,8 +13,8 @@ from tensorflow_datasets.core import visibility
 
 from jaxcl._data.published.loading import load_dataset
 from jaxcl.benchmarks import make_dataset, read_dataset
+from tests.data.test_published import assert_holds, refusal
 from tests.made_up import SIZES, random_parts
-from tests.test_sources import assert_holds, refusal
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="array_record is for Linux only")
 

@@ -25,7 +25,7 @@ from tests import resumable
 from tests.common import KEY, assert_full_precision, equations, init_params, make_task
 from tests.made_up import write_dataset
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RATES = Rates(0.1, 0.1, 0.1)
 ON_CPU = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONPATH": str(ROOT)}
 

@@ -12,7 +12,7 @@ from experiments.dinov2 import comparison, loop, runs
 from experiments.dinov2.model import Dinov2, load_backbone
 from experiments.dinov2.tasks import load_tasks
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TINY = Dinov2(width=8, depth=2, head_width=4, patch=2)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from jaxcl._data.published import downloads
 from jaxcl._data.published.loading import load_dataset
-from tests.test_sources import assert_holds, write
+from tests.data.test_published import assert_holds, write
 
 PUBLISHED = downloads.REMOTES
 

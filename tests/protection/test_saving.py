@@ -15,7 +15,7 @@ from jaxcl.testing import assert_orthonormal, assert_outputs_unchanged
 from tests.common import KEY
 from tests.protected import NEW, OLD, PARAMS, apply_fn, moments, project, subspaces
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from jaxcl.reporting.cells import Mean, Table
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import results_table
 
-STORED = Path(__file__).parents[1] / "experiments" / "results"
+STORED = Path(__file__).parents[2] / "experiments" / "results"
 GPM = json.loads((STORED / "pmnist-gpm-0aadb332/seed2/results.json").read_text())
 NAME = r"=<script>&|_$\frac{%#~^[*" + "\x1b"
 

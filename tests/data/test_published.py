@@ -15,8 +15,8 @@ import scipy.io
 from PIL import Image
 
 from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.published import catalog, idx
 from jaxcl._data.published.loading import load_dataset
-from jaxcl.benchmarks import sources
 from tests import made_up
 from tests.made_up import SIZES, idx, save_image, wnid, write_idx
 
@@ -93,9 +93,9 @@ def test_torchvision_s_layout_gives_every_pixel_and_label(tmp_path, name, folder
 
 
 def test_the_source_has_no_remark_if_the_counts_are_official(tmp_path, monkeypatch):
-    entry = sources.catalog.CATALOG["cifar100"]
+    entry = catalog.CATALOG["cifar100"]
     entry = entry._replace(spec=entry.spec._replace(counts=(200, 100)))
-    monkeypatch.setitem(sources.catalog.CATALOG, "cifar100", entry)
+    monkeypatch.setitem(catalog.CATALOG, "cifar100", entry)
     write("cifar100", tmp_path)
     assert load_dataset("cifar100", tmp_path).source == "CIFAR-100 binary version"
 
@@ -207,7 +207,7 @@ def test_a_folder_of_idx_files_is_one_data_set_only(tmp_path, folder, data_dir, 
 
 def test_official_idx_files_are_known_by_their_content(tmp_path, monkeypatch):
     for array in (*SMALL[0], *SMALL[1]):
-        monkeypatch.setitem(sources.idx._OWNERS, zlib.crc32(array.tobytes()), "Fashion-MNIST")
+        monkeypatch.setitem(idx._OWNERS, zlib.crc32(array.tobytes()), "Fashion-MNIST")
     write_idx(tmp_path, *SMALL)
     assert_holds(load_dataset("fashion_mnist", tmp_path), SMALL)
     assert "is not in" in refusal("mnist", tmp_path, FileNotFoundError)

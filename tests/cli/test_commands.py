@@ -140,7 +140,7 @@ def test_list_and_help(capsys):
 
 def test_the_exit_status_reaches_the_shell():
     command = [sys.executable, "-m", "jaxcl", "run", "--method=sgd"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("jaxcl: Unknown method")
 
