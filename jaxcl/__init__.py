@@ -7,7 +7,12 @@ from jaxcl._protection.drift import Drift, drift
 from jaxcl._protection.merging import merge
 from jaxcl._protection.null_rule import NullSpaces, null_spaces
 from jaxcl._protection.protected_spaces import Subspaces, empty_subspaces
-from jaxcl._protection.rules import local_subspaces, principal_subspaces
+from jaxcl._protection.rules import (
+    LocalSpaces,
+    local_subspaces,
+    principal_subspaces,
+    task_subspaces,
+)
 from jaxcl._protection.saving import load, save
 from jaxcl._protection.statistics import Moments, Samples, update_moments, update_samples
 from jaxcl._tracing.layout import Layout, Leaf, Policy
@@ -24,6 +29,7 @@ __all__ = [
     "Drift",
     "Layout",
     "Leaf",
+    "LocalSpaces",
     "Moments",
     "NullSpaces",
     "Policy",
@@ -50,6 +56,7 @@ __all__ = [
     "save",
     "subspaces",
     "summary",
+    "task_subspaces",
     "testing",
     "transforms",
     "update_moments",

@@ -62,7 +62,7 @@ def init_params(seed=0):
 
 
 def make_task(seed, basis, *, apply_fn=mlp, teacher_seed=None):
-    """64 examples in the span of `basis`, labelled by a random linear teacher."""
+    """64 examples in the chunk of `basis`, labelled by a random linear teacher."""
     inputs = low_rank_rows(np.random.default_rng(seed), 64, basis)
     teacher_rng = np.random.default_rng(1000 + seed if teacher_seed is None else teacher_seed)
     labels = np.argmax(inputs @ normal(teacher_rng, WIDTH, CLASSES), axis=1)
@@ -71,10 +71,10 @@ def make_task(seed, basis, *, apply_fn=mlp, teacher_seed=None):
 
 def run_epoch(problem, *, batch_size, rates, looped=True):
     """The problem after one epoch, and its mean loss."""
-    total, pace = 0.0, epochs.Pace(is_looped=looped)
-    for span in epochs.spans(KEY, problem.task, batch_size=batch_size, pace=pace):
-        problem, losses = epochs.run_span(problem, span, rates=rates, pace=pace)
-        total += float(losses.sum()) * span.batches.shape[1]
+    total, chunking = 0.0, epochs.Chunking(is_looped=looped)
+    for chunk in epochs.chunks(KEY, problem.task, batch_size=batch_size, chunking=chunking):
+        problem, losses = epochs.run_chunk(problem, chunk, rates=rates, chunking=chunking)
+        total += float(losses.sum()) * chunk.batches.shape[1]
     return problem, total / problem.task.size
 
 

@@ -18,7 +18,7 @@ from jaxcl._networks.architectures import PreActivationResNet
 from jaxcl.cli.jax_setup import on_all_devices
 from jaxcl.subspaces import LocalFit, fit_local_models, reconstruct
 from jaxcl.training import problem
-from jaxcl.training.schedule import Rates
+from jaxcl.training.optimizers import Rates
 from tests import resumable
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, projector
 from tests.made_up import image_stream
@@ -53,7 +53,7 @@ def moments():
 
 def batches():
     task, rule = make_task(0, resumable.BASIS), methods.StepRule()
-    start = problem.start_problem(rule, task, None, methods.Variables(init_params(), None))
+    start = problem.Problem.start(rule, task, None, methods.Variables(init_params(), None))
     arguments = (start.constants, Rates(0.1, 0.1, 0.1), start.carry, KEY, jnp.arange(12))
     with on_all_devices(None):
         compiled = jax.jit(problem.take_step).lower(*arguments).compile().as_text()

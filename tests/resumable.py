@@ -15,7 +15,7 @@ from tests.common import KEY, WIDTH, init_params, make_task, mlp, orthonormal
 
 MODEL = mlp
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
-# Each epoch has two spans, since its last batch is short.
+# Each epoch has two chunks, since its last batch is short.
 SGD = training.Schedule(epochs=2, batch_size=12, learning_rate=0.05, patience=1)
 ADAM = training.Schedule(epochs=2, batch_size=12, learning_rate=0.01, optimizer="adam")
 RUNS = {

@@ -16,8 +16,7 @@ from jax import Array
 
 from experiments.speed.steps import seconds
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._protection.rules import cover_locally
-from jaxcl.subspaces import LocalFit, Subspace, fit_local_models
+from jaxcl.subspaces import LocalFit, Subspace, fit_local_models, local_bases, union
 from jaxcl.subspaces.linalg import eigh, left_svd, matmul
 
 # What takes longer than this is timed once.
@@ -36,7 +35,8 @@ def activations(width: int) -> Array:
 def _altmin(matrix: Array, anchors: int) -> Array:
     """With the union of the local bases, which is what is protected."""
     empty, fit = Subspace.empty(len(matrix)), LocalFit(anchors=anchors)
-    return cover_locally(jax.random.key(0), empty, matrix.T, fit=fit, cut=0.25).basis
+    bases = local_bases(fit_local_models(jax.random.key(0), matrix, fit=fit))
+    return union(empty, bases, cut=0.25).basis
 
 
 def _measure(function: Callable[[Array], Any], matrix: Array) -> dict[str, float]:

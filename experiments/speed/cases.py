@@ -20,9 +20,8 @@ from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
 from jaxcl.methods import METHODS, Method, MethodState, Task
 from jaxcl.methods.null_space.null_step import NullPlan
-from jaxcl.methods.projection.step import Constraint
+from jaxcl.methods.projection.step import Constraint, identity_scalings
 from jaxcl.subspaces.basis import Complement, Subspace, shrink_to_bucket, widen
-from jaxcl.subspaces.scaling import identity_scalings
 from jaxcl.training import Schedule, TaskData, learn_tasks
 
 _RNG = np.random.default_rng(0)

@@ -9,9 +9,9 @@ import jax
 
 from experiments.speed.cases import Case, Setting, settings
 from jaxcl.methods import Variables
-from jaxcl.training.epochs import choose_pace, run_span, spans
+from jaxcl.training.epochs import choose_chunking, chunks, run_chunk
 from jaxcl.training.fast_path.reduced_problem import speed_up
-from jaxcl.training.problem import start_problem
+from jaxcl.training.problem import Problem
 
 # Takes one round, and returns the seconds per step.
 Round = Callable[[], float]
@@ -25,28 +25,32 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def _ours(setting: Setting, steps: int) -> Round:
-    """A round is one span. What is done once in a task or an epoch is added in proportion."""
+    """A round is one chunk. What is done once in a task or an epoch is added in proportion."""
     method, state, params, task, schedule = setting
     key, batch_size = jax.random.key(0), schedule.batch_size
 
     def prepare() -> Any:
         variables = Variables(params, state.extra)
-        problem = start_problem(method.step, task, state.plan, variables, schedule.descent)
+        problem = Problem.start(
+            method.step, task, state.plan, variables, schedule.optimizer_settings
+        )
         return speed_up(problem, batch_size=batch_size)
 
-    problem, read = prepare()
-    pace = choose_pace(problem, batch_size=batch_size)
+    problem = prepare()
+    chunking = choose_chunking(problem, batch_size=batch_size)
 
     def shuffle() -> Any:
-        return list(spans(key, problem.task, batch_size=batch_size, pace=pace))
+        return list(chunks(key, problem.task, batch_size=batch_size, chunking=chunking))
 
-    span, rates = shuffle()[0]._replace(steps=steps), schedule.rates(task=1, stage=0, epoch=0)
-    span = span._replace(keys=span.keys[:steps], batches=span.batches[:steps])
-    jax.block_until_ready(read(problem))
-    each_task = seconds(lambda: prepare()[0])
-    each_epoch = seconds(lambda: (shuffle(), read(problem)))
+    chunk, rates = shuffle()[0]._replace(steps=steps), schedule.rates(task=1, stage=0, epoch=0)
+    chunk = chunk._replace(keys=chunk.keys[:steps], batches=chunk.batches[:steps])
+    jax.block_until_ready(problem.read())
+    each_task = seconds(prepare)
+    each_epoch = seconds(lambda: (shuffle(), problem.read()))
     spread = (each_task + schedule.epochs * each_epoch) / setting.steps
-    return lambda: spread + seconds(lambda: run_span(problem, span, rates=rates, pace=pace)) / steps
+    return lambda: (
+        spread + seconds(lambda: run_chunk(problem, chunk, rates=rates, chunking=chunking)) / steps
+    )
 
 
 def _baseline(name: str) -> Round:

@@ -1,4 +1,4 @@
-"""Streams a task's data through a model, and checks what comes out."""
+"""Streams a task's batches through a model, and collects statistics of its layers' inputs."""
 
 import functools
 import warnings
@@ -13,7 +13,7 @@ from jaxcl._protection.statistics import Moments, Samples, update_moments, updat
 from jaxcl._tracing.model import ApplyFn, trace_model
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.traceable import traceable_inputs, traceable_model
-from jaxcl._utils.checks import check_count
+from jaxcl._utils.checks import PerLayer, check_count
 from jaxcl._utils.pytrees import PyTree
 
 T = TypeVar("T", Moments, Samples)
@@ -72,6 +72,7 @@ def collect_moments(
     *,
     input_mask: MaskFn | None = None,
     batch_mean: bool = False,
+    max_examples: PerLayer[int] | None = None,
 ) -> Moments:
     """Finds a model's layers, and sums XᵀX over their inputs X. Memory does not grow with the data.
 
@@ -85,16 +86,20 @@ def collect_moments(
             like `inputs`, of masks or None.
         batch_mean: Whether each layer's inputs are first averaged over the batch, as in Adam-NSCL's
             code. The result then depends on the batches, and misses inputs that cancel.
+        max_examples: How many examples of each batch a layer reads, for all layers or for each,
+            as in GPM's code. The model still runs on the whole batch, which matters to batch norm.
+            Layers with groups, in a loop or with a custom derivative read all examples.
 
     Raises:
         ValueError: If there is no data, or a layer's inputs are not finite.
     """
     apply_fn, params = traceable_model(apply_fn, params)
+    add = functools.partial(
+        update_moments, input_mask=input_mask, batch_mean=batch_mean, max_examples=max_examples
+    )
 
     def update(_: int, moments: Moments | None, params: PyTree, inputs: PyTree) -> Moments:
-        return update_moments(
-            moments, apply_fn, params, inputs, input_mask=input_mask, batch_mean=batch_mean
-        )
+        return add(moments, apply_fn, params, inputs)
 
     return _collect(update, apply_fn, params, batches, input_mask)
 
@@ -105,27 +110,33 @@ def collect_samples(
     params: PyTree,
     batches: Iterable[PyTree],
     *,
-    max_samples: int = 300,
+    max_samples: int | None = 300,
     input_mask: MaskFn | None = None,
+    max_examples: PerLayer[int] | None = None,
 ) -> Samples:
     """Finds a model's layers, and draws a uniform sample of each one's input rows.
 
     Args:
-        key: Draws the sample.
+        key: The random key that draws the sample.
         apply_fn: The model in evaluation mode, as any JAX function `apply_fn(params, inputs)`.
         params: Its parameters, in the tree that the optimizer will see.
         batches: An iterable of `inputs` from the task to protect. Each is any pytree.
-        max_samples: The most rows kept for a layer. Every token or patch is a row.
-        input_mask: As in `collect_moments`.
+        max_samples: The most rows kept for a layer. Every token or patch is a row. None keeps
+            all rows in their order, so that memory grows with the data.
+        input_mask: Leaves out padding, as in `collect_moments`.
+        max_examples: Limits the examples that a layer reads, as in `collect_moments`.
 
     Raises:
         ValueError: If there is no data, or a layer's inputs are not finite.
     """
-    check_count("max_samples", max_samples)
+    if max_samples is not None:
+        check_count("max_samples", max_samples)
     apply_fn, params = traceable_model(apply_fn, params)
-    offer = functools.partial(update_samples, max_samples=max_samples, input_mask=input_mask)
+    add = functools.partial(
+        update_samples, max_samples=max_samples, input_mask=input_mask, max_examples=max_examples
+    )
 
     def update(index: int, samples: Samples | None, params: PyTree, inputs: PyTree) -> Samples:
-        return offer(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
+        return add(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
     return _collect(update, apply_fn, params, batches, input_mask)

@@ -1,4 +1,4 @@
-"""Each parameter's policy and what its protection costs, as data and as text."""
+"""Describes how each parameter is protected and what that costs, as data and as a table."""
 
 import textwrap
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from jaxcl._protection.null_rule import NullSpaces
 from jaxcl._protection.policies import Selector, resolve_policies, selected
 from jaxcl._protection.protected_spaces import NO_ROOM_ADVICE, Subspaces, check_subspaces
-from jaxcl._protection.statistics import Collected, Moments, Samples
+from jaxcl._protection.statistics import InputStatistics, Moments, Samples
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.markdown import markdown_table
@@ -20,17 +20,17 @@ from jaxcl.subspaces.energy import energy_kept
 
 
 class Diagnosis(NamedTuple):
-    """One parameter under `project_gradients`.
+    """How `project_gradients` treats one parameter, and how much room it has left.
 
     Attributes:
         shape: Its shape.
         policy: What happens to its updates.
-        reason: Why.
+        reason: Why it has that policy.
         rank: The protected directions, summed over groups. For an embedding that is not tied, the
-            rows that are held. None unless it is projected.
+            rows that are frozen. None unless it is projected.
         full_rank: The `rank` at which no room is left.
         room: The share of its degrees of freedom that may still change.
-        nbytes: What its protection holds, without padding.
+        nbytes: The size of its protection, without padding.
         energy_kept: The share of the given inputs' squared norm that is protected, if known.
         update_removed: The norm of what is removed from the given update, over the update's norm.
     """
@@ -55,13 +55,13 @@ def diagnose(
     collected: Moments | Samples | None = None,
     updates: PyTree = None,
 ) -> dict[str, Diagnosis]:
-    """Describes every parameter, in the order in which the model uses them.
+    """Describes the protection of every parameter, in the order in which the model uses them.
 
     Args:
         subspaces: From `principal_subspaces`, `local_subspaces` or `null_spaces`.
         params: The optimizer's parameters. Needed only for masks, or leaves that were not traced.
-        free: As given to `project_gradients`.
-        frozen: Likewise.
+        free: The unprotected parameters, as given to `project_gradients`.
+        frozen: The parameters that are declared frozen there.
         collected: A task's moments or samples, to measure `energy_kept`.
         updates: Gradients or updates before projection, to measure `update_removed`.
 
@@ -69,7 +69,7 @@ def diagnose(
         {path: diagnosis}, of plain Python values.
     """
     subspaces = _protected(subspaces)
-    if not (collected is None or isinstance(collected, Collected)):
+    if not (collected is None or isinstance(collected, InputStatistics)):
         raise TypeError(f"collected must be Moments or Samples, not {type(collected).__name__}.")
     traced = subspaces.layout.by_path
     shapes = {path: jax.ShapeDtypeStruct(leaf.shape, "float32") for path, leaf in traced.items()}
@@ -160,7 +160,7 @@ def summary(
     free: Selector = None,
     frozen: Selector = None,
 ) -> str:
-    """A table to print, of each parameter's policy, rank, room and reason. See `diagnose`."""
+    """Returns a printable table of each parameter's policy, rank and room, as in `diagnose`."""
     subspaces = _protected(subspaces)
     leaves = diagnose(subspaces, params, free=free, frozen=frozen)
     rows = [

@@ -1,4 +1,4 @@
-"""How far each layer's outputs on the old data have moved, without that data."""
+"""Measures how far each layer's outputs on the old data have moved, without that data."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path
 
 
 class Drift(NamedTuple):
-    """The change between two sets of parameters, as an old task sees it.
+    """How much a change of the parameters moves each layer's outputs on an old task.
 
     Attributes:
         layers: {path: ‖XΔW‖ / ‖XW‖}, for each projected parameter, with X its old inputs.
@@ -27,13 +27,13 @@ class Drift(NamedTuple):
 
 
 def drift(moments: Moments, old_params: PyTree, new_params: PyTree) -> Drift:
-    """The relative change of each layer's output on the old data, from ‖XΔW‖² = tr(ΔWᵀ XᵀX ΔW).
+    """Measures the relative change of each layer's outputs on an old task, from its moments alone.
 
-    Each layer is measured on its own old inputs, so a change does not show in the layers after it.
-    Float32 moments blur a result by up to about 8e-4 ‖ΔW‖ / ‖W‖.
+    It uses ‖XΔW‖² = tr(ΔWᵀ XᵀX ΔW). Each layer is measured on its own old inputs X, so a change
+    does not show in later layers. Float32 moments blur a result by up to about 8e-4 ‖ΔW‖ / ‖W‖.
 
     Args:
-        moments: The old task's, from `collect_moments`.
+        moments: The old task's moments, from `collect_moments`.
         old_params: The parameters with which they were collected.
         new_params: Later parameters.
 
@@ -81,7 +81,7 @@ def _read(leaf: Leaf, name: str, leaves: dict[str, PyTree]) -> np.ndarray:
 
 
 def _ratio(change: float, size: float) -> float:
-    """The root of a ratio of squared norms, either of which round-off may have made negative."""
+    """Returns √(change / size). Round-off may have made either squared norm negative."""
     if math.isnan(change + size):
         return math.nan
     if change <= 0:

@@ -1,4 +1,4 @@
-"""Combines what was collected in several places."""
+"""Merges moments or subspaces that were made from separate data sets."""
 
 import functools
 from typing import TypeVar
@@ -10,7 +10,7 @@ T = TypeVar("T", Moments, Subspaces)
 
 
 def merge(first: T, *others: T, max_rank: int | None = None) -> T:
-    """Covers the data of all the arguments, which must come from the same parameters.
+    """Merges moments or subspaces from several data sets, collected with the same parameters.
 
     Moments add up, as if their data had been collected together. A rule then keeps a share of the
     total energy, so a small data set may be outweighed. Merged subspaces keep all that each does.
@@ -18,7 +18,7 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
     Args:
         first: Moments or subspaces.
         *others: More of the same type.
-        max_rank: For subspaces, as in `principal_subspaces`.
+        max_rank: Fixes the size of every merged basis, as in `principal_subspaces`.
 
     Raises:
         ValueError: If they were made for different models.

@@ -1,7 +1,8 @@
-"""Adam-NSCL's and LRFR's rule: train in the null space of the covariance of all tasks so far."""
+"""Finds the null space of the input covariance of all tasks so far, for Adam-NSCL and LRFR."""
 
 import functools
 import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +13,19 @@ from jax import Array
 from jaxcl._protection.protected_spaces import Subspaces, warn_of_full_layers
 from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import check_interval, check_type
+from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.subspaces.basis import Complement, Subspace, bucket, project_off
-from jaxcl.subspaces.linalg import divide_or_zero
-from jaxcl.subspaces.null import Spectrum, split_spectrum
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh
 
 DEFAULT_ENERGY = 0.99
 _MUCH_RELEASED = 0.1
 
 
 class NullSpaces(struct.PyTreeNode):
-    """The directions in which each layer may still change.
+    """The input directions in which each layer may still change, from `null_spaces`.
 
     Attributes:
-        protected: All the rest, in the form that an optimizer's state holds.
+        protected: All other directions, in the form that an optimizer's state holds.
         moments: The moments of all tasks so far.
         covariance_ranks: {path: ()}, the rank of each covariance, down to the float32 floor.
         energy_released: {path: ()}, the share of each covariance's trace in its null space.
@@ -44,7 +45,7 @@ class NullSpaces(struct.PyTreeNode):
     @property
     def nbytes(self) -> int:
         """The size of the moments, from which all else follows."""
-        return sum(array.nbytes for array in jax.tree.leaves(self.moments))
+        return tree_nbytes(self.moments)
 
 
 def check_null_rule(energy: float | None, factor: float | None) -> None:
@@ -63,12 +64,14 @@ def null_spaces(
     previous: NullSpaces | None = None,
     energy: float | None = None,
     factor: float | None = None,
+    warn_if_full: bool = True,
 ) -> NullSpaces:
-    """Adam-NSCL's and LRFR's rule: frees the weakest directions of the summed covariance.
+    """Finds the input directions that all tasks so far hardly use, which is Adam-NSCL's rule.
 
-    From Wang et al., "Training Networks in Null Space of Feature Covariance for Continual Learning"
-    (CVPR 2021). Inputs that were always zero are null outright, and either rule below applies to
-    the spectrum of the rest. Embeddings and full layers are treated as in `principal_subspaces`.
+    They are the weakest eigenvectors of each layer's covariance C = Σ XᵀX, summed over the tasks.
+    Inputs that were always zero are null outright, and either rule below applies to the spectrum of
+    the rest. Embeddings are treated as in `principal_subspaces`. From Wang et al., "Training
+    Networks in Null Space of Feature Covariance for Continual Learning" (CVPR 2021).
 
     Args:
         moments: The new task's moments, from `collect_moments`.
@@ -76,6 +79,7 @@ def null_spaces(
         energy: Frees the directions that hold at most 1 − `energy` of the trace. By default 0.99.
         factor: The papers' rule instead: frees those with λ ≤ factor · max(λ_min, float32 floor).
             On whitened inputs that is all of them, so releasing over a tenth draws a warning.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
 
     Returns:
         Null spaces for the new task and all of `previous`. A task counts by its inputs' summed
@@ -83,15 +87,6 @@ def null_spaces(
     """
     check_type("moments", moments, Moments, "collect_moments")
     check_null_rule(energy, factor)
-    null = find_null_spaces(moments, previous=previous, energy=energy, factor=factor)
-    warn_of_full_layers(previous.protected if previous else None, null.protected)
-    return null
-
-
-def find_null_spaces(
-    moments: Moments, *, previous: NullSpaces | None, energy: float | None, factor: float | None
-) -> NullSpaces:
-    """`null_spaces` without the checks of its options, and its report of full layers."""
     tasks, newest = jnp.ones((), jnp.int32), moments
     if previous is not None:
         check_type("previous", previous, NullSpaces, "null_spaces")
@@ -99,18 +94,13 @@ def find_null_spaces(
     moments.check_finite()
     split = functools.partial(split_spectrum, energy=energy or DEFAULT_ENERGY, factor=factor)
     leaves, sources = moments.layout.layers, moments.sources
-    spaces, ranks, released = {}, {}, {}
+    layers: dict[str, Subspace | Complement] = {}
+    ranks, released = {}, {}
     for source, moment in moments.distinct.items():
-        parts = leaves[source].over_groups(split)(moment.gram)
-        spaces[source], ranks[source], released[source] = (
-            _thinner(parts),
-            parts.rank,
-            parts.released,
-        )
-    layers, ranks, released = (
-        {path: by_source[source] for path, source in sources.items()}
-        for by_source in (spaces, ranks, released)
-    )
+        spectrum = leaves[source].over_groups(split)(moment.gram)
+        space = _thinner_basis(spectrum)
+        for path in (path for path in sources if sources[path] == source):
+            layers[path], ranks[path], released[path] = space, spectrum.rank, spectrum.released
     warned = factor is not None and _warn_of_much_released(
         released, f"factor={factor}", "the old inputs'", "Use a smaller factor, or energy= instead."
     )
@@ -127,11 +117,56 @@ def find_null_spaces(
                 "Collect alike numbers of examples from all tasks, or protect more.",
             )
     lookups = {path: counts > 0 for path, counts in moments.lookups.items()}
-    return NullSpaces(Subspaces(layers, lookups, moments.layout, tasks), moments, ranks, released)
+    protected = Subspaces(layers, lookups, moments.layout, tasks)
+    if warn_if_full:
+        warn_of_full_layers(previous.protected if previous else None, protected)
+    return NullSpaces(protected, moments, ranks, released)
 
 
-def _thinner(split: Spectrum) -> Subspace | Complement:
-    """What is protected, by its own basis or the null space's. Under `jit` no size is known."""
+class Spectrum(NamedTuple):
+    """A covariance's eigenvectors, split into those that are protected and those that are null.
+
+    Attributes:
+        directions: (width, width), strongest first.
+        protected: How many of them are protected.
+        rank: How many lie above the noise floor.
+        released: The share of the trace that lies in the null space.
+    """
+
+    directions: Array
+    protected: Array
+    rank: Array
+    released: Array
+
+
+@functools.partial(jax.jit, static_argnames=("energy", "factor"))
+def split_spectrum(gram: Array, *, energy: float, factor: float | None = None) -> Spectrum:
+    """Finds the null space of XᵀX (width, width), given at any scale.
+
+    Inputs that were always zero are null outright. Of the other directions, the weakest that hold
+    at most 1 − `energy` of the trace are null; or, given a `factor`, those with
+    λ ≤ factor · max(λ_min, noise floor). On a singular matrix λ_min alone would be round-off.
+    """
+    diagonal = jnp.diag(gram)
+    is_dead = diagonal == 0
+    # An eigenvalue of −1 keeps an input that was always zero from mixing with the weak directions.
+    values, directions = eigh(divide_or_zero(gram, jnp.max(diagonal)) - jnp.diag(is_dead))
+    is_live = jnp.arange(len(values)) < jnp.sum(~is_dead)
+    floor = GRAM_NOISE_FLOOR * jnp.maximum(values[0], 0)
+    signal = jnp.where(values > floor, values, 0)
+    # Summing from the small end keeps the comparison exact at energy = 1.
+    tails = jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
+    if factor is None:
+        is_protected = tails > 1 - energy
+    else:
+        weakest = jnp.min(values, where=is_live, initial=jnp.inf)
+        is_protected = values > factor * jnp.maximum(weakest, floor)
+    released = jnp.max(tails, where=~is_protected, initial=0)
+    return Spectrum(directions, jnp.sum(is_protected), jnp.sum(signal > 0), released)
+
+
+def _thinner_basis(split: Spectrum) -> Subspace | Complement:
+    """Stores the protected space by its own basis, or by the null space's if that is thinner."""
     width = split.directions.shape[-1]
 
     def leading(directions: Array, rank: Array) -> Subspace:
@@ -147,7 +182,7 @@ def _thinner(split: Spectrum) -> Subspace | Complement:
 
 @jax.jit
 def _share_outside(protected: Subspace | Complement, gram: Array) -> Array:
-    """tr(P C) / tr(C), with P the projector onto the null space."""
+    """Returns tr(P C) / tr(C), where P projects onto the null space."""
     outside, whole = (
         jnp.trace(c, axis1=-2, axis2=-1) for c in (project_off(protected, gram), gram)
     )
@@ -158,6 +193,6 @@ def _warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, adv
     known = {p: np.max(s) for p, s in shares.items() if not isinstance(s, jax.core.Tracer)}
     if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
         warnings.warn(
-            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}", stacklevel=4
+            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}", stacklevel=3
         )
     return bool(much)

@@ -22,7 +22,7 @@ def _is_absent(node: Any) -> bool:
 
 
 def _select(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
-    """The paths that each glob matches. A mask counts as one glob with no name."""
+    """Returns the paths that each glob matches. A mask counts as one glob with no name."""
     if selector is None:
         return {}
     paths = leaves_by_path(tree, is_leaf=_is_absent)
@@ -51,12 +51,12 @@ def _select(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
 
 
 def selected(name: str, selector: Selector, tree: PyTree) -> set[str]:
-    """The paths of `tree` that the option `name` selects."""
+    """Returns the paths of `tree` that the option `name` selects."""
     return set[str]().union(*_select(name, selector, tree).values())
 
 
 def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
-    """A glob like "head*" that is meant for a new head would free the old ones too."""
+    """Warns of a glob like "head*" that is meant for a new head, but frees the old ones too."""
     used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
     for glob, matched in matches.items():
         if glob and matched - used and (old := matched & (layout.layers | layout.tables).keys()):
@@ -68,7 +68,7 @@ def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> Non
 
 
 def _hidden(layout: Layout, nodes: Mapping[str, Any]) -> list[str]:
-    """The traced leaves that lie at or below a node that a mask has taken out."""
+    """Returns the traced leaves that lie at or below a node that a mask has taken out."""
     absent = tuple(f"{path}/" for path, node in nodes.items() if _is_absent(node))
     return [leaf.path for leaf in layout.leaves if f"{leaf.path}/".startswith(absent)]
 
@@ -91,7 +91,7 @@ def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> No
 def resolve_policies(
     layout: Layout, tree: PyTree, *, free: Selector, frozen: Selector
 ) -> Mapping[str, Policy]:
-    """The policy of each leaf of `tree`, with the user's overrides.
+    """Returns the policy of each leaf of `tree`, with the user's overrides.
 
     Raises:
         ValueError: If the tree is not the one that was traced, or an override is unclear.
@@ -100,8 +100,8 @@ def resolve_policies(
     free_matches = _select("free", free, tree)
     _warn_of_broad_globs(layout, free_matches)
     freed = set[str]().union(*free_matches.values())
-    held = selected("frozen", frozen, tree)
-    if both := freed & held:
+    declared_frozen = selected("frozen", frozen, tree)
+    if both := freed & declared_frozen:
         raise ValueError(f"Parameters {sorted(both)} are declared both free and frozen.")
 
     # Inside `optax.masked` a leaf may be hidden. One that is simply missing is a mistake.
@@ -117,7 +117,7 @@ def resolve_policies(
     for path, node in nodes.items():
         if _is_absent(node):
             continue
-        if path in freed or path in held:
+        if path in freed or path in declared_frozen:
             policies[path] = Policy.FREE if path in freed else Policy.FROZEN
         elif path not in traced:
             raise ValueError(

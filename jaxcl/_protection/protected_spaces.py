@@ -1,4 +1,4 @@
-"""All that protects the tasks so far, and how a task is added to it."""
+"""The protected subspaces of a whole model, and how a task is added to them."""
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -33,7 +33,7 @@ NO_ROOM_ADVICE = (
 
 
 class Subspaces(struct.PyTreeNode):
-    """All that protects the tasks so far.
+    """The input directions and embedding rows that old tasks use, for every layer of a model.
 
     Attributes:
         layers: {path: `Subspace`}, for each parameter that multiplies an input. Within
@@ -55,7 +55,7 @@ class Subspaces(struct.PyTreeNode):
 
     @property
     def widths(self) -> dict[str, int]:
-        """The largest rank that each can have."""
+        """The input width of each layer, summed over its groups, which is its largest rank."""
         return {path: leaf.groups * leaf.width for path, leaf in self.layout.layers.items()}
 
     @property
@@ -64,21 +64,21 @@ class Subspaces(struct.PyTreeNode):
         return sum(self.leaf_nbytes(leaf.path) for leaf in self.layout.leaves)
 
     def leaf_nbytes(self, path: str) -> int:
-        """One parameter's part of `nbytes`."""
+        """Returns one parameter's part of `nbytes`."""
         size = self.lookups[path].nbytes if path in self.lookups else 0
         if space := self.layers.get(path):
-            held = space.free if isinstance(space, Complement) else space
-            size += held.basis.itemsize * held.width * int(np.sum(held.rank))
+            stored = space.free if isinstance(space, Complement) else space
+            size += stored.basis.itemsize * stored.width * int(np.sum(stored.rank))
         return size
 
     def project(self, leaf: Leaf, update: Array) -> Array:
-        """The part of a projected leaf's update that the old tasks cannot see, in its dtype."""
+        """Returns the part of one parameter's update that leaves old outputs as they are."""
         if leaf.input_axes is not None:
             matrix = project_off(self.layers[leaf.path], leaf.to_matrix(update))
             update = leaf.from_matrix(matrix).astype(update.dtype)
         if leaf.lookup_axis is not None:
-            held = jax.lax.broadcast_in_dim(self.lookups[leaf.path], leaf.shape, [leaf.lookup_axis])
-            update = jnp.where(held, 0, update)
+            used = jax.lax.broadcast_in_dim(self.lookups[leaf.path], leaf.shape, [leaf.lookup_axis])
+            update = jnp.where(used, 0, update)
         return update
 
 
@@ -90,15 +90,16 @@ def check_subspaces(name: str, value: Any) -> None:
 def empty_subspaces(
     apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, max_rank: int | None = None
 ) -> Subspaces:
-    """Subspaces of no task, under which every update passes, for the first task's optimizer.
+    """Returns subspaces that protect nothing, for the optimizer of the first task.
 
-    They give the optimizer's state a place for `replace_subspaces` to fill.
+    Every update passes them. They reserve the place in the optimizer's state that
+    `replace_subspaces` fills later.
 
     Args:
         apply_fn: The model, as in `collect_moments`.
         params: Its parameters.
         inputs: One batch. Only its shapes are used.
-        max_rank: As in `principal_subspaces`.
+        max_rank: Fixes the size of every basis, as in `principal_subspaces`.
     """
     layout = trace_model(*traceable_model(apply_fn, params), traceable_inputs(inputs)).layout
     lookups = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
@@ -114,8 +115,9 @@ def grow_subspaces(
     *,
     identify: Callable[[str], Hashable] = lambda path: path,
     max_rank: int | None = None,
+    warn_if_full: bool = False,
 ) -> Subspaces:
-    """Adds a task to `previous`.
+    """Adds a task to the `previous` subspaces, by a rule that extends one layer at a time.
 
     Args:
         previous: What protects earlier tasks, if there are any.
@@ -125,6 +127,7 @@ def grow_subspaces(
         identify: Equal for layers that `grow` extends alike. It is called once for those that
             also share their old subspace, and they share the result.
         max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
     """
     if max_rank is not None:
         check_count("max_rank", max_rank)
@@ -142,11 +145,14 @@ def grow_subspaces(
             new = grow(path, widen(old)) if path in used else old
             done[work] = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
         layers[path] = done[work]
-    held = {
+    read_rows = {
         path: jnp.logical_or(previous.lookups.get(path, False), lookups.get(path, False))
         for path in joint.tables
     }
-    return Subspaces(layers, held, joint, previous.task_count + 1)
+    subspaces = Subspaces(layers, read_rows, joint, previous.task_count + 1)
+    if warn_if_full:
+        warn_of_full_layers(previous, subspaces, stacklevel=4)
+    return subspaces
 
 
 def _pad(subspace: Subspace) -> Subspace:
@@ -170,7 +176,7 @@ def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
 
 
 def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subspaces:
-    """Protects all that either does."""
+    """Returns the smallest subspaces that contain both arguments."""
     leaves = second.layout.layers
 
     def grow(path: str, old: Subspace) -> Subspace:
@@ -187,19 +193,21 @@ def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None)
     return joined.replace(task_count=first.task_count + second.task_count)
 
 
-def without_room(subspaces: Subspaces) -> list[str]:
-    """The projected parameters whose every update is zero."""
-    full = {path for path, held in subspaces.lookups.items() if np.all(held)}
+def _full_parameters(subspaces: Subspaces) -> list[str]:
+    """Returns the projected parameters that have no room left, so that every update is zero."""
+    full = {path for path, used in subspaces.lookups.items() if np.all(used)}
     full |= {path for path, space in subspaces.layers.items() if np.all(space.rank == space.width)}
     return [leaf.path for leaf in subspaces.layout.leaves if leaf.path in full]
 
 
-def warn_of_full_layers(previous: Subspaces | None, subspaces: Subspaces) -> None:
-    """Names the layers that the newest task has filled. Values under `jit` are not known."""
+def warn_of_full_layers(
+    previous: Subspaces | None, subspaces: Subspaces, *, stacklevel: int = 3
+) -> None:
+    """Warns of the layers that the newest task has filled. Traced values are not checked."""
     if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(subspaces)):
         return
-    known = without_room(previous) if previous else []
-    if full := [path for path in without_room(subspaces) if path not in known]:
+    known = _full_parameters(previous) if previous else []
+    if full := [path for path in _full_parameters(subspaces) if path not in known]:
         warnings.warn(
-            f"No room is left in {full}: updates are zero. {NO_ROOM_ADVICE}", stacklevel=3
+            f"No room is left in {full}: updates are zero. {NO_ROOM_ADVICE}", stacklevel=stacklevel
         )

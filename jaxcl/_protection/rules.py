@@ -2,34 +2,32 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces, warn_of_full_layers
+from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces
 from jaxcl._protection.statistics import Moments, Samples, layer_keys
 from jaxcl._utils.checks import PerLayer, check_interval, check_type, option_values
 from jaxcl.subspaces.basis import Subspace, union
-from jaxcl.subspaces.energy import cover_energy, energy_kept
-from jaxcl.subspaces.local_models import LocalFit, fit_local_models, local_bases
+from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
+from jaxcl.subspaces.local_models import (
+    LocalFit,
+    fit_local_models,
+    local_bases,
+    reconstruction_error,
+)
 
 _LOW_COVERAGE = 0.5
 
 
 def check_energy(energy: PerLayer[float]) -> None:
-    """Raises unless every share is in (0, 1]."""
+    """Raises unless every share of the energy is in (0, 1]."""
     for share in option_values(energy) or [energy]:
         if not isinstance(share, jax.core.Tracer):
             check_interval("energy", share, "(0, 1]")
-
-
-def rising_energy(energy: PerLayer[float], step: float) -> Callable[[int], PerLayer[float]]:
-    """For a task's index t, the shares energy + step · t, up to 1."""
-    check_energy(energy)
-    check_interval("energy_step", step, "[0, 1]")
-    shares = energy if isinstance(energy, Mapping) else option_values(energy)
-    return lambda task: jax.tree.map(lambda share: min(share + step * task, 1.0), shares)
 
 
 def check_cut(cut: float) -> None:
@@ -43,11 +41,13 @@ def principal_subspaces(
     energy: PerLayer[float] = 0.97,
     previous: Subspaces | None = None,
     max_rank: int | None = None,
+    warn_if_full: bool = True,
 ) -> Subspaces:
-    """GPM's rule: protects the fewest directions U with ‖XU‖² ≥ energy · ‖X‖² in each layer.
+    """Protects the principal directions of each layer's inputs, which is GPM's rule.
 
-    From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021). Of an
-    embedding, every row that was read is protected. A layer that this fills draws a warning.
+    For inputs X, it adds the fewest directions to the basis U with which ‖XU‖² ≥ energy · ‖X‖². Of
+    an embedding, every row that was read is protected. From Saha et al., "Gradient Projection
+    Memory for Continual Learning" (ICLR 2021).
 
     Args:
         moments: The new task's moments, from `collect_moments`.
@@ -57,27 +57,12 @@ def principal_subspaces(
         previous: The subspaces of earlier tasks.
         max_rank: Fixes every basis at this many columns, so that a training step compiles once.
             A layer that needs more draws a warning. By default ranks are padded to a few sizes.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
 
     Returns:
         Subspaces that cover the new task and all of `previous`.
     """
-    check_type("moments", moments, Moments, "collect_moments")
-    check_energy(energy)
-    moments.check_finite()
-    subspaces = cover_moments(moments, energy=energy, previous=previous, max_rank=max_rank)
-    warn_of_full_layers(previous, subspaces)
-    return subspaces
-
-
-def cover_moments(
-    moments: Moments,
-    *,
-    energy: PerLayer[float],
-    previous: Subspaces | None,
-    max_rank: int | None = None,
-) -> Subspaces:
-    """`principal_subspaces` without its checks and its report."""
-    energies, leaves = moments.layout.per_layer("energy", energy), moments.layout.layers
+    energies, leaves = _layer_energies(moments, energy), moments.layout.layers
     sources = moments.sources
 
     def grow(path: str, old: Subspace) -> Subspace:
@@ -91,7 +76,65 @@ def cover_moments(
         grow,
         identify=lambda path: (sources[path], id(energies[path])),
         max_rank=max_rank,
+        warn_if_full=warn_if_full,
     )
+
+
+def task_subspaces(
+    moments: Moments,
+    *,
+    energy: PerLayer[float] = 0.97,
+    previous: Subspaces | None = None,
+    warn_if_full: bool = True,
+) -> tuple[Subspaces, dict[str, Array]]:
+    """Picks a basis for the new task from both old and new directions, which is TRGP's rule.
+
+    The directions that hold most of the task's energy form its basis, and the new ones among them
+    are added to what is protected. The arguments are those of `principal_subspaces`. From Lin et
+    al., "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
+
+    Returns:
+        Subspaces that cover the new task and all of `previous`, and for each layer a mask (width,)
+        of the basis columns that belong to the task. Layers with groups follow GPM's rule, and
+        have no mask.
+    """
+    energies, layers, masks = _layer_energies(moments, energy), moments.layers, {}
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        gram, share = layers[path].gram, energies[path]
+        if moments.layout.layers[path].stack:
+            return jax.vmap(functools.partial(cover_energy, energy=share))(old, gram)
+        new, masks[path] = pick_task_columns(old, gram, energy=share)
+        return new
+
+    grown = grow_subspaces(
+        previous, moments.layout, moments.lookups, grow, warn_if_full=warn_if_full
+    )
+    return grown, masks
+
+
+def _layer_energies(moments: Moments, energy: PerLayer[float]) -> dict[str, float]:
+    """Checks the arguments of an energy rule, and returns the share for each layer."""
+    check_type("moments", moments, Moments, "collect_moments")
+    check_energy(energy)
+    moments.check_finite()
+    return moments.layout.per_layer("energy", energy)
+
+
+class LocalSpaces(NamedTuple):
+    """The local spaces of one layer and task, from `local_subspaces`.
+
+    Attributes:
+        bases: S, (anchors, width, rank). Each has orthonormal or zero columns.
+        sample_weights: (anchors, samples), the kernel's weight of each sample at each anchor.
+        energy_kept: The share of the samples' squared norm that is protected afterwards.
+        reconstruction_error: The relative error of the local models' joint estimate (Eq. 3).
+    """
+
+    bases: Array
+    sample_weights: Array
+    energy_kept: Array
+    reconstruction_error: Array
 
 
 def local_subspaces(
@@ -109,19 +152,21 @@ def local_subspaces(
     anchor_rule: str = LocalFit.anchor_rule,
     sweeps: int = LocalFit.sweeps,
     ridge: float = LocalFit.ridge,
-) -> Subspaces:
-    """LMSP's rule: protects the union of local low-rank spaces in each layer.
+    warn_if_full: bool = True,
+    return_local_spaces: bool = False,
+) -> Any:
+    """Protects the union of local low-rank spaces of each layer's inputs, which is LMSP's rule.
 
     From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
-    Projection", Section 4.1. Embeddings and full layers are treated as in `principal_subspaces`.
+    Projection", Section 4.1. Embeddings are treated as in `principal_subspaces`.
 
     Args:
-        key: Draws the anchors.
+        key: The random key that draws the anchors.
         samples: The new task's samples, from `collect_samples`.
         anchors: The number of local spaces in each layer.
-        rank: The rank of each.
+        rank: The rank of each local space.
         previous: The subspaces of earlier tasks.
-        max_rank: As in `principal_subspaces`.
+        max_rank: Fixes the size of every basis, as in `principal_subspaces`.
         cut: The singular value of the stacked local bases above which a direction is protected,
             in [0.01, 0.99]. A direction that one space holds alone has the value 1.
         kernel: One of the paper's seven kernels. This option and the rest are those of
@@ -131,9 +176,13 @@ def local_subspaces(
         anchor_rule: "random" or "kmeans".
         sweeps: The number of AltMin sweeps.
         ridge: AltMin's ridge weight.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
+        return_local_spaces: Whether to return the spaces themselves too. Layers that read the
+            same input are then fitted separately.
 
     Returns:
-        Subspaces that cover the new task and all of `previous`.
+        Subspaces that cover the new task and all of `previous`. With `return_local_spaces`, a pair
+        of those and {path: `LocalSpaces`} for the layers without groups.
     """
     check_type("samples", samples, Samples, "collect_samples")
     check_cut(cut)
@@ -149,11 +198,24 @@ def local_subspaces(
         ridge=ridge,
     )
     keys, leaves, rows = layer_keys(key, samples.layout), samples.layout.layers, samples.layers
+    local_spaces = {}
 
     def grow(path: str, old: Subspace) -> Subspace:
-        cover = functools.partial(cover_locally, fit=fit, cut=cut)
-        new = leaves[path].over_groups(cover)(keys[path], old, rows[path])
-        check_coverage(path, new, rows[path], fit)
+        over_groups, matrix = leaves[path].over_groups, jnp.matrix_transpose(rows[path])
+        models = over_groups(functools.partial(fit_local_models, fit=fit))(keys[path], matrix)
+        bases = over_groups(local_bases)(models)
+        new = over_groups(functools.partial(union, cut=cut))(old, bases)
+        share = energy_kept(new, rows[path])
+        if not isinstance(share, jax.core.Tracer) and share < _LOW_COVERAGE:
+            warnings.warn(
+                f"The local spaces protect only {float(share):.0%} of the input energy of layer "
+                f"{path!r}. Raise bandwidth={bandwidth} (a compact kernel needs about 1.5 or "
+                f"more), anchors={anchors} or rank={rank}.",
+                stacklevel=4,
+            )
+        if return_local_spaces and not leaves[path].stack:
+            error = reconstruction_error(models, matrix)
+            local_spaces[path] = LocalSpaces(bases, models.column_weights, share, error)
         return new
 
     subspaces = grow_subspaces(
@@ -161,28 +223,8 @@ def local_subspaces(
         samples.layout,
         samples.lookups,
         grow,
-        identify=samples.sources.get,
+        identify=lambda path: path if return_local_spaces else samples.sources[path],
         max_rank=max_rank,
+        warn_if_full=warn_if_full,
     )
-    warn_of_full_layers(previous, subspaces)
-    return subspaces
-
-
-def cover_locally(
-    key: Array, protected: Subspace, rows: Array, *, fit: LocalFit, cut: float
-) -> Subspace:
-    """Adds the union of the local spaces of `rows` (n, width) to a subspace."""
-    return union(protected, local_bases(fit_local_models(key, rows.T, fit=fit)), cut=cut)
-
-
-def check_coverage(path: str, protected: Subspace, rows: Array, fit: LocalFit) -> Array:
-    """The share of the rows' energy that local spaces protect, with a warning if it is low."""
-    share = energy_kept(protected, rows)
-    if not isinstance(share, jax.core.Tracer) and share < _LOW_COVERAGE:
-        warnings.warn(
-            f"The local spaces protect only {float(share):.0%} of the input energy of layer "
-            f"{path!r}. Raise bandwidth={fit.bandwidth} (a compact kernel needs about 1.5 or "
-            f"more), anchors={fit.anchors} or rank={fit.rank}.",
-            stacklevel=2,
-        )
-    return share
+    return (subspaces, local_spaces) if return_local_spaces else subspaces

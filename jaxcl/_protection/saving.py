@@ -1,4 +1,4 @@
-"""Moments and subspaces as `.npz` files without pickles. docs/handover.md gives the format."""
+"""Saves and loads moments and subspaces as `.npz` files without pickles."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 
 
 def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
-    """Writes moments or subspaces to one file, whole or not at all. An older file is replaced."""
+    """Writes moments or subspaces to one `.npz` file atomically, replacing any older file."""
     if not isinstance(value, Moments | Subspaces):
         raise TypeError(f"save takes a path and Moments or Subspaces, not {type(value).__name__}.")
     arrays = {f"lookups/{name}": counts for name, counts in value.lookups.items()}

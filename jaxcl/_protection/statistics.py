@@ -1,6 +1,5 @@
-"""What is kept of a task's layer inputs, and the pure steps that add a batch to it."""
+"""Statistics of a task's layer inputs, and the pure functions that add one batch to them."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,17 +9,18 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._tracing.layer_inputs import Batch, read_batch
+from jaxcl._tracing.layer_inputs import LayerInputs, read_layer_inputs
 from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import ApplyFn, join_layouts
 from jaxcl._tracing.padding import MaskFn
+from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.subspaces.energy import Moment, accumulate
 
 
-class Collected(struct.PyTreeNode):
-    """Something of each layer's inputs, held once for layers that read the same input.
+class InputStatistics(struct.PyTreeNode):
+    """Base class for statistics of the layers' inputs. Layers with the same input share an entry.
 
     Attributes:
         distinct: {path: value}, for the first layer that reads each input.
@@ -42,7 +42,7 @@ class Collected(struct.PyTreeNode):
         identify: Callable[[str], Hashable],
         make: Callable[[Leaf], Any],
     ) -> Self:
-        """Calls `make(leaf)` once for all layers with the same `identify(path)`."""
+        """Builds the statistics, with one `make(leaf)` for all layers of equal `identify(path)`."""
         first: dict[Hashable, str] = {}
         sources = {path: first.setdefault(identify(path), path) for path in layout.layers}
         leaves = layout.layers
@@ -52,12 +52,12 @@ class Collected(struct.PyTreeNode):
 
     @property
     def sources(self) -> dict[str, str]:
-        """For each layer, its key in `distinct`."""
+        """The key in `distinct` of each layer's entry."""
         aliases = dict(self.aliases)
         return {path: aliases.get(path, path) for path in self.layout.layers}
 
     def _joined(self, other: Self, join: Callable[[Any, Any], Any]) -> Self:
-        """Covers the data of both. Two layers go on sharing an input if they do so in both."""
+        """Combines two sets of statistics. Layers share an entry only if they do so in both."""
         layout = join_layouts(self.layout, other.layout)
         pairs = [(part.sources, part.distinct) for part in (self, other)]
 
@@ -80,17 +80,21 @@ class Collected(struct.PyTreeNode):
         check_finite(self.distinct, self.layout)
 
 
-class Moments(Collected):
-    """The second moment of each layer's inputs."""
+class Moments(InputStatistics):
+    """The uncentred second moment XᵀX of each layer's inputs X, from `collect_moments`."""
 
     @property
     def layers(self) -> dict[str, Moment]:
-        """{path: moment}, for each layer."""
+        """The `Moment` of each layer, by its path."""
         return {path: self.distinct[source] for path, source in self.sources.items()}
 
     def joined(self, other: Self) -> Self:
-        """The moments of the data of both."""
+        """Returns the moments of both data sets together."""
         return self._joined(other, lambda a, b: jax.tree.map(jnp.add, a, b))
+
+
+def _at_most(count: int, limit: int | None) -> int:
+    return count if limit is None else min(count, limit)
 
 
 class Reservoir(NamedTuple):
@@ -99,28 +103,31 @@ class Reservoir(NamedTuple):
     rows: Array
     priorities: Array
 
-    def joined(self, other: "Reservoir", size: int) -> "Reservoir":
-        """The at most `size` rows of both that have the highest priorities."""
+    def joined(self, other: "Reservoir", size: int | None) -> "Reservoir":
+        """Keeps the `size` rows of highest priority from both, and earlier rows among equals."""
         rows, priorities = jax.tree.map(lambda *parts: jnp.concatenate(parts), self, other)
-        priorities, kept = jax.lax.top_k(priorities, min(size, len(priorities)))
+        priorities, kept = jax.lax.top_k(priorities, _at_most(len(priorities), size))
         return Reservoir(rows[kept], priorities)
 
 
-class Samples(Collected):
-    """A uniform sample of each layer's input rows: the transposes of LMSP's matrices R."""
+class Samples(InputStatistics):
+    """A uniform sample of each layer's input rows, from `collect_samples`.
+
+    A layer's rows are the transpose of the representation matrix R in the LMSP paper.
+    """
 
     @property
     def layers(self) -> dict[str, Array]:
-        """{path: (n, width)}, or (groups, n, width). Zero rows stand in for missing ones."""
+        """The rows (n, width) or (groups, n, width) of each layer. Missing rows are zero."""
         return {path: self.distinct[source].rows for path, source in self.sources.items()}
 
-    def joined(self, other: Self, *, max_samples: int) -> Self:
-        """A sample of the data of both."""
+    def joined(self, other: Self, *, max_samples: int | None) -> Self:
+        """Returns a sample of both data sets together, or all their rows if the limit is None."""
         return self._joined(other, lambda a, b: a.joined(b, max_samples))
 
 
-def _from_batch(kind: type[Any], batch: Batch, make: Callable[[Leaf], Any]) -> Any:
-    return replicated(kind.of(batch.model.layout, batch.lookups(), batch.model.signature, make))
+def _from_batch(kind: type[Any], batch: LayerInputs, make: Callable[[Leaf], Any]) -> Any:
+    return replicated(kind.of(batch.model.layout, batch.lookups(), batch.signature, make))
 
 
 def update_moments(
@@ -131,12 +138,19 @@ def update_moments(
     *,
     input_mask: MaskFn | None = None,
     batch_mean: bool = False,
+    max_examples: PerLayer[int] | None = None,
 ) -> Moments:
-    """Adds one batch to `moments`, or starts from None. The pure step of `collect_moments`."""
+    """Adds one batch to `moments`, which may be None. This is the step of `collect_moments`."""
     if batch_mean and input_mask is not None:
         raise ValueError("batch_mean cannot be combined with input_mask.")
-    batch = read_batch(apply_fn, params, inputs, input_mask=input_mask)
-    batch = dataclasses.replace(batch, is_averaged=batch_mean)
+    batch = read_layer_inputs(
+        apply_fn,
+        params,
+        inputs,
+        input_mask=input_mask,
+        max_examples=max_examples,
+        batch_mean=batch_mean,
+    )
     batch.model.layout.check_widths()
 
     def add(moment: Moment, rows: Array, is_real: Array) -> Moment:
@@ -156,22 +170,27 @@ def update_samples(
     params: PyTree,
     inputs: PyTree,
     *,
-    max_samples: int = 300,
+    max_samples: int | None = 300,
     input_mask: MaskFn | None = None,
+    max_examples: PerLayer[int] | None = None,
 ) -> Samples:
-    """Offers one batch to `samples`, or starts from None. The pure step of `collect_samples`."""
-    batch = read_batch(apply_fn, params, inputs, input_mask=input_mask)
+    """Adds one batch to `samples`, which may be None. This is the step of `collect_samples`."""
+    batch = read_layer_inputs(
+        apply_fn, params, inputs, input_mask=input_mask, max_examples=max_examples
+    )
     keys = layer_keys(key, batch.model.layout)
 
     def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:
         (key, draw_key), kept = jax.random.split(state[0]), state[1]
-        draws = jnp.where(is_real, jax.random.uniform(draw_key, is_real.shape, jnp.float32), -1)
+        # Without a limit all rows get the same priority, and so keep their order.
+        draws = jax.random.uniform(draw_key, is_real.shape, jnp.float32) * (max_samples is not None)
+        draws = jnp.where(is_real, draws, -1)
         # A bad row always wins its place, so that it is reported and not sampled away.
         draws = jnp.where(jnp.all(jnp.isfinite(rows), axis=1), draws, 2)
         return key, kept.joined(Reservoir(rows, draws), len(kept.priorities))
 
     def draw(leaf: Leaf) -> Reservoir:
-        shape = (*leaf.stack, min(max_samples, batch.row_count(leaf.path)))
+        shape = (*leaf.stack, _at_most(batch.row_count(leaf.path), max_samples))
         empty = Reservoir(jnp.zeros((*shape, leaf.width), "float32"), -jnp.ones(shape, "float32"))
         return batch.fold(leaf.path, add, (keys[leaf.path], empty))[1]
 
@@ -180,7 +199,7 @@ def update_samples(
 
 
 def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:
-    """An independent key for each layer, or a stack of keys for one with groups."""
+    """Returns an independent key for each layer, or a stack of keys if it has groups."""
     keys = {}
     for index, (path, leaf) in enumerate(layout.layers.items()):
         own = jax.random.fold_in(key, index)
@@ -189,7 +208,7 @@ def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:
 
 
 def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "inputs") -> None:
-    """Raises for the first layer with a NaN or an infinity. Values under `jit` are not known."""
+    """Raises for the first layer with a NaN or an infinity. Traced values are not checked."""
     for path in layout.layers:
         for array in jax.tree.leaves(layers.get(path)):
             if not isinstance(array, jax.core.Tracer) and not np.isfinite(array).all():

@@ -1,13 +1,13 @@
-"""What passes through each layer on one batch: its inputs, and the gradient at its outputs."""
+"""Computes the gradient of a loss at each layer's weights and at its outputs."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxcl._tracing.layer_inputs import Batch
+from jaxcl._tracing.layer_inputs import example_limits
 from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import ApplyFn, trace_model
 from jaxcl._tracing.sites import Site
@@ -16,83 +16,55 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.subspaces.linalg import matmul
 
 
-class Signals(struct.PyTreeNode):
-    """Each layer's rows on one batch, and what the loss asks of it.
+class LayerGradients(NamedTuple):
+    """The gradients of a loss on one batch, in float32.
 
     Attributes:
-        rows: {path: (*stack, n, width)}, the inputs. A convolution has a row for every patch.
-        deltas: {path: (n, outputs)}, the gradient of the loss at the outputs of the plain layers.
-        gradients: {path: (*stack, width, outputs)}, the gradient of the weights, where it is not
-            the product of `rows` and `deltas`.
+        weights: {path: G (*stack, width, outputs)}, the gradient of each layer's weight matrix.
+        outputs: {path: Δ (n, outputs)}, the gradient at the outputs of each plain layer. It has a
+            row for each row of the layer's inputs X, and G = XᵀΔ unless the examples are limited.
         layout: The policy of every parameter.
     """
 
-    rows: dict[str, Array]
-    deltas: dict[str, Array]
-    gradients: dict[str, Array]
+    weights: dict[str, Array]
+    outputs: dict[str, Array]
     layout: Layout
 
-    def gradient(self, path: str) -> Array:
-        """The gradient of a layer's weight, as a matrix."""
-        if path in self.gradients:
-            return self.gradients[path]
-        return matmul(self.rows[path].T, self.deltas[path])
 
-
-def layer_signals(
+def layer_gradients(
     apply_fn: ApplyFn,
     loss_fn: Callable[[PyTree], Array],
     params: PyTree,
     inputs: PyTree,
     *,
-    examples: PerLayer[int] | None = None,
-) -> Signals:
-    """One forward and one backward pass of `loss_fn(apply_fn(params, inputs))`.
+    max_examples: PerLayer[int] | None = None,
+) -> LayerGradients:
+    """Differentiates `loss_fn(apply_fn(params, inputs))` in one backward pass.
 
-    A plain layer whose rows start with the batch's axis keeps only its first `examples`. Its
-    gradient is the whole batch's all the same: under batch norm, a part's points elsewhere.
+    `max_examples` limits the rows of Δ as it limits those of X in `collect_samples`. G is always
+    that of the whole batch, because under batch norm the gradient of a part points elsewhere.
     """
     model = trace_model(apply_fn, params, inputs)
-    limits, size = model.layout.per_layer("samples", examples), len(jax.tree.leaves(inputs)[0])
+    leaves, limits = model.layout.layers, example_limits(model, inputs, max_examples)
+    sites = [site for path in model.plain_layers for site in model.sites[path]]
 
-    def joined(path: str, parts: list[Array]) -> Array:
-        def first(site: Site, part: Array) -> Array:
-            is_by_example = site.product.shape[len(site.product.groups) :][:1] == (size,)
-            return (
-                part[: limits[path] * len(part) // size] if limits[path] and is_by_example else part
-            )
+    # The gradient at an output is the gradient of a zero that is added to it.
+    def loss(matrices: dict[str, Array], offsets: list[Array]) -> Array:
+        def outputs(site: Site, rows: Array) -> Array:
+            return matmul(rows, matrices[site.leaf.path]) + offsets[sites.index(site)]
 
-        return jnp.concatenate(list(map(first, model.sites[path], parts)))
+        changed = {p: leaves[p].from_matrix(matrices[p]).astype(weights[p].dtype) for p in leaves}
+        return loss_fn(model.run(replace_leaves(params, changed), inputs, outputs))
 
-    leaves, weights = model.layout.layers, leaves_by_path(params)
-    plain = {path: model.sites[path] for path in model.plain_layers}
-    others = {path: weights[path] for path in leaves if path not in plain}
+    weights = leaves_by_path(params)
+    gradients, deltas = jax.grad(loss, (0, 1))(
+        {path: leaf.to_matrix(weights[path]).astype(jnp.float32) for path, leaf in leaves.items()},
+        [jnp.zeros((site.row_count, site.leaf.outputs), jnp.float32) for site in sites],
+    )
 
-    def perturbed_loss(
-        perturbations: dict[str, list[Array]], others: dict[str, Array]
-    ) -> tuple[Array, dict[str, list[Array]]]:
-        rows: dict[str, list[Array]] = {path: [] for path in plain}
+    def limited(site: Site) -> Array:
+        rows, size = deltas[sites.index(site)], len(jax.tree.leaves(inputs)[0])
+        return rows[: limits[site] * len(rows) // size] if site in limits else rows
 
-        def perturb(site: Site, site_rows: Array) -> Array:
-            path = site.leaf.path
-            perturbation = perturbations[path][len(rows[path])]
-            rows[path].append(site_rows)
-            return matmul(site_rows, site.leaf.to_matrix(weights[path])) + perturbation
-
-        return loss_fn(model.run(replace_leaves(params, others), inputs, perturb)), rows
-
-    zeros = {
-        path: [jnp.zeros((site.row_count, site.leaf.outputs), jnp.float32) for site in sites]
-        for path, sites in plain.items()
-    }
-    (deltas, gradients), plain_rows = jax.grad(perturbed_loss, (0, 1), has_aux=True)(zeros, others)
-    rows = {path: joined(path, parts) for path, parts in plain_rows.items()}
-    if others:
-        batch = Batch(model, model.record(params, inputs), masks=())
-        rows |= {path: batch.rows(path) for path in others}
-    gradients = {p: leaves[p].to_matrix(gradients[p]).astype(jnp.float32) for p in others}
-    for path, parts in plain_rows.items():
-        if len(rows[path]) < sum(map(len, parts)):
-            gradients[path] = matmul(jnp.concatenate(parts).T, jnp.concatenate(deltas[path]))
-    deltas = {path: joined(path, parts) for path, parts in deltas.items()}
-    return Signals(rows, deltas, gradients, model.layout)
+    outputs = {p: jnp.concatenate(list(map(limited, model.sites[p]))) for p in model.plain_layers}
+    return LayerGradients(gradients, outputs, model.layout)

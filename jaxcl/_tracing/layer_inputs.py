@@ -1,8 +1,8 @@
-"""One batch, as a model's layers and tables see it."""
+"""Reads the inputs of every layer, and the indices of every lookup, on one batch."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -14,23 +14,30 @@ from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
 from jaxcl._tracing.program import Operand
 from jaxcl._tracing.sites import Lookup, Site
-from jaxcl._tracing.traceable import traceable_inputs, traceable_model, with_options
+from jaxcl._tracing.traceable import restore_static_leaves, traceable_inputs, traceable_model
+from jaxcl._utils.checks import PerLayer, check_count
 from jaxcl._utils.pytrees import PyTree
 
 State = TypeVar("State")
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
-    """A traced model, with what each site and lookup reads and the masks of real tokens.
+class LayerInputs:
+    """What a model's layers and embedding tables read on one batch.
 
-    If it `is_averaged`, `fold` gives only the rows of the batch's mean.
+    Attributes:
+        model: The traced model.
+        values: The activations at each site, and the indices of each lookup.
+        masks: Which tokens are real and which are padding.
+        limits: For the sites that do not read the whole batch, how many examples they read.
+        batch_mean: Whether `fold` gives only the rows of the batch's mean example.
     """
 
     model: TracedModel
     values: Mapping[Site | Lookup, Array]
     masks: Sequence[TokenMask]
-    is_averaged: bool = False
+    limits: Mapping[Site, int]
+    batch_mean: bool
 
     def _is_real(
         self, operand: Operand, origins: Sequence[int | None], shape: Sequence[int]
@@ -39,10 +46,27 @@ class Batch:
         everything = jnp.ones((*operand.loop_shape, *shape), bool)
         return functools.reduce(jnp.logical_and, (m for m in spread if m is not None), everything)
 
-    def row_count(self, path: str) -> int:
-        """The most rows that a group of the layer has, padding included."""
-        counts = np.zeros(self.model.layout.by_path[path].groups, int)
+    def _read_sites(self, path: str) -> Iterator[tuple[Site, Array, Array]]:
+        """Yields each site of a layer with its activations and its mask, cut to its limit."""
         for site in self.model.sites[path]:
+            product, activations = site.product, self.values[site]
+            is_real = self._is_real(site.operand, product.origins, product.shape)
+            if count := self.limits.get(site):
+                axis = len(product.groups)
+                origin = product.origins[axis] or 0
+                activations = jax.lax.slice_in_dim(activations, 0, count, axis=origin)
+                is_real = jax.lax.slice_in_dim(is_real, 0, count, axis=axis)
+                product = dataclasses.replace(product, shape=is_real.shape)
+            yield dataclasses.replace(site, product=product), activations, is_real
+
+    def signature(self, path: str) -> Hashable:
+        """Returns a value that is equal for layers that have the same input rows."""
+        return self.model.signature(path), *map(self.limits.get, self.model.sites[path])
+
+    def row_count(self, path: str) -> int:
+        """Returns the most rows that a group of the layer has, padding included."""
+        counts = np.zeros(self.model.layout.by_path[path].groups, int)
+        for site, _, _ in self._read_sites(path):
             counts[list(site.groups)] += site.row_count
         return int(counts.max())
 
@@ -53,7 +77,7 @@ class Batch:
         Each array of `state` starts with the layer's `stack` shape.
         """
         leaf = self.model.layout.by_path[path]
-        for site in self.model.sites[path]:
+        for site, activations, is_real in self._read_sites(path):
 
             def add_groups(state: State, rows: Array, is_real: Array, site: Site = site) -> State:
                 if not leaf.stack:
@@ -62,28 +86,15 @@ class Batch:
                 new = jax.vmap(add)(jax.tree.map(lambda all: all[groups], state), rows, is_real)
                 return jax.tree.map(lambda all, part: all.at[groups].set(part), state, new)
 
-            is_real = self._is_real(site.operand, site.product.origins, site.product.shape)
-            if site.row_count and self.is_averaged:
-                rows = site.mean_rows(self.values[site])
+            if site.row_count and self.batch_mean:
+                rows = site.mean_rows(activations)
                 state = add_groups(state, rows, jnp.ones(rows.shape[:2], bool))
             elif site.row_count:
-                state = site.fold(add_groups, state, self.values[site], is_real)
+                state = site.fold(add_groups, state, activations, is_real)
         return state
 
-    def rows(self, path: str) -> Array:
-        """All rows (*stack, n, width) of a layer at once. A group with fewer ends in zeros."""
-        leaf = self.model.layout.by_path[path]
-        rows = jnp.zeros((leaf.groups, self.row_count(path), leaf.width), jnp.float32)
-        filled = np.zeros(leaf.groups, int)
-        for site in self.model.sites[path]:
-            groups = np.array(site.groups)
-            places = filled[groups, None] + np.arange(site.row_count)
-            rows = rows.at[groups[:, None], places].set(site.rows(self.values[site]))
-            filled[groups] += site.row_count
-        return rows.reshape(*leaf.stack, *rows.shape[1:])
-
     def lookups(self) -> dict[str, Array]:
-        """{path: how often each row is read}, for each table."""
+        """Returns {path: how often each row is read}, for each embedding table."""
         counts: dict[str, Array] = {}
         for lookup in self.model.lookups:
             indices, path = self.values[lookup], lookup.leaf.path
@@ -93,13 +104,43 @@ class Batch:
         return counts
 
 
-def read_batch(
-    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, input_mask: MaskFn | None = None
-) -> Batch:
-    """Traces and evaluates `apply_fn(params, inputs)`."""
+def example_limits(
+    model: TracedModel, inputs: PyTree, max_examples: PerLayer[int] | None
+) -> dict[Site, int]:
+    """Returns how many examples each site reads, for the sites that `max_examples` limits.
+
+    Only a plain layer whose rows start with the batch's axis can be limited.
+    """
+    if max_examples is None:
+        return {}
+    limits = model.layout.per_layer("max_examples", max_examples)
+    for limit in limits.values():
+        check_count("max_examples", limit)
+    size = len(jax.tree.leaves(inputs)[0])
+    return {
+        site: limits[path]
+        for path in model.plain_layers
+        for site in model.sites[path]
+        if limits[path] < size and site.product.shape[len(site.product.groups) :][:1] == (size,)
+    }
+
+
+def read_layer_inputs(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    input_mask: MaskFn | None = None,
+    max_examples: PerLayer[int] | None = None,
+    batch_mean: bool = False,
+) -> LayerInputs:
+    """Traces and evaluates `apply_fn(params, inputs)`, with the options of `collect_moments`."""
     (apply_fn, params), inputs = traceable_model(apply_fn, params), traceable_inputs(inputs)
     model = trace_model(apply_fn, params, inputs)
     masks = []
     if input_mask is not None:
-        masks = follow_masks(model.program, params, inputs, input_mask(with_options(inputs)))
-    return Batch(model, model.record(params, inputs), masks)
+        masks = follow_masks(
+            model.program, params, inputs, input_mask(restore_static_leaves(inputs))
+        )
+    limits = example_limits(model, inputs, max_examples)
+    return LayerInputs(model, model.record(params, inputs), masks, limits, batch_mean)

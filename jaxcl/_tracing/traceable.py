@@ -1,4 +1,4 @@
-"""Makes models and batches, as users hold them, into trees of arrays that JAX can trace."""
+"""Converts models and batches, as users hold them, into trees of arrays that JAX can trace."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ from jaxcl._utils.pytrees import PyTree
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Option:
+class _Static:
     """A leaf that is not traced, such as a flag, a name or an Equinox model's function."""
 
     value: Any
@@ -26,39 +26,39 @@ def _holds_nnx_module(tree: PyTree) -> bool:
 
 
 def parameter_arrays(params: PyTree) -> PyTree:
-    """The arrays of `params`, under the paths that an optimizer sees."""
+    """Returns the arrays of `params`, under the paths that an optimizer sees."""
     # As a pytree, an NNX model lists a shared variable twice. Its optimizer sees it once.
     tree = nnx.state(params) if _holds_nnx_module(params) else params
-    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else _Option(leaf), tree)
+    return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else _Static(leaf), tree)
 
 
 def traceable_model(apply_fn: ApplyFn, params: PyTree) -> tuple[ApplyFn, PyTree]:
-    """The same model, as a function of `parameter_arrays(params)` and of `traceable_inputs`."""
+    """Returns the model as a function of `parameter_arrays(params)` and of `traceable_inputs`."""
     graph = nnx.graphdef(params) if _holds_nnx_module(params) else None
 
     def traceable(arrays: PyTree, inputs: PyTree) -> PyTree:
-        tree = with_options(arrays)
+        tree = restore_static_leaves(arrays)
         model = tree if graph is None else nnx.merge(graph, tree, copy=True)
-        return apply_fn(model, with_options(inputs))
+        return apply_fn(model, restore_static_leaves(inputs))
 
     return traceable, parameter_arrays(params)
 
 
 def traceable_inputs(inputs: PyTree) -> PyTree:
-    """Hides from tracing all leaves but arrays and floats."""
+    """Marks all leaves except arrays and floats as static, so that JAX does not trace them."""
 
     def hide(leaf: Any) -> Any:
-        return leaf if hasattr(leaf, "dtype") or isinstance(leaf, float) else _Option(leaf)
+        return leaf if hasattr(leaf, "dtype") or isinstance(leaf, float) else _Static(leaf)
 
     return jax.tree.map(hide, inputs)
 
 
-def with_options(tree: PyTree) -> PyTree:
-    """Brings back the leaves that were hidden."""
+def restore_static_leaves(tree: PyTree) -> PyTree:
+    """Restores the leaves that were marked as static."""
 
-    def is_option(node: Any) -> bool:
-        return isinstance(node, _Option)
+    def is_static(node: Any) -> bool:
+        return isinstance(node, _Static)
 
     return jax.tree.map(
-        lambda node: node.value if is_option(node) else node, tree, is_leaf=is_option
+        lambda node: node.value if is_static(node) else node, tree, is_leaf=is_static
     )

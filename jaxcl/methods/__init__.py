@@ -5,22 +5,15 @@ from collections.abc import Callable, Mapping
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.null_space.adam_nscl import adam_nscl
 from jaxcl.methods.null_space.lrfr import lrfr
-from jaxcl.methods.others.ewc import ewc
-from jaxcl.methods.others.finetune import finetune
+from jaxcl.methods.others.bounds import finetune, multitask, separate
 from jaxcl.methods.others.hat import hat
-from jaxcl.methods.others.mas import mas
-from jaxcl.methods.others.multitask import multitask
+from jaxcl.methods.others.importance import ewc, mas
 from jaxcl.methods.others.owm import owm
-from jaxcl.methods.others.separate import separate
-from jaxcl.methods.projection.cuber import cuber
-from jaxcl.methods.projection.gpm import gpm
+from jaxcl.methods.projection.gpm import gpm, sgp
 from jaxcl.methods.projection.lmsp import lmsp
-from jaxcl.methods.projection.sgp import sgp
-from jaxcl.methods.projection.trgp import trgp
-from jaxcl.methods.replay.agem import agem
+from jaxcl.methods.projection.trgp import cuber, trgp
+from jaxcl.methods.replay.episodic import agem, gem, mega
 from jaxcl.methods.replay.er import er
-from jaxcl.methods.replay.gem import gem
-from jaxcl.methods.replay.mega import mega
 
 # A factory's keyword arguments are the method's settings on the command line.
 METHODS: Mapping[str, Callable[..., Method]] = {

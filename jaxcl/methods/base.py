@@ -1,4 +1,4 @@
-"""What a continual-learning method is: a record of pure functions, like an optax transformation."""
+"""The interface of a method: a named tuple of pure functions, like an optax transformation."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
-from jaxcl.transforms.gradient_projection import with_extra_args
+from jaxcl.transforms.gradient_projection import init_constrained, with_extra_args
 
 LossFn = Callable[[PyTree, Array], Array]
 TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]
@@ -24,7 +24,7 @@ def _take(arrays: PyTree, indices: Array) -> PyTree:
 
 
 class Task(struct.PyTreeNode):
-    """The task being learnt. It is the only data that a method is shown.
+    """The model, loss and examples of one task. A method sees no other task's data.
 
     Attributes:
         apply_fn: `apply_fn(params, inputs)` gives this task's outputs. It must be pure: compiled
@@ -54,7 +54,7 @@ class Task(struct.PyTreeNode):
 
     @property
     def nbytes(self) -> int:
-        """The size of the inputs and labels."""
+        """The size of the inputs and labels in bytes."""
         return tree_nbytes(self)
 
     @property
@@ -63,7 +63,7 @@ class Task(struct.PyTreeNode):
         return all(isinstance(array, np.ndarray) for array in jax.tree.leaves(self))
 
     def take(self, indices: Array | np.ndarray) -> "Task":
-        """The task with only the examples at `indices`. Outside `jit`, no others leave the host."""
+        """Returns the task with only the examples at `indices`. No others leave the host."""
         if (lengths := {len(array) for array in jax.tree.leaves(self)}) != {self.size}:
             raise ValueError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
         if self.is_on_host and not isinstance(indices, jax.core.Tracer):
@@ -72,19 +72,19 @@ class Task(struct.PyTreeNode):
         return self.replace(inputs=inputs, labels=labels)
 
     def batches(self, key: Array, size: int) -> Iterator[tuple[Array, "Task"]]:
-        """One shuffled pass, as a key and a small task for each batch."""
+        """Yields a random key and a batch, as a small task, for one shuffled pass over the data."""
         order = np.asarray(jax.random.permutation(key, self.size))
         for start in range(0, self.size, size):
             yield jax.random.fold_in(key, start), self.take(order[start : start + size])
 
     def augmented(self, key: Array) -> "Task":
-        """The task with its inputs augmented."""
+        """Returns the task with its inputs augmented."""
         return self.replace(inputs=self.augment(key, self.inputs)) if self.augment else self
 
     def training_loss(
         self, params: PyTree, key: Array, *, frozen: bool = False
     ) -> tuple[Array, Mapping[str, Array]]:
-        """The mean loss in training mode, and the new running statistics."""
+        """Returns the mean loss in training mode, and the new running statistics."""
         augment_key, model_key = jax.random.split(key)
         batch = self.augmented(augment_key)
         if self.train_fn is None:
@@ -93,16 +93,16 @@ class Task(struct.PyTreeNode):
         return self.loss_fn(outputs, self.labels), statistics
 
     def statistics_paths(self, params: PyTree) -> list[str]:
-        """The paths of the running statistics among the parameters."""
+        """Returns the paths of the running statistics among the parameters."""
         return list(jax.eval_shape(Task.training_loss, self, params, jax.random.key(0))[1])
 
     def loss(self, params: PyTree) -> Array:
-        """The mean loss on all the examples."""
+        """Returns the mean loss on all the examples, in evaluation mode."""
         return self.loss_fn(self.apply_fn(params, self.inputs), self.labels)
 
 
 class Variables(NamedTuple):
-    """All that a step trains: the model's parameters, and the method's extra leaves."""
+    """The trainable arrays of a step: the model's parameters, and those that the method adds."""
 
     params: PyTree
     extra: PyTree
@@ -116,11 +116,12 @@ class Step(NamedTuple):
 
 
 class MethodState(struct.PyTreeNode):
-    """All that a method holds.
+    """The state that a method carries from step to step and from task to task.
 
     Attributes:
-        memory: What it keeps between tasks. Steps do not see it, so its shape may grow freely.
-        plan: What the current task's steps read. A step is compiled again when its shape changes.
+        memory: What the method keeps between tasks. Steps do not see it, so it may grow freely.
+        plan: The constants that the current task's steps read, such as the protected subspaces.
+            A step is compiled again when their shapes change.
         extra: The current task's extra trainable leaves, such as scaling matrices.
     """
 
@@ -129,26 +130,13 @@ class MethodState(struct.PyTreeNode):
     extra: PyTree = None
 
 
-def on_params(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Lifts an optimizer to `Variables` with no extra leaves. It sees the model's own tree."""
-    inner = with_extra_args(optimizer)
-
-    def update(
-        gradients: Variables, state: optax.OptState, variables: Variables, **extra_args: Any
-    ) -> tuple[Variables, optax.OptState]:
-        updates, state = inner.update(gradients.params, state, variables.params, **extra_args)
-        return gradients._replace(params=updates), state
-
-    return optax.GradientTransformationExtraArgs(lambda start: inner.init(start.params), update)
-
-
 class StepRule(NamedTuple):
-    """A method's part in a training step. The defaults are plain training.
+    """The functions through which a method changes a training step. By default none does.
 
     Attributes:
         before_step: `(plan, variables, step) -> (plan, step)`, for state that changes with every
             step, and for replay, which adds to the batch.
-        effective_params: `(plan, variables) -> params`, as the current task sees them.
+        effective_params: `(plan, variables) -> params`, the parameters at which the loss is taken.
         penalty: `(plan, variables, step) -> scalar`, added to the loss.
         optimizer: Wraps the user's optimizer into a transformation of `Variables`. Its `update`
             is given `plan=` and `step=`, so that it never holds a plan that is out of date, and
@@ -176,7 +164,7 @@ class StepRule(NamedTuple):
         opt_state: optax.OptState,
         step: Step,
     ) -> tuple[PyTree, Variables, optax.OptState, Array]:
-        """One training step, from `opt_state = self.optimizer(optimizer).init(variables)`.
+        """Takes one training step, with an `opt_state` from `self.optimizer(optimizer).init`.
 
         Returns:
             The new plan, variables and optimizer state, and the batch's loss without the penalty.
@@ -201,12 +189,58 @@ class StepRule(NamedTuple):
         return plan, variables, opt_state, loss
 
 
+class FastPathRule(StepRule):
+    """Declares that a rule is the projected step of `projection/step.py`, which has a fast path.
+
+    A changed copy is a plain `StepRule` again, so the fast path cannot skip what a user adds.
+    """
+
+    def _replace(self, **changes: Any) -> StepRule:  # type: ignore[override]
+        return StepRule(*self)._replace(**changes)
+
+    __replace__ = _replace
+
+
+def train_params(
+    optimizer: optax.GradientTransformation,
+    wrap: Callable[..., optax.GradientTransformation] = lambda optimizer, **_: optimizer,
+    *,
+    projects_updates: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Builds a `StepRule.optimizer` that trains the model's parameters with an optax chain.
+
+    Args:
+        optimizer: The user's optimizer. It sees the model's own tree, for which it may hold a mask.
+        wrap: `wrap(optimizer, params=, plan=, step=, value=)` puts stateless transformations around
+            the optimizer. It is called in every step, so the chain never holds an outdated plan.
+        projects_updates: Whether to warn of an optimizer that projecting cannot constrain.
+    """
+    inner = with_extra_args(optimizer)
+
+    def init(variables: Variables) -> optax.OptState:
+        params = variables.params
+        return init_constrained(inner, params) if projects_updates else inner.init(params)
+
+    def update(
+        gradients: Variables, state: optax.OptState, variables: Variables, **extra: Any
+    ) -> tuple[Variables, optax.OptState]:
+        # The optimizer enters the chain with its current state, which is all that the chain holds.
+        resumed = optax.GradientTransformationExtraArgs(lambda _: state, inner.update)
+        params = variables.params
+        chain = wrap(resumed, params=params, **extra)
+        updates, chain_state = chain.update(gradients.params, chain.init(params), params, **extra)
+        new_state = jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(chain_state))
+        return gradients._replace(params=updates), new_state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
 class Report(NamedTuple):
-    """What a method holds after its last task. Padding is not counted.
+    """A method's memory use after its last task, not counting padding, and its diagnostics.
 
     Attributes:
-        predict_bytes: What is needed beside the network to serve all tasks.
-        learn_bytes: What else is kept to go on learning.
+        predict_bytes: The bytes that are needed beside the network to predict for all tasks.
+        learn_bytes: The further bytes that are kept to learn more tasks.
         diagnostics: Anything else worth knowing, as JSON data.
     """
 
@@ -230,21 +264,21 @@ def check_finished(index: int, count: int) -> None:
 
 
 class Method(NamedTuple):
-    """A continual-learning method. The defaults are plain fine-tuning.
+    """A continual-learning method, as hooks around training. The defaults are plain fine-tuning.
 
     Attributes:
         init: `(params, task) -> state`, given the first task. Raises if the options do not suit
             the model.
         before_task: Prepares the plan and the extra leaves.
         later_stages: One hook for each further stage. After each the task is trained again.
-        step: What happens in each step.
+        step: How the method changes each training step.
         after_epoch: May revise the plan. If it returns a new state, the optimizer starts afresh.
         after_task: Adds the task to the memory.
-        task_params: `(state, params, index) -> params`, as the finished task `index` sees them.
+        task_params: `(state, params, index) -> params`, the parameters that predict for a task.
         needs_task_id: Whether `task_params` depends on the index.
         is_joint: Whether the loop joins the examples of all tasks, and shows them as one task.
-        report: `state -> Report`.
-        records: The method's own dataclasses and named tuples that its state can hold. A
+        report: `state -> Report`, the method's memory use and diagnostics.
+        records: The dataclasses and named tuples that the method's state can contain. A
             checkpoint is rebuilt from these alone, and so can run no code.
     """
 

@@ -1,4 +1,4 @@
-"""The training loop that serves every method, and its checkpoints."""
+"""One training loop for every method, with its fast path and its checkpoints."""
 
 from jaxcl.training.checkpoints.folder import open_checkpoints
 from jaxcl.training.checkpoints.storage import load_state, save_state

@@ -1,4 +1,4 @@
-"""A model's loss and accuracy on held-out examples."""
+"""Measures a model's loss and accuracy on held-out examples."""
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ def _score(params: PyTree, batch: Task) -> tuple[Array, Array]:
 
 
 def evaluate(key: Array, params: PyTree, task: Task, *, batch_size: int) -> tuple[float, float]:
-    """The mean loss and the accuracy in percent, over shuffled batches."""
+    """Returns the mean loss and the accuracy in percent, over shuffled batches."""
     order = np.asarray(jax.random.permutation(key, task.size))
     batches = np.split(order, range(batch_size, task.size, batch_size))
     scores = [_score(params, task.take(indices)) for indices in batches]
@@ -48,7 +48,7 @@ def evaluate(key: Array, params: PyTree, task: Task, *, batch_size: int) -> tupl
 
 
 def compute_logits(key: Array, params: PyTree, task: Task, *, batch_size: int) -> np.ndarray:
-    """The logits in the task's order. Batches are shuffled and full, for batch norm's sake."""
+    """Returns the logits in the task's order. Batches are shuffled and full, for batch norm."""
     order = np.asarray(jax.random.permutation(key, task.size))
     size = min(batch_size, task.size)
     batches = np.resize(order, (-(-task.size // size), size))

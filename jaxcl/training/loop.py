@@ -1,7 +1,5 @@
 """Learns a sequence of tasks with any method."""
 
-import collections
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,14 +16,14 @@ from jaxcl.training.evaluation import evaluate
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stages import Trainer
-from jaxcl.training.stopwatch import timed
+from jaxcl.training.stopwatch import Stopwatch
 
 
 class Outcome(NamedTuple):
-    """A finished run.
+    """The result of `learn_tasks`.
 
     Attributes:
-        params: The shared parameters. `method.task_params(state, params, i)` serves task i.
+        params: The shared parameters. `method.task_params(state, params, i)` gives task i's.
         state: The method's state.
         accuracy: Row i lists the accuracy, in percent, on tasks 0..i after task i. A joint
             method has one row, of all tasks.
@@ -52,7 +50,7 @@ _copied = jax.jit(replicated)
 
 
 def _joined(parts: Sequence[TaskData]) -> TaskData:
-    """One task with the training and validation examples of all."""
+    """Joins the training and validation examples of several tasks into one task."""
     if len(parts) == 1:
         return parts[0]
     examples = [(part.train, part.validation) for part in parts]
@@ -78,7 +76,7 @@ def learn_tasks(
     checkpoints: Checkpoints | None = None,
     max_device_bytes: int | None = None,
 ) -> Outcome:
-    """Trains on classification tasks in turn, and after each measures all so far.
+    """Trains on classification tasks in turn, and after each evaluates all tasks so far.
 
     Under `jax.set_mesh` with an Auto axis named "data", its devices share each batch.
 
@@ -91,7 +89,7 @@ def learn_tasks(
         schedule: How each task is trained.
         fast: Whether to take the fast path where there is one. Results agree to rounding.
         on_epoch: Called after every epoch with the task's index and the mean training loss.
-        checkpoints: From `open_checkpoints`. The run goes on from the newest, and adds to them.
+        checkpoints: From `open_checkpoints`. The run resumes from the newest, and adds to them.
         max_device_bytes: The most data to hold on the device, by default a quarter of its memory.
             A larger task stays on the host and is streamed.
 
@@ -101,21 +99,13 @@ def learn_tasks(
     progress = (checkpoints and checkpoints.newest) or Progress(params)
     if progress.tasks + (progress.position is not None) > len(tasks):
         raise ValueError(f"The checkpoint is beyond the last of these {len(tasks)} tasks.")
-    seconds = collections.defaultdict(float, progress.seconds)
-    started = time.perf_counter() - seconds["total"]
-
-    def note(progress: Progress) -> None:
-        seconds["total"] = time.perf_counter() - started
-        if checkpoints is not None:
-            with timed(seconds, "checkpoint"):
-                checkpoints.note(progress._replace(seconds=dict(seconds)))
-
-    trainer = Trainer(method, schedule, fast, seconds, on_epoch, note)
+    stopwatch = Stopwatch(progress.seconds)
+    trainer = Trainer(method, schedule, fast, stopwatch, on_epoch, checkpoints)
     seen: list[Task] = []
     for together in [tasks] if method.is_joint else [[make] for make in tasks]:
-        with timed(seconds, "data"):
+        with stopwatch.phase("data"):
             parts = [TaskData(*make_data()) for make_data in together]
-            # As given, so that tasks can share their examples, and leave them on the host.
+            # They are not copied to the device, so that tasks can share their examples.
             seen += [part.evaluation for part in parts]
             if len(seen) <= progress.tasks:
                 continue
@@ -123,7 +113,7 @@ def learn_tasks(
             del parts
         progress = trainer.learn(key, progress, data)._replace(tasks=len(seen))
         del data
-        with timed(seconds, "evaluate"):
+        with stopwatch.phase("evaluate"):
             # A task's batches are the same each time, so that only forgetting moves its accuracy.
             row = [
                 evaluate(
@@ -135,7 +125,6 @@ def learn_tasks(
                 for old, examples in enumerate(seen)
             ]
         progress = progress._replace(accuracy=(*progress.accuracy, row))
-        note(progress)
-    seconds["total"] = time.perf_counter() - started
+        trainer.offer_checkpoint(progress)
     accuracy = list(progress.accuracy)
-    return Outcome(progress.params, progress.state, accuracy, progress.steps, dict(seconds))
+    return Outcome(progress.params, progress.state, accuracy, progress.steps, stopwatch.read())

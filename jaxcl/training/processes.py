@@ -1,4 +1,4 @@
-"""Keeps the processes of one run in step. Each does the same, and only the first writes."""
+"""Synchronises the processes of a multi-host run. All compute, and only the first writes."""
 
 import json
 import zlib
@@ -15,7 +15,7 @@ _FAILED = -1
 
 
 def is_first_process() -> bool:
-    """Whether this is the process that writes files."""
+    """Returns whether this is the process that writes files."""
     return jax.process_index() == 0
 
 

@@ -1,4 +1,4 @@
-"""All that the loop needs to go on from where it is."""
+"""The records from which the training loop can resume."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jaxcl.training.schedule import Plateau
 
 
 class TaskData(NamedTuple):
-    """One task's examples: to train on, to measure accuracy, and for a schedule's `patience`."""
+    """One task's examples for training, for measuring accuracy, and for a schedule's `patience`."""
 
     train: Task
     evaluation: Task
@@ -22,15 +22,15 @@ class TaskData(NamedTuple):
 
 
 class Position(NamedTuple):
-    """A place within a task, with everything counted from zero.
+    """A position within a task. Stages, epochs and steps count from zero.
 
     Attributes:
         stage: The stage.
         epoch: Its epoch.
         step: The steps that the epoch has taken.
         loss: Their loss, summed over examples.
-        plateau: What the validation loss has done in this stage.
-        trained: {path: value}, for the plan, the variables, the optimizer's state and any frames.
+        plateau: The record of the validation loss in this stage.
+        trained: {path: value}, from `Problem.saved_arrays`.
     """
 
     stage: int
@@ -42,13 +42,13 @@ class Position(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """A run so far. No key is among it, since each is derived from the place in the run.
+    """The state of a run. It holds no random key, since each is derived from the position.
 
     Attributes:
         params: The shared parameters. Within a task, those from which the optimizer last started.
-        state: The method's state, likewise.
+        state: The method's state at the same moment.
         tasks: The number of finished tasks.
-        position: The place within the next one, if it has begun.
+        position: The position within the next task, if it has begun.
         accuracy: The rows of the accuracy matrix.
         steps: The number of optimizer steps.
         seconds: {phase: time}.
@@ -64,7 +64,7 @@ class Progress(NamedTuple):
 
 
 def is_finite(tree: PyTree) -> bool:
-    """Whether no floating-point leaf is NaN or infinite. It waits for the device."""
+    """Returns whether no floating-point leaf is NaN or infinite. It waits for the device."""
     floats = (
         leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
     )

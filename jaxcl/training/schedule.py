@@ -1,82 +1,39 @@
-"""How a task is trained: the optimizer, its rates, and when to stop."""
+"""The training settings of a run: its optimizer, its learning rates, and when a task stops."""
 
 import dataclasses
 import math
-import re
 from typing import Any, NamedTuple
 
 import jax
-import optax
 
 from jaxcl._utils.checks import check_choice, check_count, check_interval
-from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-
-
-def _is_in(kind: str, path: str) -> bool:
-    """Whether a name in the path ends in `kind` and a number, as lm_head and BatchNorm_0 do."""
-    return bool(re.search(rf"{kind}s?_?\d*(/|$)", path, re.IGNORECASE))
-
-
-class Rates(NamedTuple):
-    """The learning rates of heads, of norm layers, and of all other weights."""
-
-    weights: float
-    heads: float
-    norms: float
-
-    def of(self, path: str) -> float:
-        """The rate of one parameter."""
-        if _is_in("head", path):
-            return self.heads
-        return self.norms if _is_in("norm", path) else self.weights
-
-
-class Descent(NamedTuple):
-    """An optimizer but for its rates, which may change without compiling the step again."""
-
-    optimizer: str = "sgd"
-    weight_decay: float = 0.0
-
-    def at(self, rates: Rates) -> optax.GradientTransformation:
-        """The optimizer. The decay is added to the gradient, and spares the heads."""
-
-        def by_path(tree: PyTree, function: Any) -> PyTree:
-            leaves = leaves_by_path(tree)
-            return replace_leaves(tree, {path: function(path, leaves[path]) for path in leaves})
-
-        def decay(gradients: PyTree, params: PyTree) -> PyTree:
-            pulls = by_path(
-                params, lambda path, w: (not _is_in("head", path)) * self.weight_decay * w
-            )
-            return optax.tree.add(gradients, pulls)
-
-        def scale(updates: PyTree, _: PyTree) -> PyTree:
-            return by_path(updates, lambda path, update: -rates.of(path) * update)
-
-        return optax.chain(
-            optax.stateless(decay) if self.weight_decay else optax.identity(),
-            optax.scale_by_adam() if self.optimizer == "adam" else optax.identity(),
-            optax.stateless(scale),
-        )
-
-
-PLAIN_SGD = Descent()
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.training.optimizers import (
+    NAMED_OPTIMIZERS,
+    OptimizerFn,
+    OptimizerSettings,
+    Rates,
+    parameter_group,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """How each task is trained. A method with several stages repeats it for each.
+    """The epochs, optimizer and learning rates with which each stage of each task is trained.
 
     Attributes:
-        epochs: The most epochs.
+        epochs: The most epochs of a stage.
         batch_size: The size of a training batch. A last, short one is kept.
-        learning_rate: The rate of the weights.
+        learning_rate: The learning rate of the weights.
         later_learning_rate: Their rate in the first stage of each later task, if it differs.
         head_learning_rate: The rate of the heads, if it differs: the parameters under a name that
             ends in "head", in any case, with or without a number.
-        norm_learning_rate: Likewise for "norm", as in `BatchNorm_0`.
-        optimizer: "sgd" or "adam". It starts afresh in each stage.
-        weight_decay: Added to the gradients of all but the heads.
+        norm_learning_rate: The rate under a name that ends in "norm", as `BatchNorm_0` does.
+        optimizer: "sgd", "momentum" (0.9), "adam", "adamw", or any function from a learning rate
+            to an optax optimizer, such as `optax.lion`. The function is given a traced rate, once
+            for each group of parameters with a rate of its own. It starts afresh in each stage.
+        weight_decay: The weight decay of all parameters except the heads. It is added to the
+            gradient, but "adamw" decouples it.
         milestones: The numbers of epochs after which all rates are divided by `divisor`.
         patience: If positive, the rates are also divided after so many epochs without a new lowest
             validation loss, and a stage ends with the parameters that had the lowest.
@@ -92,7 +49,7 @@ class Schedule:
     later_learning_rate: float | None = None
     head_learning_rate: float | None = None
     norm_learning_rate: float | None = None
-    optimizer: str = "sgd"
+    optimizer: str | OptimizerFn = "sgd"
     weight_decay: float = 0.0
     milestones: tuple[int, ...] = ()
     patience: int = 0
@@ -107,7 +64,13 @@ class Schedule:
         for name in ("later_learning_rate", "head_learning_rate", "norm_learning_rate"):
             if getattr(self, name) is not None:
                 check_interval(name, getattr(self, name), "[0, inf)")
-        check_choice("optimizer", self.optimizer, ("sgd", "adam"))
+        if hasattr(self.optimizer, "update"):
+            raise ValueError(
+                "optimizer must be a function of the learning rate, such as optax.adam, and not an "
+                "optimizer that has its rate already, such as optax.adam(1e-3)."
+            )
+        if not callable(self.optimizer):
+            check_choice("optimizer", self.optimizer, NAMED_OPTIMIZERS)
         check_interval("weight_decay", self.weight_decay, "[0, inf)")
         for milestone in self.milestones:
             check_count("milestones", milestone)
@@ -117,19 +80,24 @@ class Schedule:
 
     def check_suits(self, params: PyTree) -> None:
         """Raises if a rate is set for parameters that the model does not have."""
-        for kind, rate in (("head", self.head_learning_rate), ("norm", self.norm_learning_rate)):
-            if rate is not None and not any(_is_in(kind, path) for path in leaves_by_path(params)):
+        for group in self.optimizer_settings.separate_groups:
+            if group not in map(parameter_group, leaves_by_path(params)):
+                kind = group.removesuffix("s")
                 raise ValueError(
                     f'{kind}_learning_rate is set, but no layer\'s name ends in "{kind}".'
                 )
 
     @property
-    def descent(self) -> Descent:
-        """The optimizer but for its rates."""
-        return Descent(self.optimizer, self.weight_decay)
+    def optimizer_settings(self) -> OptimizerSettings:
+        """The optimizer's settings other than the learning rates."""
+        rates = {"heads": self.head_learning_rate, "norms": self.norm_learning_rate}
+        separate = tuple(group for group, rate in rates.items() if rate is not None)
+        return OptimizerSettings(self.optimizer, self.weight_decay, separate)
+
+    descent = optimizer_settings  # Its name in jaxcl 0.1.0.
 
     def rates(self, *, task: int, stage: int, epoch: int, plateaus: int = 0) -> Rates:
-        """The rates of an epoch, with everything counted from zero."""
+        """Returns the learning rates of an epoch. Tasks, stages and epochs count from zero."""
         is_later = task > 0 and stage == 0 and self.later_learning_rate is not None
         weights = (self.later_learning_rate or 0.0) if is_later else self.learning_rate
         others = (self.head_learning_rate, self.norm_learning_rate)
@@ -139,11 +107,11 @@ class Schedule:
 
 
 class Plateau(NamedTuple):
-    """Watches the validation loss.
+    """Tracks the validation loss of a stage, to lower the rates when it stops falling.
 
     Attributes:
-        lowest: The lowest so far.
-        best: What was kept with it.
+        lowest: The lowest loss so far.
+        best: The method's state and the parameters that had it.
         waited: The epochs since then, or since the last plateau.
         plateaus: How often the patience has run out.
     """
@@ -154,7 +122,7 @@ class Plateau(NamedTuple):
     plateaus: int = 0
 
     def after(self, loss: float, candidate: Any, *, patience: int) -> "Plateau":
-        """Takes note of one more epoch."""
+        """Returns the tracker after one more epoch."""
         if loss < self.lowest:
             return Plateau(loss, candidate, 0, self.plateaus)
         has_ended, waited = divmod(self.waited + 1, patience)

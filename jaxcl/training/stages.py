@@ -1,6 +1,5 @@
 """Learns one task, stage by stage, from its start or from any position within it."""
 
-import collections
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -10,35 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method, Task, Variables
-from jaxcl.training.epochs import Pace, choose_pace, run_span, spans
+from jaxcl.training.checkpoints.folder import Checkpoints
+from jaxcl.training.epochs import Chunking, choose_chunking, chunks, run_chunk
 from jaxcl.training.evaluation import check_classification, evaluate
-from jaxcl.training.fast_path.reduced_problem import read_problem, speed_up, with_fresh_features
-from jaxcl.training.problem import Problem, Read, start_problem
+from jaxcl.training.fast_path.reduced_problem import speed_up
+from jaxcl.training.optimizers import Rates
+from jaxcl.training.problem import Problem
 from jaxcl.training.progress import Position, Progress, TaskData, is_finite
-from jaxcl.training.schedule import Rates, Schedule
-from jaxcl.training.stopwatch import Seconds, timed
+from jaxcl.training.schedule import Schedule
+from jaxcl.training.stopwatch import Stopwatch
 
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """What stays the same from task to task. `learn_tasks` describes the options.
-
-    Attributes:
-        seconds: Gains the time of each phase.
-        on_progress: Called before each span of steps, with a `Progress` that can be resumed.
-    """
+    """Trains one task at a time with a method and a schedule. See `learn_tasks` for the options."""
 
     method: Method
     schedule: Schedule
     fast: bool = True
-    seconds: Seconds = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
+    stopwatch: Stopwatch = dataclasses.field(default_factory=Stopwatch)
     on_epoch: Callable[[int, float], None] = lambda task, loss: None
-    on_progress: Callable[[Progress], None] = lambda progress: None
+    checkpoints: Checkpoints | None = None
+
+    def offer_checkpoint(self, progress: Progress) -> None:
+        """Passes a point from which the run can resume to the checkpoints, which may save it."""
+        if self.checkpoints is not None:
+            with self.stopwatch.phase("checkpoint"):
+                self.checkpoints.note(progress._replace(seconds=self.stopwatch.read()))
 
     def learn(self, key: Array, progress: Progress, data: TaskData) -> Progress:
-        """Finishes the task after those in `progress`. `key` is the whole run's."""
+        """Learns the next task, or the rest of it. `key` is the key of the whole run."""
         if self.schedule.patience and data.validation is None:
             raise ValueError("A schedule with patience needs validation examples.")
         self.schedule.check_suits(progress.params)
@@ -49,26 +50,25 @@ class Trainer:
         for stage in range(progress.position.stage if progress.position else 0, len(hooks)):
             prepare_key, train_key = jax.random.split(jax.random.fold_in(task_key, stage))
             if progress.position is None:
-                with timed(self.seconds, "boundary"):
+                with self.stopwatch.phase("boundary"):
                     state, params = progress.state, progress.params
                     if progress.tasks == stage == 0:
                         state = self.method.init(params, data.train)
                     state = hooks[stage](prepare_key, state, params, data.train)
                     progress = progress._replace(state=jax.block_until_ready(state))
             progress = self._train(train_key, progress, progress.position or Position(stage), data)
-        with timed(self.seconds, "boundary"):
+        with self.stopwatch.phase("boundary"):
             state = self.method.after_task(after_key, progress.state, progress.params, data.train)
             return progress._replace(state=jax.block_until_ready(state), tasks=progress.tasks + 1)
 
     def _train(self, key: Array, progress: Progress, at: Position, data: TaskData) -> Progress:
-        """Finishes a stage."""
+        """Trains one stage, from the position `at` to its end."""
         schedule, task = self.schedule, data.train
         state, params = progress.state, progress.params
-        problem, read = self._start(progress, task)
-        problem, at = _resumed(problem, at)
-        with timed(self.seconds, "train"):
-            pace = choose_pace(problem, batch_size=schedule.batch_size)
-        is_stale = False
+        problem, at = _resumed(self._start(progress, at.stage, task), at)
+        with self.stopwatch.phase("train"):
+            chunking = choose_chunking(problem, batch_size=schedule.batch_size)
+        needs_restart = False
         for epoch in range(at.epoch, schedule.epochs):
             plateau = at.plateau
             rates = schedule.rates(
@@ -76,19 +76,19 @@ class Trainer:
             )
             if plateau.plateaus and rates.weights < schedule.min_learning_rate:
                 break
-            if is_stale:
+            if needs_restart:
                 progress = progress._replace(state=state, params=params)
-                problem, read = self._start(progress, task)
+                problem = self._start(progress, at.stage, task)
             epoch_key, hook_key = jax.random.split(jax.random.fold_in(key, epoch))
             progress = progress._replace(position=at)
-            problem, progress, loss = self._epoch(epoch_key, problem, progress, rates, pace)
-            with timed(self.seconds, "train"):
-                plan, (params, extra) = read(problem)
+            problem, progress, loss = self._epoch(epoch_key, problem, progress, rates, chunking)
+            with self.stopwatch.phase("train"):
+                plan, (params, extra) = problem.read()
                 trained = state.replace(plan=plan, extra=extra)
                 state = self.method.after_epoch(hook_key, trained, params, task)
-                is_stale = state is not trained
+                needs_restart = state is not trained
             if schedule.patience and data.validation is not None:
-                with timed(self.seconds, "evaluate"):
+                with self.stopwatch.phase("evaluate"):
                     variables = Variables(params, state.extra)
                     current = self.method.step.effective_params(state.plan, variables)
                     # One key for all epochs, so that their losses differ only by the parameters.
@@ -102,55 +102,47 @@ class Trainer:
         return progress._replace(state=state, params=params, position=None)
 
     def _epoch(
-        self, key: Array, problem: Problem, progress: Progress, rates: Rates, pace: Pace
+        self, key: Array, problem: Problem, progress: Progress, rates: Rates, chunking: Chunking
     ) -> tuple[Problem, Progress, float]:
         """Finishes the epoch at `progress.position`. Its mean loss is read back only at its end."""
         assert progress.position is not None
         at = start = progress.position
         losses = []
-        for span in spans(
-            key, problem.task, batch_size=self.schedule.batch_size, pace=pace, skip=at.step
+        for chunk in chunks(
+            key, problem.task, batch_size=self.schedule.batch_size, chunking=chunking, skip=at.step
         ):
-            at = at._replace(trained=leaves_by_path(_saved(problem)))
-            self.on_progress(progress._replace(position=at))
-            with timed(self.seconds, "train"):
-                problem, new = run_span(problem, span, rates=rates, pace=pace)
-                total = _add_loss(jnp.float32(at.loss), new, span.batches.shape[1])
-            losses.append((new, span.steps))
-            at = at._replace(step=at.step + span.steps, loss=total)
-            progress = progress._replace(steps=progress.steps + span.steps)
-        with timed(self.seconds, "train"):
+            at = at._replace(trained=problem.saved_arrays())
+            self.offer_checkpoint(progress._replace(position=at))
+            with self.stopwatch.phase("train"):
+                problem, new = run_chunk(problem, chunk, rates=rates, chunking=chunking)
+                total = _add_loss(jnp.float32(at.loss), new, chunk.batches.shape[1])
+            losses.append((new, chunk.steps))
+            at = at._replace(step=at.step + chunk.steps, loss=total)
+            progress = progress._replace(steps=progress.steps + chunk.steps)
+        with self.stopwatch.phase("train"):
             if not is_finite((at.loss, problem.variables)):
                 each = np.concatenate([np.asarray(part)[:steps] for part, steps in losses])
                 raise _not_finite(each, start, task=progress.tasks)
         return problem, progress, float(at.loss) / problem.task.size
 
-    def _start(self, progress: Progress, task: Task) -> tuple[Problem, Read]:
-        """A problem with a fresh optimizer, and the way back from it."""
-        with timed(self.seconds, "train"):
+    def _start(self, progress: Progress, stage: int, task: Task) -> Problem:
+        """Returns the stage's problem, with a fresh optimizer state."""
+        with self.stopwatch.phase("train"):
             plan, variables = progress.state.plan, Variables(progress.params, progress.state.extra)
-            problem = start_problem(self.method.step, task, plan, variables, self.schedule.descent)
-            if not self.fast:
-                return problem, read_problem
-            return speed_up(problem, batch_size=self.schedule.batch_size)
-
-
-def _saved(problem: Problem) -> dict[str, PyTree]:
-    """The frames too, because another machine may find other bases for the same spaces."""
-    return {"carry": problem.carry, "frames": problem.frames}
+            optimizer = self.schedule.optimizer_settings
+            rates = self.schedule.rates(task=progress.tasks, stage=stage, epoch=0)
+            problem = Problem.start(self.method.step, task, plan, variables, optimizer, rates)
+            return speed_up(problem, batch_size=self.schedule.batch_size) if self.fast else problem
 
 
 def _resumed(problem: Problem, at: Position) -> tuple[Problem, Position]:
     if at.trained is None:
         return problem, at
-    fresh = _saved(problem)
-    if jax.tree.map(np.shape, leaves_by_path(fresh)) == jax.tree.map(np.shape, at.trained):
-        saved = replace_leaves(fresh, at.trained)
-        problem = problem.with_carry(saved["carry"]).replace(frames=saved["frames"])
-        return with_fresh_features(problem), at
+    if jax.tree.map(np.shape, problem.saved_arrays()) == jax.tree.map(np.shape, at.trained):
+        return problem.restore(at.trained), at
     warnings.warn(
-        "The checkpoint's steps were taken in other coordinates, as by another version of jaxcl. "
-        "Its finished tasks are kept, and the stage that it was in starts again.",
+        "This checkpoint's optimizer state is from another jaxcl version or other options. Its "
+        "finished tasks are kept, and the stage that it was in starts again.",
         stacklevel=1,
     )
     return problem, Position(at.stage)

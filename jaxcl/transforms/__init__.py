@@ -1,20 +1,31 @@
-"""The baselines' gradient surgery, as optax transformations. The projections are in `jaxcl`."""
+"""All of jaxcl's optax transformations. `jaxcl` itself also exports the projections."""
 
 from jaxcl.transforms.damping import damp_gradients
+from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.inverse_moments import InverseMomentsState, scale_by_inverse_moments
+from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.references import (
     add_reference,
     project_to_cone,
     project_to_half_space,
     turn_to_reference,
 )
+from jaxcl.transforms.replace import replace_subspaces
+from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceState
 
 __all__ = [
+    "ConstrainState",
     "InverseMomentsState",
+    "ProjectGradientsState",
+    "ProjectToNullSpaceState",
     "add_reference",
+    "constrain",
     "damp_gradients",
+    "project_gradients",
     "project_to_cone",
     "project_to_half_space",
+    "project_to_null_space",
+    "replace_subspaces",
     "scale_by_inverse_moments",
     "turn_to_reference",
 ]

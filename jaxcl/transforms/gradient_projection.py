@@ -1,5 +1,6 @@
-"""Gradient projection as optax transformations."""
+"""Projects gradients off the old tasks' subspaces, as optax transformations."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,28 +18,25 @@ from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, finge
 
 
 class Projection(optax.GradientTransformationExtraArgs):
-    """A transformation that is idempotent and leaves its state as it is, as `constrain` needs."""
+    """A transformation that is idempotent and never changes its state, as `constrain` needs."""
 
 
 class ConstrainState(NamedTuple):
-    """The state of `constrain`."""
+    """The state of `constrain`: that of the projection, and that of the optimizer inside it."""
 
     projection_state: optax.OptState
     inner_state: optax.OptState
 
 
-def project_tree(
+def _project_tree(
     subspaces: Subspaces,
     updates: PyTree,
+    is_frozen: Mapping[str, Array],
     *,
-    free: Selector = None,
-    frozen: Selector = None,
-    held: Mapping[str, Array] | None = None,
+    free: Selector,
+    frozen: Selector,
 ) -> PyTree:
-    """Applies each leaf's policy to `updates`, and keeps their dtypes.
-
-    `held` may say, in place of the layout, which of the leaves that are not projected stay still.
-    """
+    """Projects the updates of layers, zeroes those of frozen parameters, and keeps their dtypes."""
     policies = resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
     declared = selected("free", free, updates) | selected("frozen", frozen, updates)
     traced, leaves = subspaces.layout.by_path, leaves_by_path(updates)
@@ -49,8 +47,8 @@ def project_tree(
             return subspaces.project(traced[path], update)
         if getattr(update, "dtype", None) == jax.dtypes.float0:
             return update
-        if held is not None and path not in declared:
-            return jnp.where(held[path], jnp.zeros_like(update), update)
+        if path in is_frozen and path not in declared:
+            return jnp.where(is_frozen[path], jnp.zeros_like(update), update)
         return update if policies[path] == Policy.FREE else jnp.zeros_like(update)
 
     return replace_leaves(updates, {path: project(path, leaves[path]) for path in leaves})
@@ -69,7 +67,7 @@ def _warn_of_low_precision(arrays: Mapping[str, Array], policies: Mapping[str, P
 
 
 def project_gradients(
-    subspaces: Subspaces, *, free: Selector = None, frozen: Selector = None
+    subspaces: Subspaces, *, free: Selector = None, frozen: Selector = None, stateless: bool = False
 ) -> Projection:
     """Removes from each gradient the part that would change the old tasks' outputs.
 
@@ -85,50 +83,63 @@ def project_gradients(
     Args:
         subspaces: From `principal_subspaces` or `local_subspaces`.
         free: Parameters to leave unprotected: globs on "/"-joined paths, or an optax-style mask.
-        frozen: Parameters to hold still, given in the same way.
+        frozen: Parameters to freeze, given in the same way.
+        stateless: Whether to read `subspaces` directly, and keep nothing in the optimizer's state.
+            This suits a transformation that is built inside a jitted step, from subspaces that are
+            an argument of the step.
 
     Returns:
-        An optax transformation, whose state holds the subspaces: for each task call `init` or
-        `replace_subspaces`. It raises if the state is an earlier task's, or the parameters are not
-        those that were traced.
+        An optax transformation, whose state holds the subspaces unless it is `stateless`. For each
+        task call `init` or `replace_subspaces`. It raises if the state is an earlier task's, or if
+        the parameters are not those that were traced.
     """
     check_subspaces("subspaces", subspaces)
-    return make_projection(subspaces, ProjectGradientsState, free=free, frozen=frozen)
+    return make_projection(
+        subspaces, None if stateless else ProjectGradientsState, free=free, frozen=frozen
+    )
 
 
 def make_projection(
-    subspaces: Subspaces, state_type: type[ProjectionState], *, free: Selector, frozen: Selector
+    subspaces: Subspaces,
+    state_type: type[ProjectionState] | None,
+    *,
+    free: Selector,
+    frozen: Selector,
 ) -> Projection:
-    """The projection off `subspaces`, with a state of the given type."""
-    identity = fingerprint(subspaces)
+    """Returns the projection off `subspaces`, with a state of the given type or with none."""
+    project = functools.partial(_project_tree, free=free, frozen=frozen)
+    identity = state_type and fingerprint(subspaces)
 
-    def init(params: PyTree) -> ProjectionState:
+    def init(params: PyTree) -> optax.OptState:
         # `optax.tree_map_params` calls `init` on a stand-in without leaves.
         if leaves := leaves_by_path(params):
             policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
             warn_of_hidden_leaves(subspaces.layout, params, free=free)
             _warn_of_low_precision(leaves, policies)
-        return state_type.of(subspaces)
+        return state_type.of(subspaces) if state_type else optax.EmptyState()
 
-    def update(
-        updates: PyTree, state: ProjectionState, params: PyTree = None, **_: Any
-    ) -> tuple[PyTree, ProjectionState]:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
+        if state_type is None:
+            paths = [leaf.path for leaf in subspaces.layout.leaves if leaf.policy == Policy.FROZEN]
+            # Subspaces of no task freeze nothing.
+            return project(
+                subspaces, updates, dict.fromkeys(paths, subspaces.task_count > 0)
+            ), state
         state = state.checked_against(subspaces.task_count, identity)
-        updates = project_tree(state.subspaces, updates, free=free, frozen=frozen, held=state.held)
-        return updates, state
+        return project(state.subspaces, updates, state.held), state
 
     return Projection(init, update)
 
 
 def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """`optax.with_extra_args_support`, which alone would drop those of `optax.MultiSteps`."""
+    """Lets an optimizer take extra arguments. optax's own wrapper drops those of `MultiSteps`."""
     if isinstance(optimizer, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     return optax.with_extra_args_support(optimizer)
 
 
 def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
-    """`optimizer.init(params)`, with a warning if projecting its updates will not be enough."""
+    """Returns `optimizer.init(params)`, and warns if projecting its updates will not protect."""
 
     def is_schedule_free(node: Any) -> bool:
         return isinstance(node, optax.contrib.ScheduleFreeState)
@@ -149,7 +160,9 @@ def constrain(
     *,
     before: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """Projects before and after any optimizer, so that the update it returns is exact.
+    """Wraps any optimizer in a projection, so that its updates never enter the protected space.
+
+    The gradient is projected before the optimizer, and its update is projected again afterwards.
 
     Args:
         projection: From `project_gradients` or `project_to_null_space`.

@@ -1,6 +1,8 @@
-"""OWM's running projector P = (I + Σ x xᵀ / α)⁻¹, over the batch means x of each layer's input."""
+"""Multiplies gradients by the inverse moment of the layers' inputs, as in OWM.
 
-import dataclasses
+Each layer keeps P = (I + Σ x xᵀ / α)⁻¹, where x is its mean input on each batch so far.
+"""
+
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._tracing.layer_inputs import read_batch
+from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.checks import PerLayer, check_interval, option_values
@@ -31,7 +33,7 @@ def check_alpha(alpha: PerLayer[float]) -> None:
 
 
 def identities(layout: Layout) -> dict[str, Array]:
-    """Each layer's P before any input."""
+    """Returns each layer's P before it has seen any input, which is the identity."""
     return {
         path: jnp.broadcast_to(jnp.eye(leaf.width), (*leaf.stack, leaf.width, leaf.width))
         for path, leaf in layout.layers.items()
@@ -57,8 +59,8 @@ def absorb_batch(
     *,
     alpha: PerLayer[Any],
 ) -> tuple[dict[str, Array], Layout]:
-    """P − k kᵀ / (α + xᵀk) with k = P x, for each row x of a batch's mean; and the layout used."""
-    batch = dataclasses.replace(read_batch(apply_fn, params, inputs), is_averaged=True)
+    """Updates each P to P − k kᵀ / (α + xᵀk) with k = P x, and also returns the batch's layout."""
+    batch = read_layer_inputs(apply_fn, params, inputs, batch_mean=True)
     layout, new = batch.model.layout, dict(inverses)
     if unknown := layout.layers.keys() - inverses.keys():
         raise ValueError(f"The layers {sorted(unknown)} have no projector.")
@@ -80,11 +82,12 @@ def multiply_layers(layout: Layout, matrices: Mapping[str, Array], updates: PyTr
 def scale_by_inverse_moments(
     apply_fn: ApplyFn, layout: Layout, *, alpha: PerLayer[float] = 1.0
 ) -> optax.GradientTransformationExtraArgs:
-    """OWM's rule: adds the batch of `update(..., params, inputs=)` to P, and returns P G.
+    """Shrinks each layer's gradient along the inputs of all batches so far, which is OWM's rule.
 
-    From Zeng et al., "Continual Learning of Context-dependent Processing in Neural Networks"
-    (2019). Its state is all that protects the old tasks, so keep it from task to task. Parameters
-    other than layers pass unchanged. Chain it once: after Adam, or on either side of SGD.
+    `update(..., params, inputs=batch)` adds the batch to P = (I + Σ x xᵀ / α)⁻¹ and returns P G.
+    The state is all that protects the old tasks, so keep it from task to task. Parameters other
+    than layers pass unchanged. Chain it once: after Adam, or on either side of SGD. From Zeng et
+    al., "Continual Learning of Context-dependent Processing in Neural Networks" (2019).
 
     Args:
         apply_fn: The model, as in `collect_moments`.

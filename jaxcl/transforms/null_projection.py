@@ -1,4 +1,4 @@
-"""Null-space projection as an optax transformation."""
+"""Projects gradients onto the null space of the old tasks' inputs, as an optax transformation."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ from jaxcl.transforms.gradient_projection import make_projection
 from jaxcl.transforms.state import ProjectToNullSpaceState
 
 
-def normalize_updates(
-    protected: Subspaces, updates: PyTree, *, free: Selector = None, frozen: Selector = None
+def _normalize(
+    protected: Subspaces, updates: PyTree, *, free: Selector, frozen: Selector
 ) -> PyTree:
     """Divides each projected layer's update by √κ, where κ is the size of its null space."""
     policies = resolve_policies(protected.layout, updates, free=free, frozen=frozen)
@@ -30,7 +30,12 @@ def normalize_updates(
 
 
 def project_to_null_space(
-    null: NullSpaces, *, free: Selector = None, frozen: Selector = None, normalize: bool = False
+    null: NullSpaces,
+    *,
+    free: Selector = None,
+    frozen: Selector = None,
+    normalize: bool = False,
+    stateless: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps the part of each gradient that lies in the null space of the old tasks' covariance.
 
@@ -40,20 +45,21 @@ def project_to_null_space(
 
     Args:
         null: From `null_spaces`.
-        free: As in `project_gradients`.
-        frozen: Likewise.
+        free: Parameters to leave unprotected, as in `project_gradients`.
+        frozen: Parameters to freeze, given in the same way.
         normalize: Whether to divide by the root of the null space's size, as Adam-NSCL's code does.
             That is no projection, so `constrain` refuses it: chain it after the optimizer.
+        stateless: Whether to keep nothing in the optimizer's state, as in `project_gradients`.
     """
     check_type("null", null, NullSpaces, "null_spaces")
-    projection = make_projection(null.protected, ProjectToNullSpaceState, free=free, frozen=frozen)
+    state_type = None if stateless else ProjectToNullSpaceState
+    projection = make_projection(null.protected, state_type, free=free, frozen=frozen)
     if not normalize:
         return projection
 
-    def update(
-        updates: PyTree, state: ProjectToNullSpaceState, params: PyTree = None, **_: Any
-    ) -> tuple[PyTree, ProjectToNullSpaceState]:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         updates, state = projection.update(updates, state)
-        return normalize_updates(state.subspaces, updates, free=free, frozen=frozen), state
+        protected = null.protected if stateless else state.subspaces
+        return _normalize(protected, updates, free=free, frozen=frozen), state
 
     return optax.GradientTransformationExtraArgs(projection.init, update)

@@ -1,6 +1,7 @@
-"""Turns a gradient g by the gradients of stored examples. Each is read as one long vector.
+"""Corrects a gradient g with reference gradients from stored examples, as replay methods do.
 
-These go before the optimizer, and take what they need as keyword arguments of `update`.
+Each gradient is read as one long vector. These transformations go before the optimizer, and take
+the references as keyword arguments of `update`.
 """
 
 from collections.abc import Callable
@@ -35,8 +36,9 @@ def _dot(left: PyTree, right: PyTree) -> Array:
 
 
 def project_to_half_space() -> optax.GradientTransformationExtraArgs:
-    """A-GEM's rule: g − (gᵀr / rᵀr) r if gᵀr < 0, for `update(..., reference=r)`.
+    """Removes the part of a gradient that conflicts with a reference gradient (A-GEM's rule).
 
+    Given `update(..., reference=r)`, g becomes g − (gᵀr / rᵀr) r if gᵀr < 0.
     From Chaudhry et al., "Efficient Lifelong Learning with A-GEM" (ICLR 2019).
     """
 
@@ -49,7 +51,7 @@ def project_to_half_space() -> optax.GradientTransformationExtraArgs:
 
 
 def _minimize_above(quadratic: Array, linear: Array, floor: float) -> Array:
-    """The v ≥ floor that minimises ½ vᵀPv + qᵀv, by exact steps in one coordinate at a time."""
+    """Finds the v ≥ floor that minimises ½ vᵀPv + qᵀv, by coordinate descent."""
 
     def settle(index: Array, v: Array) -> Array:
         slope = matmul(quadratic[index], v) + linear[index]
@@ -71,8 +73,9 @@ def _minimize_above(quadratic: Array, linear: Array, floor: float) -> Array:
 def project_to_cone(
     *, margin: float = 0.5, ridge: float = 1e-3
 ) -> optax.GradientTransformationExtraArgs:
-    """GEM's rule, for `update(..., references=H)` with one gradient per old task on a first axis.
+    """Projects a gradient so that it conflicts with no old task's gradient (GEM's rule).
 
+    `update(..., references=H)` takes one gradient for each old task, stacked on a first axis.
     If any entry of H g is negative, g becomes g + Hᵀv, where v ≥ `margin` minimises
     ½ vᵀ(H Hᵀ + `ridge` I) v + (H g)ᵀv. From Lopez-Paz and Ranzato, "Gradient Episodic Memory for
     Continual Learning" (NeurIPS 2017).
@@ -94,9 +97,10 @@ def project_to_cone(
 
 
 def add_reference() -> optax.GradientTransformationExtraArgs:
-    """MEGA-I's rule, for `update(..., reference=r, reference_value=, value=)`: g + ρ r.
+    """Adds a reference gradient, weighted by the ratio of the two losses (MEGA-I's rule).
 
-    ρ is the stored examples' loss over the batch's. If the batch has no loss left, it gives r.
+    Given `update(..., reference=r, reference_value=, value=)`, g becomes g + ρ r, where ρ is the
+    stored examples' loss over the batch's. If the batch has no loss left, g becomes r.
     From Guo et al., "Improved Schemes for Episodic Memory-based Lifelong Learning" (NeurIPS 2020).
     """
 
@@ -110,9 +114,10 @@ def add_reference() -> optax.GradientTransformationExtraArgs:
 
 
 def turn_to_reference() -> optax.GradientTransformationExtraArgs:
-    """MEGA-II's rule, with the arguments of `add_reference`: turns g towards r, at its length.
+    """Rotates a gradient towards a reference gradient, and keeps its length (MEGA-II's rule).
 
-    With φ between the two, the angle θ ≤ π/2 maximises cos θ + ρ cos(φ − θ).
+    It takes the arguments of `add_reference`. With φ the angle between the two gradients, the
+    rotation θ ≤ π/2 maximises cos θ + ρ cos(φ − θ).
     """
 
     def rule(

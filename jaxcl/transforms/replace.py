@@ -20,14 +20,14 @@ State = TypeVar("State")
 
 
 def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> State:
-    """Returns `opt_state` with `subspaces` in every projection that it holds.
+    """Puts new subspaces into every projection of an optimizer state, and keeps the rest of it.
 
     A compiled step is reused if the subspaces have one `max_rank` and no policy has changed.
 
     Args:
         opt_state: Any tree that holds an optax state, such as a `TrainState`. An `nnx.Optimizer`
             is changed in place, as NNX objects are.
-        subspaces: What covers all tasks so far. Covering less than the state does draws a warning.
+        subspaces: The subspaces of all tasks so far. It warns if they cover less than the state.
 
     Raises:
         ValueError: If the state holds no projection, or one for another model.
@@ -68,7 +68,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
 
 
 def _nodes(tree: Any, *types: type) -> list[Any]:
-    """The outermost nodes of these types, in order."""
+    """Returns the outermost nodes of these types, in order."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
     return [node for node in nodes if isinstance(node, types)]
 
@@ -84,25 +84,25 @@ def _warn_of_old_momentum(opt_state: Any) -> None:
         )
 
 
-def _check_successor(held: Subspaces, new: Subspaces, *, is_nested: bool) -> None:
-    """Subspaces only grow. Null spaces are found anew for each task, so only their count tells."""
+def _check_successor(current: Subspaces, new: Subspaces, *, is_nested: bool) -> None:
+    """Warns if `new` protects less. Null spaces are not nested, so only their task count tells."""
     leaves = new.layout.by_path
-    for leaf in held.layout.leaves:
+    for leaf in current.layout.leaves:
         if leaf.path not in leaves and leaf.policy != Policy.FREE:
             raise ValueError(
                 f"The optimizer's state protects {leaf.path!r}, which the subspaces do not know. "
                 "Were they made for another model?"
             )
         tighter(leaf, leaves.get(leaf.path, leaf))  # Raises if the shapes differ.
-    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((held, new))):
+    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((current, new))):
         return
     protected = [
-        leaf for leaf in held.layout.leaves if held.task_count and leaf.policy != Policy.FREE
+        leaf for leaf in current.layout.leaves if current.task_count and leaf.policy != Policy.FREE
     ]
     if is_nested:
-        dropped = [leaf.path for leaf in protected if not _covers(new, held, leaf)]
+        dropped = [leaf.path for leaf in protected if not _covers(new, current, leaf)]
     else:
-        dropped = [leaf.path for leaf in protected if new.task_count <= held.task_count]
+        dropped = [leaf.path for leaf in protected if new.task_count <= current.task_count]
     if dropped:
         warnings.warn(
             f"The subspaces protect less of {dropped} than the optimizer's state did. To cover all "
@@ -111,15 +111,15 @@ def _check_successor(held: Subspaces, new: Subspaces, *, is_nested: bool) -> Non
         )
 
 
-def _covers(new: Subspaces, held: Subspaces, leaf: Leaf) -> bool:
+def _covers(new: Subspaces, current: Subspaces, leaf: Leaf) -> bool:
     successor = new.layout.by_path[leaf.path]
     if successor.policy == Policy.FROZEN:
         return True
     if tighter(successor, leaf) != successor:
         return False
-    if leaf.table_rows and np.any(held.lookups[leaf.path] & ~new.lookups[leaf.path]):
+    if leaf.table_rows and np.any(current.lookups[leaf.path] & ~new.lookups[leaf.path]):
         return False
     if leaf.input_axes is None:
         return True
-    outside = project_off(new.layers[leaf.path], held.layers[leaf.path].basis)
+    outside = project_off(new.layers[leaf.path], current.layers[leaf.path].basis)
     return bool(np.all(np.linalg.norm(outside, axis=-2) <= 2 * SAME_DIRECTION))

@@ -1,4 +1,4 @@
-"""The state of a projection, and the check that it is not an earlier task's."""
+"""The optimizer state of a projection, and the check that it is not left from an earlier task."""
 
 import functools
 from typing import Self
@@ -15,7 +15,7 @@ from jaxcl._tracing.layout import Policy
 
 @jax.jit
 def fingerprint(subspaces: Subspaces) -> Array:
-    """The sum of all their bits, a uint32 that tells subspaces apart."""
+    """Returns a uint32 checksum of all the arrays, which tells subspaces apart."""
     arrays = (array.astype(jnp.float32) for array in jax.tree.leaves(subspaces))
     return jnp.sum(
         jnp.array([jnp.sum(array.view(jnp.uint32), dtype=jnp.uint32) for array in arrays]),
@@ -24,10 +24,10 @@ def fingerprint(subspaces: Subspaces) -> Array:
 
 
 class ProjectionState(struct.PyTreeNode):
-    """The state of a projection.
+    """Base class for the optimizer state of a projection.
 
     Attributes:
-        subspaces: What is protected.
+        subspaces: The protected subspaces.
         frozen: (leaves,), which parameters are frozen, by sorted path. A checkpoint holds only
             arrays, and would otherwise take this from the state that it is restored into.
         fingerprints: (2,), of the subspaces that the state started from and that it holds now.
@@ -39,7 +39,7 @@ class ProjectionState(struct.PyTreeNode):
 
     @classmethod
     def of(cls, subspaces: Subspaces) -> Self:
-        """A new state."""
+        """Returns a new state that holds a copy of `subspaces`."""
         leaves = subspaces.layout.by_path
         frozen = np.array([leaves[path].policy == Policy.FROZEN for path in sorted(leaves)])
         return cls(
@@ -51,13 +51,13 @@ class ProjectionState(struct.PyTreeNode):
 
     @property
     def held(self) -> dict[str, Array]:
-        """{path: whether it is frozen}."""
+        """Whether each parameter is frozen, by its path."""
         return dict(
             zip(sorted(self.subspaces.layout.by_path), jnp.unstack(self.frozen), strict=True)
         )
 
     def checked_against(self, tasks: Array, identity: Array) -> Self:
-        """This state, unless it is older than the subspaces that its optimizer was made with."""
+        """Returns this state, or raises if it is older than the subspaces of its transformation."""
         if not isinstance(tasks, jax.core.Tracer) and np.asarray(tasks) == 0:
             return self  # Nothing is older.
 

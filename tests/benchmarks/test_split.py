@@ -21,10 +21,10 @@ from jaxcl.benchmarks import split as images
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.scenario import Keys
-from jaxcl.methods.measuring import _signals, task_layout
+from jaxcl.methods.measuring import Probe, task_layout
 from jaxcl.training import Schedule, learn_tasks
-from jaxcl.training.problem import start_problem
-from jaxcl.training.schedule import Rates
+from jaxcl.training.optimizers import Rates
+from jaxcl.training.problem import Problem
 from tests.common import KEY, run_epoch
 from tests.made_up import write_dataset
 
@@ -132,7 +132,9 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
         KEY, run.method.init(run.stream.params, task), run.stream.params, task
     )
     variables = methods.Variables(run.stream.params, state.extra)
-    problem = start_problem(run.method.step, task, state.plan, variables, run.schedule.descent)
+    problem = Problem.start(
+        run.method.step, task, state.plan, variables, run.schedule.optimizer_settings
+    )
     rates = run.schedule.rates(task=0, stage=0, epoch=0)
     problem, loss = run_epoch(problem, batch_size=2, rates=rates)
     heads = [
@@ -177,7 +179,7 @@ def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_the
 
     task = tasks[1]().train
     assert list(task_layout(params, task).tables) == ["params/head/kernel"]
-    problem = start_problem(method.step, task, None, methods.Variables(params, None))
+    problem = Problem.start(method.step, task, None, methods.Variables(params, None))
     scanned, single = (
         run_epoch(problem, batch_size=10, rates=Rates(0.1, 0.1, 0.1), looped=looped)[0]
         for looped in (True, False)
@@ -190,20 +192,24 @@ def test_alexnets_matrices_have_the_published_sizes_and_all_layers_their_gradien
     batch = images.Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
     task = methods.Task(model, images.cross_entropy, batch, batch.task)
     samples = get_config("cifar100_split", "cuber").method.samples
-    signals = _signals.eval_shape(jax.eval_shape(model.init, KEY, batch), task, samples)
+    arguments = Probe(task, samples), jax.eval_shape(model.init, KEY, batch)
+    layers = jax.eval_shape(Probe.samples, *arguments).layers
+    deltas = jax.eval_shape(Probe.gradients, *arguments).outputs
     sizes = [(20_184, 48), (14_400, 576), (2500, 512), (125, 1024), (125, 2048)]
-    assert [rows.shape for rows in signals.rows.values()] == sizes
-    assert signals.deltas.keys() == signals.rows.keys()
+    assert [rows.shape for rows in layers.values()] == sizes
+    assert {path: d.shape[0] for path, d in deltas.items()} == {
+        p: r.shape[0] for p, r in layers.items()
+    }
 
 
 def test_the_gradient_that_picks_regimes_is_that_of_the_whole_batch(data_dir):
     params, tasks = stream("cifar100_10", data_dir, network=Tiny, tasks=2)
     task = tasks[0]().train
-    signals, gradients = _signals(params, task, (2, 20)), jax.jit(jax.grad(task.loss))(params)
-    assert len(signals.rows["params/conv/kernel"]) == 2 * 4
+    probe, gradients = Probe(task, (2, 20)), jax.jit(jax.grad(task.loss))(params)
+    assert len(jax.eval_shape(probe.samples, params).layers["params/conv/kernel"]) == 2 * 4
     for name in ("conv", "dense"):
         expected = gradients["params"][name]["kernel"]
-        ours = signals.gradient(f"params/{name}/kernel").reshape(expected.shape)
+        ours = probe.gradients(params).weights[f"params/{name}/kernel"].reshape(expected.shape)
         np.testing.assert_allclose(ours, expected, atol=1e-6)
 
 

@@ -13,7 +13,7 @@ import pytest
 from jaxcl import methods
 from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Step, Task, Variables
-from jaxcl.methods.null_space.units import keep_strongest
+from jaxcl.methods.null_space.lrfr import keep_strongest
 from jaxcl.testing import assert_outputs_unchanged
 from tests.common import KEY, normal
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxcl.methods.projection.step import identity_scalings, scale_weights
 from jaxcl.subspaces import basis
-from jaxcl.subspaces.scaling import identity_scalings, scale_weights
 from jaxcl.testing import assert_orthonormal
 from tests.common import (
     WIDTH,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import jaxcl
 from jaxcl import Policy
 from jaxcl._tracing import sites
-from jaxcl._tracing.gradients import layer_signals
+from jaxcl._tracing.gradients import layer_gradients
 from jaxcl._tracing.model import trace_model
 from jaxcl._utils.pytrees import leaves_by_path
 from tests.common import KEY, normal
@@ -69,10 +69,16 @@ def test_rows_times_matrix_is_the_layer_and_its_gradient(name):
     @jax.jit
     def both_ways(inputs):
         outputs = model.run(params, inputs, lambda _, rows: rows @ leaf.to_matrix(weights[path]))
-        signals = layer_signals(apply_fn, loss, params, inputs)
-        gradient = leaf.from_matrix(signals.rows[path].T @ signals.deltas[path])
+        rows = jaxcl.update_samples(KEY, None, apply_fn, params, inputs, max_samples=None).layers
+        matrices, deltas, _ = layer_gradients(apply_fn, loss, params, inputs)
+        gradient = leaf.from_matrix(rows[path].T @ deltas[path])
         true_gradient = jax.grad(lambda p: loss(apply_fn(p, inputs)))(params)
-        return (outputs, apply_fn(params, inputs)), (gradient, leaves_by_path(true_gradient)[path])
+        expected = leaves_by_path(true_gradient)[path]
+        return (
+            (outputs, apply_fn(params, inputs)),
+            (gradient, expected),
+            (leaf.from_matrix(matrices[path]), expected),
+        )
 
     with jax.default_matmul_precision("highest"):
         for ours, expected in both_ways(inputs):

@@ -152,7 +152,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(stopped):
     refuses("has format 2; upgrade jaxcl")
     for path in list_checkpoints(stopped):
         DAMAGES["empty header"](path)
-    refuses("No checkpoint before it can serve")
+    refuses("No earlier checkpoint can be used")
 
 
 def test_a_setting_that_is_new_since_the_checkpoint_counts_as_its_default(stopped):

@@ -19,8 +19,8 @@ from jaxcl.cli import jax_setup as runtime
 from jaxcl.methods import Variables
 from jaxcl.training import epochs
 from jaxcl.training.fast_path import reduced_problem as fast_path
-from jaxcl.training.problem import start_problem
-from jaxcl.training.schedule import Rates
+from jaxcl.training.optimizers import Rates
+from jaxcl.training.problem import Problem
 from tests import resumable
 from tests.common import KEY, assert_full_precision, equations, init_params, make_task
 from tests.made_up import write_dataset
@@ -137,19 +137,21 @@ def second_task(name):
     state = method.before_task(KEY, method.init(params, old), params, old)
     state = method.before_task(KEY, method.after_task(KEY, state, params, old), params, new)
     variables = Variables(params, state.extra)
-    problem = start_problem(method.step, new, state.plan, variables, schedule.descent)
-    return fast_path.speed_up(problem, batch_size=4)[0]
+    problem = Problem.start(method.step, new, state.plan, variables, schedule.optimizer_settings)
+    return fast_path.speed_up(problem, batch_size=4)
 
 
 @pytest.mark.parametrize("name", resumable.RUNS)
 def test_on_an_accelerator_a_span_is_one_loop_that_never_calls_the_host(name, monkeypatch):
     problem = second_task(name)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    pace = epochs.choose_pace(problem, batch_size=4)
-    (span,) = epochs.spans(KEY, problem.task, batch_size=4, pace=pace)
+    chunking = epochs.choose_chunking(problem, batch_size=4)
+    (chunk,) = epochs.chunks(KEY, problem.task, batch_size=4, chunking=chunking)
     # Reading a value back would fail on a tracer. A new function, so that no trace is reused.
     monkeypatch.setattr(epochs, "_run_looped", lambda *a, f=epochs._run_looped: f.__wrapped__(*a))
-    traced = jax.make_jaxpr(lambda p: epochs.run_span(p, span, rates=RATES, pace=pace))(problem)
+    traced = jax.make_jaxpr(lambda p: epochs.run_chunk(p, chunk, rates=RATES, chunking=chunking))(
+        problem
+    )
     assert "scan" in {equation.primitive.name for equation in traced.eqns}
     assert not any("callback" in e.primitive.name for e in equations(traced.jaxpr))
 
@@ -186,5 +188,5 @@ def test_on_a_cpu_lax_convolutions_stay_out_of_loops(layout, is_looped):
         return images.reshape(len(inputs), -1) @ params["head"]
 
     task, rule = make_task(0, resumable.BASIS, apply_fn=model), resumable.RUNS["finetune"][0].step
-    problem = start_problem(rule, task, None, Variables(init_params(), None))
-    assert epochs.choose_pace(problem, batch_size=4).is_looped == is_looped
+    problem = Problem.start(rule, task, None, Variables(init_params(), None))
+    assert epochs.choose_chunking(problem, batch_size=4).is_looped == is_looped

@@ -9,11 +9,10 @@ import jaxcl
 from jaxcl import methods, training
 from jaxcl._tracing.model import trace_model
 from jaxcl.methods import Step, Variables
-from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release
-from jaxcl.subspaces.scaling import identity_scalings
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release, identity_scalings
 from jaxcl.training.fast_path import reduced_problem as fast_path
-from jaxcl.training.problem import start_problem
-from jaxcl.training.schedule import Rates
+from jaxcl.training.optimizers import Rates
+from jaxcl.training.problem import Problem
 from tests.common import (
     KEY,
     WIDTH,
@@ -65,7 +64,7 @@ def problem_of(*, rank=8, scaling=None, release=False, params=None, task=TASK):
             start = leaf.to_matrix(params[path]) + 0.1 * normal(rng, leaf.width, leaf.outputs)
             held = jnp.asarray([columns[:, -2:], columns[:, -2:] * [0, 1]], jnp.float32)
             plan.released[path] = Release(padded_subspace(columns[:, -2:], 2), held, start)
-    return start_problem(CONSTRAINED_STEP, task, plan, Variables(params, extra))
+    return Problem.start(CONSTRAINED_STEP, task, plan, Variables(params, extra))
 
 
 def one_epoch(problem, batch_size=BATCH):
@@ -73,14 +72,14 @@ def one_epoch(problem, batch_size=BATCH):
 
 
 def assert_fast_equals_plain(problem, *, reduced, bulk, batch_size=BATCH):
-    fast, restore = fast_path.speed_up(problem, batch_size=batch_size)
+    fast = fast_path.speed_up(problem, batch_size=batch_size)
     assert (set(fast.plan.layers), set(fast.task.inputs[1])) == (reduced, bulk)
     with jax.default_matmul_precision("highest"):
         (fast, fast_loss), (plain, plain_loss) = (
             one_epoch(fast, batch_size),
             one_epoch(problem, batch_size),
         )
-    chex.assert_trees_all_close(restore(fast)[1], plain.variables, atol=2e-5)
+    chex.assert_trees_all_close(fast.read()[1], plain.variables, atol=2e-5)
     assert fast_loss == pytest.approx(plain_loss, rel=1e-5)
     return plain
 
@@ -91,7 +90,7 @@ def test_the_constrained_step_is_the_optax_chain():
     chain = optax.chain(jaxcl.project_gradients(problem.plan.protected), optax.sgd(RATE))
     updates, _ = chain.update(jax.grad(TASK.loss)(params), chain.init(params))
     _, variables, _, _ = CONSTRAINED_STEP.take_step(
-        problem.descent.at(RATES),
+        problem.optimizer.at(RATES),
         problem.plan,
         problem.variables,
         problem.opt_state,
@@ -136,7 +135,7 @@ def test_data_too_large_for_bulk_is_multiplied_step_by_step(monkeypatch):
 def test_a_wide_layer_of_low_rank_keeps_its_thin_basis(monkeypatch):
     monkeypatch.setattr(fast_path, "_MAX_FREE_RANK", 4)
     problem = problem_of(rank=2)
-    assert fast_path.speed_up(problem, batch_size=BATCH)[0] is problem
+    assert fast_path.speed_up(problem, batch_size=BATCH) is problem
 
 
 def test_inputs_that_depend_on_the_batch_are_not_done_in_bulk():
@@ -163,15 +162,15 @@ def test_with_a_convolution_a_bias_a_shared_layer_and_a_free_head():
 
 def test_a_changed_rule_is_never_bypassed():
     problem = problem_of().replace(rule=CONSTRAINED_STEP._replace(penalty=lambda *_: 1.0))
-    assert fast_path.speed_up(problem, batch_size=BATCH)[0] is problem
+    assert fast_path.speed_up(problem, batch_size=BATCH) is problem
 
 
 def test_the_fast_step_pins_its_products():
-    fast, _ = fast_path.speed_up(problem_of(scaling="full", release=True), batch_size=BATCH)
+    fast = fast_path.speed_up(problem_of(scaling="full", release=True), batch_size=BATCH)
     step = Step(KEY, fast.task.take(jnp.arange(BATCH)))
     assert_full_precision(
         lambda variables: fast.rule.take_step(
-            fast.descent.at(RATES), fast.plan, variables, fast.opt_state, step
+            fast.optimizer.at(RATES), fast.plan, variables, fast.opt_state, step
         ),
         fast.variables,
     )

@@ -6,7 +6,8 @@ import pytest
 from jaxcl import methods
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from jaxcl.training.evaluation import evaluate
-from jaxcl.training.schedule import Descent, Plateau, Rates
+from jaxcl.training.optimizers import OptimizerSettings, Rates, parameter_group
+from jaxcl.training.schedule import Plateau
 from tests.common import CLASSES, KEY, WIDTH, init_params, make_task
 
 TASK = make_task(0, np.eye(WIDTH, dtype=np.float32))
@@ -29,10 +30,10 @@ def test_rates_follow_the_task_the_stage_and_the_milestones():
 
 def test_each_kind_of_parameter_has_its_rate_and_heads_have_no_decay():
     params = {"conv": 1.0, "norm": 1.0, "head": 1.0}
-    optimizer = Descent("sgd", weight_decay=0.5).at(Rates(weights=1.0, heads=10.0, norms=100.0))
+    optimizer = OptimizerSettings("sgd", 0.5, ("heads", "norms")).at(Rates(1.0, 10.0, 100.0))
     updates, _ = optimizer.update(params, optimizer.init(params), params)
     assert updates == {"conv": -1.5, "norm": -150, "head": -10}
-    ours, adam = Descent("adam").at(Rates(0.1, 0.1, 0.1)), optax.adam(0.1)
+    ours, adam = OptimizerSettings("adam").at(Rates(0.1, 0.1, 0.1)), optax.adam(0.1)
     assert ours.update(params, ours.init(params))[0] == adam.update(params, adam.init(params))[0]
 
 
@@ -75,7 +76,6 @@ def test_a_bad_setting_is_named(setting):
 
 
 def test_heads_and_norm_layers_are_known_by_how_their_names_end():
-    rates = Rates(weights=1, heads=2, norms=3)
     paths = [
         "multihead_attn/q/kernel",
         "normalizer/w",
@@ -83,7 +83,7 @@ def test_heads_and_norm_layers_are_known_by_how_their_names_end():
         "heads/0",
         "BatchNorm_0/scale",
     ]
-    assert list(map(rates.of, paths)) == [1, 1, 2, 2, 3]
+    assert list(map(parameter_group, paths)) == ["weights", "weights", "heads", "heads", "norms"]
     schedule = Schedule(epochs=1, batch_size=1, learning_rate=1.0, norm_learning_rate=2.0)
     with pytest.raises(ValueError, match="norm_learning_rate is set, but no layer"):
         schedule.check_suits({"bn1": {"scale": 1.0}})

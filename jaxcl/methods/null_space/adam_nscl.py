@@ -1,21 +1,21 @@
-"""Adam-NSCL: training in the null space of the feature covariance."""
+"""Adam-NSCL, which trains in the null space of the old tasks' input covariance."""
 
 import functools
+import math
 
-from jaxcl._utils.checks import check_count
-from jaxcl._utils.pytrees import PyTree
-from jaxcl.methods.base import Method, MethodState, Task
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxcl._utils.checks import check_count, check_interval
+from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.pytrees import PyTree, replace_leaves
+from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables, train_params
 from jaxcl.methods.measuring import task_layout
-from jaxcl.methods.null_space.null_step import (
-    NULL_RECORDS,
-    NullMemory,
-    NullOptions,
-    NullPlan,
-    finish_task,
-    finished_params,
-    null_step,
-    report_null_memory,
-)
+from jaxcl.methods.null_space import null_step
+from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
+from jaxcl.methods.others.importance import weighted_distance
 
 
 def adam_nscl(
@@ -36,19 +36,20 @@ def adam_nscl(
     `normalize=True`, `batch_mean=True` and `norm_layers="ewc"`.
 
     Args:
-        energy: As in `null_spaces`.
-        factor: As in `null_spaces`.
+        energy: The share of the input energy to protect, as in `null_spaces`.
+        factor: The papers' rule for the null space instead, as in `null_spaces`.
         normalize: Whether each layer's update is divided by the root of its null space's size.
         batch_mean: Whether the covariance is that of each batch's mean input. That is much cheaper,
             but protects only what the means span.
         moment_batch_size: The size of those batches.
-        norm_layers: What happens to the parameters that cannot be projected, running statistics
-            among them, after the first task. They are "frozen", kept "per_task", or shared under
-            an "ewc" penalty, which needs logits as outputs and does not hold running statistics.
+        norm_layers: What happens to biases, norm scales and running statistics after the first
+            task, since they cannot be projected. They are "frozen", kept "per_task", or shared
+            under an "ewc" penalty, which needs logits and does not protect running statistics.
         ewc_weight: The weight of that penalty.
         stages: How often each task is trained. Two give LRFR's epochs without its pruning.
     """
     check_count("stages", stages)
+    check_interval("ewc_weight", ewc_weight, "[0, inf)")
     options = NullOptions(
         energy=energy,
         factor=factor,
@@ -56,20 +57,62 @@ def adam_nscl(
         batch_mean=batch_mean,
         moment_batch_size=moment_batch_size,
         norm_layers=norm_layers,
-        ewc_weight=ewc_weight,
     )
 
     def init(params: PyTree, task: Task) -> MethodState:
         task_layout(params, task)
         return MethodState(NullMemory(), NullPlan())
 
+    def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        moments = null_step.task_moments(key, params, task, options)
+        values = null_step.unprojected_params(moments.layout, params)
+        if norm_layers == "ewc" and ewc_weight and values:
+            batches = task.batches(key, moment_batch_size)
+            total = functools.reduce(optax.tree.add, (_fisher(values, params, *b) for b in batches))
+            count = math.ceil(task.size / moment_batch_size)
+            importance = {path: ewc_weight * total[path] / count for path in values}
+            state = state.replace(plan=_add_ewc_term(state.plan, importance, values))
+        return null_step.finish_task(state, moments, params, options)
+
+    chain = functools.partial(null_step.in_null_space, normalize=normalize)
     return Method(
         init=init,
         later_stages=(Method().before_task,) * (stages - 1),
-        step=null_step(options),
-        after_task=functools.partial(finish_task, options=options),
-        task_params=finished_params,
+        step=StepRule(
+            penalty=_ewc_penalty,
+            optimizer=functools.partial(train_params, wrap=chain, projects_updates=True),
+            freezes_statistics=functools.partial(null_step.freezes_statistics, options=options),
+        ),
+        after_task=after_task,
+        task_params=null_step.with_own_params,
         needs_task_id=norm_layers == "per_task",
-        report=report_null_memory,
-        records=NULL_RECORDS,
+        report=null_step.report_null_memory,
+        records=null_step.NULL_RECORDS,
     )
+
+
+def _ewc_penalty(plan: NullPlan, variables: Variables, step: Step) -> Array | float:
+    return weighted_distance(variables.params, plan.anchors, plan.importance)
+
+
+@jax.jit
+def _fisher(values: dict[str, Array], params: PyTree, key: Array, batch: Task) -> dict[str, Array]:
+    """Estimates the Fisher information as the authors do, from the batch's own predictions."""
+    inputs = sharded(batch).augmented(key).inputs
+
+    def loss(values: dict[str, Array]) -> Array:
+        outputs = batch.apply_fn(replace_leaves(params, values), inputs)
+        return batch.loss_fn(outputs, jnp.argmax(outputs, axis=-1))
+
+    gradients = replicated(jax.grad(loss)(values))
+    return jax.tree.map(lambda gradient: batch.size * gradient**2, gradients)
+
+
+def _add_ewc_term(plan: NullPlan, new: dict[str, Array], values: dict[str, Array]) -> NullPlan:
+    """Adds a task's EWC term. A sum of quadratics is one quadratic, so the plan does not grow."""
+    importance, anchors = dict(plan.importance), dict(plan.anchors)
+    for path, value in values.items():
+        importance[path] = importance.get(path, 0) + new[path]
+        share = jnp.where(importance[path] > 0, new[path] / importance[path], 1)
+        anchors[path] = optax.incremental_update(value, anchors.get(path, value), share)
+    return plan.replace(importance=importance, anchors=anchors)

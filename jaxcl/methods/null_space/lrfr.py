@@ -1,29 +1,41 @@
-"""LRFR: null-space training on a pruned, low-rank feature representation."""
+"""Low-Rank Feature Representation (LRFR), as its two stages.
+
+From Liu et al., "Learning a Low-Rank Feature Representation: Achieving Better Trade-Off Between
+Stability and Plasticity in Continual Learning". With w_j the weights of unit j, a task minimises
+
+    in stage 1   L(W) + μ Σ_j ‖w_j‖₂,
+    in stage 2   L(W), with w_j = 0 for the units whose norm after stage 1 is small.
+
+Every step of both stages obeys C ΔW = 0, where C = Σ F Fᵀ is the covariance of the old tasks' layer
+inputs F. `null_step.py` has that constraint, and `_protection/null_rule.py` finds C's null space.
+"""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxcl._utils.checks import check_choice, check_interval
-from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.measuring import task_layout
-from jaxcl.methods.null_space.null_step import (
-    NULL_RECORDS,
-    NullMemory,
-    NullOptions,
-    NullPlan,
-    finish_task,
-    finished_params,
-    null_step,
-    report_null_memory,
-    unit_norms,
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.methods.base import (
+    Method,
+    MethodState,
+    Report,
+    Step,
+    StepRule,
+    Task,
+    Variables,
+    train_params,
 )
-from jaxcl.methods.null_space.units import Units, find_units, keep_strongest
+from jaxcl.methods.measuring import task_layout
+from jaxcl.methods.null_space import null_step
+from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
+from jaxcl.methods.null_space.units import Units, find_units
 
 
 def lrfr(
@@ -39,12 +51,11 @@ def lrfr(
     moment_batch_size: int = 32,
     norm_layers: str = "per_task",
 ) -> Method:
-    """Trains sparsely, prunes to a mask for the task, and fine-tunes, all in the null space.
+    """Prunes the network for each task, and trains only in the null space of old tasks' inputs.
 
-    From Liu et al., "Learning a Low-Rank Feature Representation: Achieving Better Trade-Off Between
-    Stability and Plasticity in Continual Learning". Pruned units add nothing to the covariance,
-    which leaves later tasks a larger null space. The shared weights are never set to zero, so any
-    unit can serve a later task.
+    Pruned units add nothing to the input covariance, which leaves later tasks a larger null space.
+    The shared weights are masked but never set to zero, so any unit can serve a later task. From
+    Liu et al., "Learning a Low-Rank Feature Representation".
 
     Args:
         ranking: "columns" penalises the norm of each unit's weights and prunes each layer apart, as
@@ -59,7 +70,7 @@ def lrfr(
         normalize: Whether updates are divided by the root of the null space's size.
         batch_mean: Whether the covariance is that of batch means.
         moment_batch_size: The size of those batches.
-        norm_layers: "per_task" or "frozen", for the parameters that cannot be projected.
+        norm_layers: "per_task" or "frozen", for biases, norm scales and running statistics.
     """
     check_choice("ranking", ranking, ("columns", "norm_scales"))
     check_interval("sparsity", sparsity, "[0, inf)")
@@ -88,44 +99,112 @@ def lrfr(
             )
         return MethodState(NullMemory(), NullPlan())
 
-    def planned(
-        state: MethodState, layers: list[Units], masks: dict[str, np.ndarray], weight: float
-    ) -> MethodState:
-        """Both stages have plans of one shape, and so share their compiled step."""
-        plan = state.plan.replace(
-            masks={path: jnp.asarray(masks[one.ranked]) for one in layers for path in one.paths},
-            sparsity={one.ranked: jnp.float32(weight) for one in layers},
-        )
-        return state.replace(plan=plan)
-
+    # Stage 1: train all units, under a penalty that drives whole units towards zero.
     def sparsify(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         layers, weights = task_units(params, task), leaves_by_path(params)
-        everything = {one.ranked: np.ones(weights[one.ranked].shape[-1], bool) for one in layers}
-        return planned(state, layers, everything, sparsity)
+        masks = {layer.ranked: np.ones(weights[layer.ranked].shape[-1], bool) for layer in layers}
+        return _plan_stage(state, layers, masks, sparsity=sparsity)
 
+    # Stage 2: prune the units with small norms, and fine-tune the others without the penalty.
     def prune(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         layers, weights = task_units(params, task), leaves_by_path(params)
-        scores = {one.ranked: np.asarray(unit_norms(weights[one.ranked])) for one in layers}
-        masks = keep_strongest(scores, keep=keep, jointly=ranking == "norm_scales")
-        return planned(state, layers, masks, 0.0)
+        norms = {layer.ranked: np.asarray(unit_norms(weights[layer.ranked])) for layer in layers}
+        masks = keep_strongest(norms, keep=keep, jointly=ranking == "norm_scales")
+        return _plan_stage(state, layers, masks, sparsity=0.0)
 
-    def report(state: MethodState) -> Report:
-        shared, tasks = report_null_memory(state), state.memory.tasks
-        masks = [np.concatenate([*task.masks.values(), []]).astype(bool) for task in tasks]
-        overlap = [
-            float(np.sum(old & new) / np.sum(new)) if old.shape == new.shape and new.any() else None
-            for old, new in itertools.pairwise(masks)
-        ]
-        return shared._replace(diagnostics={**shared.diagnostics, "mask_overlap": overlap})
+    # In both stages, updates lie in the null space of the old tasks' covariance.
+    def constrained(
+        optimizer: optax.GradientTransformation, *, plan: NullPlan, **_: Any
+    ) -> optax.GradientTransformation:
+        return optax.chain(
+            null_step.in_null_space(optimizer, plan=plan, normalize=normalize),
+            # Weight decay would take a pruned unit to zero, from where no later task could use it.
+            optax.stateless(lambda updates, _: apply_masks(updates, plan.masks)),
+        )
+
+    # After the task: the pruned network has low-rank features F, and F Fᵀ joins the covariance.
+    def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        moments = null_step.task_moments(key, apply_masks(params, state.plan.masks), task, options)
+        return null_step.finish_task(state, moments, params, options)
 
     return Method(
         init=init,
         before_task=sparsify,
         later_stages=(prune,),
-        step=null_step(options),
-        after_task=functools.partial(finish_task, options=options),
-        task_params=finished_params,
+        step=StepRule(
+            effective_params=lambda plan, variables: apply_masks(variables.params, plan.masks),
+            penalty=sparsity_penalty,
+            optimizer=functools.partial(train_params, wrap=constrained, projects_updates=True),
+            freezes_statistics=functools.partial(null_step.freezes_statistics, options=options),
+        ),
+        after_task=after_task,
+        task_params=_task_params,
         needs_task_id=True,
-        report=report,
-        records=NULL_RECORDS,
+        report=_report,
+        records=null_step.NULL_RECORDS,
     )
+
+
+def unit_norms(weights: Array) -> Array:
+    """Computes ‖w_j‖₂ for each unit j along the last axis, with the zero subgradient at zero."""
+    return optax.safe_norm(weights.reshape(-1, weights.shape[-1]), 0.0, axis=0)
+
+
+def sparsity_penalty(plan: NullPlan, variables: Variables, step: Step) -> Array | float:
+    """Computes μ Σ_j ‖w_j‖₂ over all layers, the penalty of stage 1. In stage 2, μ is zero."""
+    weights = leaves_by_path(variables.params)
+    return sum(mu * jnp.sum(unit_norms(weights[path])) for path, mu in plan.sparsity.items())
+
+
+def keep_strongest(
+    scores: Mapping[str, np.ndarray], *, keep: float, jointly: bool
+) -> dict[str, np.ndarray]:
+    """Returns masks of the strongest share `keep` of each layer's units, or of all units jointly.
+
+    This sets the threshold of stage 2. Every layer keeps at least one unit.
+    """
+
+    def strongest(values: np.ndarray) -> np.ndarray:
+        places = np.argsort(np.argsort(-values, kind="stable"))
+        return places < max(1, round(keep * len(values)))
+
+    if not jointly:
+        return {path: strongest(values) for path, values in scores.items()}
+    ends = np.cumsum([len(values) for values in scores.values()])
+    masks = np.split(strongest(np.concatenate(list(scores.values()))), ends[:-1])
+    return {
+        path: mask | (np.arange(len(mask)) == np.argmax(scores[path]))
+        for path, mask in zip(scores, masks, strict=True)
+    }
+
+
+def apply_masks(tree: PyTree, masks: Mapping[str, Array]) -> PyTree:
+    """Sets the pruned units to zero, which is the constraint w_j = 0 of stage 2."""
+    leaves = leaves_by_path(tree)
+    return replace_leaves(tree, {path: jnp.where(masks[path], leaves[path], 0) for path in masks})
+
+
+def _plan_stage(
+    state: MethodState, layers: list[Units], masks: dict[str, np.ndarray], *, sparsity: float
+) -> MethodState:
+    """Sets a stage's masks and μ. Both stages have the same shapes, and so share compiled code."""
+    plan = state.plan.replace(
+        masks={path: jnp.asarray(masks[layer.ranked]) for layer in layers for path in layer.paths},
+        sparsity={layer.ranked: jnp.float32(sparsity) for layer in layers},
+    )
+    return state.replace(plan=plan)
+
+
+def _task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
+    own = null_step.with_own_params(state, params, index)
+    return apply_masks(own, state.memory.tasks[index].masks)
+
+
+def _report(state: MethodState) -> Report:
+    shared, tasks = null_step.report_null_memory(state), state.memory.tasks
+    masks = [np.concatenate([*task.masks.values(), []]).astype(bool) for task in tasks]
+    overlap = [
+        float(np.sum(old & new) / np.sum(new)) if old.shape == new.shape and new.any() else None
+        for old, new in itertools.pairwise(masks)
+    ]
+    return shared._replace(diagnostics={**shared.diagnostics, "mask_overlap": overlap})

@@ -1,15 +1,13 @@
-"""Which parameters make up a layer's units, and which units a task keeps."""
+"""Finds the parameters that make up the units that LRFR may prune."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from jaxcl._tracing.layout import Layout
 
 
 class Units(NamedTuple):
-    """Units that are ranked by the parameter `ranked`, and lie on the last axis of all `paths`."""
+    """One layer's units, which lie on the last axis of all `paths` and are ranked by one."""
 
     ranked: str
     paths: tuple[str, ...]
@@ -53,25 +51,6 @@ def find_units(layout: Layout, named: Sequence[Sequence[str]], *, ranking: str) 
 
 
 def _has_table_head(layout: Layout) -> bool:
-    """Whether a lookup, such as of stacked heads, follows the last layer."""
+    """Returns whether a lookup, such as of stacked heads, follows the last layer."""
     order = list(layout.by_path)
     return any(order.index(path) > order.index(list(layout.layers)[-1]) for path in layout.tables)
-
-
-def keep_strongest(
-    scores: Mapping[str, np.ndarray], *, keep: float, jointly: bool
-) -> dict[str, np.ndarray]:
-    """Masks of the strongest share `keep` of each layer's units, or of all. None is left empty."""
-
-    def strongest(values: np.ndarray) -> np.ndarray:
-        places = np.argsort(np.argsort(-values, kind="stable"))
-        return places < max(1, round(keep * len(values)))
-
-    if not jointly:
-        return {path: strongest(values) for path, values in scores.items()}
-    ends = np.cumsum([len(values) for values in scores.values()])
-    masks = np.split(strongest(np.concatenate(list(scores.values()))), ends[:-1])
-    return {
-        path: mask | (np.arange(len(mask)) == np.argmax(scores[path]))
-        for path, mask in zip(scores, masks, strict=True)
-    }

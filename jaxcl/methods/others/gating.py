@@ -1,4 +1,4 @@
-"""Gates on the hidden units of a chain of layers, without editing the model.
+"""Applies gates to the hidden units of a chain of layers, without editing the model.
 
 A gate on a unit's output is a factor on the weights that read it. That is so after any activation,
 pooling or batch norm, as long as nothing else reads the unit.
@@ -24,7 +24,7 @@ from jaxcl.methods.measuring import task_layout
 
 
 class Link(NamedTuple):
-    """A hidden layer.
+    """One hidden layer of the chain, and the layer that reads it.
 
     Attributes:
         layer: The path of its weights.
@@ -50,7 +50,7 @@ def _spread(values: Array, shape: Sequence[int], axes: Sequence[int]) -> Array:
 
 
 def apply_gates(chain: Sequence[Link], gates: Mapping[str, Array], params: PyTree) -> PyTree:
-    """The parameters under gates {layer: (units,)}."""
+    """Returns the parameters with the gates {layer: (units,)} multiplied in."""
     leaves = leaves_by_path(params)
     for link in chain:
         weights = leaves[link.reader]
@@ -62,15 +62,15 @@ def apply_gates(chain: Sequence[Link], gates: Mapping[str, Array], params: PyTre
 def update_masks(
     chain: Sequence[Link], used: Mapping[str, Array], params: PyTree
 ) -> dict[str, Array]:
-    """1 − min(ā_out, ā_in) for the chain's parameters, where inputs and outputs count as used."""
-    leaves, held = leaves_by_path(params), dict[str, Array]()
+    """Computes 1 − min(ā_out, ā_in) for the chain's parameters. Inputs and outputs have ā = 1."""
+    leaves, usage = leaves_by_path(params), dict[str, Array]()
     for link in chain:
         gate = used[link.layer]
         outputs = _spread(gate, leaves[link.layer].shape, link.output_axes)
-        held[link.layer] = jnp.minimum(held.get(link.layer, 1), outputs)
-        held[link.reader] = _spread(gate, leaves[link.reader].shape, link.input_axes)
-        held |= dict.fromkeys(link.vectors, gate)
-    return {path: 1 - share for path, share in held.items()}
+        usage[link.layer] = jnp.minimum(usage.get(link.layer, 1), outputs)
+        usage[link.reader] = _spread(gate, leaves[link.reader].shape, link.input_axes)
+        usage |= dict.fromkeys(link.vectors, gate)
+    return {path: 1 - share for path, share in usage.items()}
 
 
 def _is_table_of_heads(leaf: Leaf) -> bool:
@@ -78,7 +78,7 @@ def _is_table_of_heads(leaf: Leaf) -> bool:
 
 
 def find_chain(params: PyTree, task: Task) -> tuple[Link, ...]:
-    """The model's hidden layers in order.
+    """Finds the model's hidden layers, in order.
 
     Raises:
         ValueError: If closing a unit's gate would not cut it off from the outputs.
@@ -124,7 +124,7 @@ def _no_chain(cause: str) -> ValueError:
 
 @functools.partial(jax.jit, static_argnames="chain")
 def _leak(chain: tuple[Link, ...], params: PyTree, batch: Task) -> Array:
-    """The outputs' relative change when the free weights move, with half of all gates shut."""
+    """Measures the outputs' relative change when free weights move, with half the gates shut."""
     keys, leaves = map(jax.random.key, itertools.count()), leaves_by_path(params)
     halves = {link.layer: 1 - jnp.arange(link.units) % 2.0 for link in chain}
     gates = {path: jax.random.permutation(next(keys), half) for path, half in halves.items()}

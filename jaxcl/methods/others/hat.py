@@ -1,4 +1,4 @@
-"""Hard Attention to the Task."""
+"""Hard Attention to the Task (HAT), which gives each task its own gates on the hidden units."""
 
 from typing import Any
 
@@ -21,10 +21,10 @@ from jaxcl.methods.base import (
     Variables,
     check_finished,
 )
-from jaxcl.methods.measuring import hold_all_but_layers
+from jaxcl.methods.measuring import freeze_all_but_layers
 from jaxcl.methods.others.gating import Link, apply_gates, find_chain, update_masks
 from jaxcl.subspaces.linalg import divide_or_zero
-from jaxcl.transforms.gradient_projection import project_tree, with_extra_args
+from jaxcl.transforms.gradient_projection import project_gradients, with_extra_args
 
 # The authors' limits on an embedding, on the argument of cosh, and on the gradient's norm.
 _MAX_EMBEDDING, _MAX_ARGUMENT, _MAX_NORM = 6.0, 50.0, 1e4
@@ -43,10 +43,10 @@ class Attention(struct.PyTreeNode):
     Attributes:
         chain: The hidden layers.
         used: {layer: ā}, the largest gate of any old task.
-        held: What the old tasks hold of the parameters outside the chain.
+        held: The old tasks' protection of the parameters outside the chain.
         slope: (), s in this step's gates sigmoid(s e).
         seen: (), the examples of this epoch so far.
-        size: (), those of the task.
+        size: (), the number of examples in the task.
     """
 
     chain: tuple[Link, ...] = struct.field(pytree_node=False)
@@ -61,8 +61,8 @@ def _gates(embeddings: dict[str, Array], slope: Array | float) -> dict[str, Arra
     return jax.tree.map(lambda embedding: jax.nn.sigmoid(slope * embedding), embeddings)
 
 
-def _hold(plan: Attention, updates: PyTree) -> PyTree:
-    """Scales the chain's updates by their masks, and keeps all else of the old tasks still."""
+def _mask_updates(plan: Attention, updates: PyTree) -> PyTree:
+    """Scales the chain's updates by their masks, and freezes all else that old tasks use."""
     if plan.held is None:
         return updates
     masks, leaves = update_masks(plan.chain, plan.used, updates), leaves_by_path(updates)
@@ -74,11 +74,12 @@ def _hold(plan: Attention, updates: PyTree) -> PyTree:
     masked = {
         path: (mask * leaves[path]).astype(leaves[path].dtype) for path, mask in masks.items()
     }
-    return replace_leaves(project_tree(plan.held, updates), masked)
+    updates, _ = project_gradients(plan.held, stateless=True).update(updates, optax.EmptyState())
+    return replace_leaves(updates, masked)
 
 
 def hat(*, max_slope: float = 400.0, sparsity: float = 0.75) -> Method:
-    """Learns a gate on every hidden unit for each task, and holds the weights between open ones.
+    """Learns a gate on every hidden unit for each task, and freezes the weights between open ones.
 
     From Serrà et al., "Overcoming Catastrophic Forgetting with Hard Attention to the Task" (ICML
     2018). The model must be a plain chain of layers, which is checked before training.
@@ -150,7 +151,9 @@ def hat(*, max_slope: float = 400.0, sparsity: float = 0.75) -> Method:
                 inner.update(*part, **extra)
                 for part in zip(gradients, state, variables, strict=True)
             )
-            updates = Variables(_hold(plan, updates), jax.tree.map(bounded, steps, embeddings))
+            updates = Variables(
+                _mask_updates(plan, updates), jax.tree.map(bounded, steps, embeddings)
+            )
             return updates, Variables(params_state, extra_state)
 
         return optax.GradientTransformationExtraArgs(
@@ -160,7 +163,7 @@ def hat(*, max_slope: float = 400.0, sparsity: float = 0.75) -> Method:
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         plan, gates = state.plan, _gates(state.extra, max_slope)
         used = plan.used | {path: jnp.maximum(plan.used[path], gates[path]) for path in gates}
-        plan = plan.replace(used=used, held=hold_all_but_layers(plan.held, params, task))
+        plan = plan.replace(used=used, held=freeze_all_but_layers(plan.held, params, task))
         return MethodState((*state.memory, Gated(plan.chain, gates)), plan)
 
     def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:

@@ -1,4 +1,4 @@
-"""Orthogonal Weights Modification."""
+"""Orthogonal Weights Modification (OWM), which learns a projector while it trains."""
 
 from typing import Any
 
@@ -8,12 +8,20 @@ from flax import struct
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer, check_count, check_interval
 from jaxcl._utils.pytrees import PyTree, tree_nbytes
-from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
-from jaxcl.methods.measuring import hold_all_but_layers, task_layout
-from jaxcl.transforms.gradient_projection import project_tree, with_extra_args
+from jaxcl.methods.base import (
+    Method,
+    MethodState,
+    Report,
+    Step,
+    StepRule,
+    Task,
+    Variables,
+    train_params,
+)
+from jaxcl.methods.measuring import freeze_all_but_layers, task_layout
+from jaxcl.transforms.gradient_projection import project_gradients, with_extra_args
 from jaxcl.transforms.inverse_moments import absorb_batch, check_alpha, identities, multiply_layers
 
 
@@ -21,9 +29,9 @@ class Projectors(struct.PyTreeNode):
     """OWM's plan.
 
     Attributes:
-        inverses: {path: P}.
-        held: What the old tasks hold of the parameters that have no P.
-        epochs: (), how much of the task has been trained.
+        inverses: {path: P}, each layer's projector.
+        held: The old tasks' protection of the parameters that have no P.
+        epochs: (), the epochs of the task so far, as a fraction.
         size: (), the number of its examples.
     """
 
@@ -52,7 +60,7 @@ def owm(
         check_interval("max_norm", max_norm, "(0, inf)")
 
     def init(params: PyTree, task: Task) -> MethodState:
-        task_layout(params, task).per_layer("alpha", alpha)
+        task_layout(params, task, alpha=alpha)
         return MethodState(plan=Projectors({}, None, jnp.float32(0), jnp.float32(task.size)))
 
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
@@ -61,7 +69,10 @@ def owm(
         return MethodState(plan=plan)
 
     def before_step(plan: Projectors, variables: Variables, step: Step) -> tuple[Projectors, Step]:
-        batch, alphas = step.batch, _layout(variables, step).per_layer("alpha", alpha)
+        batch, alphas = (
+            step.batch,
+            task_layout(variables.params, step.batch).per_layer("alpha", alpha),
+        )
         if annealing_epochs:
             power = jnp.minimum(plan.epochs / annealing_epochs, 1)
             alphas = {path: value**power for path, value in alphas.items()}
@@ -70,39 +81,20 @@ def owm(
         )
         return plan.replace(inverses=inverses, epochs=plan.epochs + batch.size / plan.size), step
 
-    def modified(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    def clipped(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         clipping = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
-        inner = optax.chain(clipping, with_extra_args(optimizer))
-
-        def update(
-            gradients: Variables,
-            state: optax.OptState,
-            variables: Variables,
-            *,
-            plan: Projectors,
-            step: Step,
-            **extra: Any,
-        ) -> tuple[Variables, optax.OptState]:
-            updates, state = inner.update(gradients.params, state, variables.params, **extra)
-            layout = _layout(variables, step)
-            if plan.held is not None:
-                # Weight decay reaches an old head too.
-                layout = plan.held.layout.tightened(layout.leaves)
-                updates = project_tree(plan.held, updates)
-            return Variables(multiply_layers(layout, plan.inverses, updates), None), state
-
-        return optax.GradientTransformationExtraArgs(lambda start: inner.init(start.params), update)
+        return train_params(optax.chain(clipping, with_extra_args(optimizer)), _projected)
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        held = hold_all_but_layers(state.plan.held, params, task)
-        return MethodState(plan=state.plan.replace(held=held))
+        frozen = freeze_all_but_layers(state.plan.held, params, task)
+        return MethodState(plan=state.plan.replace(held=frozen))
 
     return Method(
         init=init,
         before_task=before_task,
         step=StepRule(
             before_step=before_step,
-            optimizer=modified,
+            optimizer=clipped,
             freezes_statistics=lambda plan: plan.held is not None,
         ),
         after_task=after_task,
@@ -111,5 +103,18 @@ def owm(
     )
 
 
-def _layout(variables: Variables, step: Step) -> Layout:
-    return task_layout(variables.params, step.batch)
+def _projected(
+    optimizer: optax.GradientTransformation,
+    *,
+    params: PyTree,
+    plan: Projectors,
+    step: Step,
+    **_: Any,
+) -> optax.GradientTransformation:
+    layout, freezing = task_layout(params, step.batch), optax.identity()
+    if plan.held is not None:
+        # Weight decay reaches an old head too, so the old tasks' layers are multiplied as well.
+        layout = plan.held.layout.tightened(layout.leaves)
+        freezing = project_gradients(plan.held, stateless=True)
+    product = optax.stateless(lambda updates, _: multiply_layers(layout, plan.inverses, updates))
+    return optax.chain(optimizer, freezing, product)

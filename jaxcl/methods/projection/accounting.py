@@ -4,7 +4,7 @@ from statistics import fmean
 
 import numpy as np
 
-from jaxcl.methods.base import Report
+from jaxcl.methods.base import MethodState, Report
 from jaxcl.methods.projection.records import Choice, Columns, LearntTask, Memory
 
 _BYTES_PER_NUMBER = 4  # Everything stored is float32 or int32.
@@ -27,7 +27,7 @@ def _candidate_numbers(task: LearntTask) -> int:
 
 
 def _shared_column_numbers(choices: list[Choice], width: int) -> int:
-    """The size of the protected columns that prediction refers to by index."""
+    """Counts the numbers in the protected columns that prediction refers to by index."""
     used = {
         index
         for choice in choices
@@ -37,8 +37,9 @@ def _shared_column_numbers(choices: list[Choice], width: int) -> int:
     return width * len(used - {Columns.padding})
 
 
-def report_memory(memory: Memory) -> Report:
-    """Stored bytes, with ranks, regime counts and LMSP's diagnostics for each layer."""
+def report_memory(state: MethodState) -> Report:
+    """Reports the stored bytes, and each layer's rank, regime counts and LMSP diagnostics."""
+    memory: Memory = state.memory
     if (subspaces := memory.subspaces) is None:
         return Report(0, 0, {})
     choices = {

@@ -1,31 +1,20 @@
-"""Gradient Projection Memory."""
+"""Gradient Projection Memory (GPM), and SGP, which softens its projection."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._protection.rules import cover_moments, rising_energy
+from jaxcl._protection.rules import check_energy, principal_subspaces
 from jaxcl._protection.statistics import Moments
-from jaxcl._utils.checks import PerLayer
-from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.checks import PerLayer, check_interval, option_values
+from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.measuring import check_samples, probe_moments, task_layout
+from jaxcl.methods.measuring import Probe, check_samples, task_layout, with_task_lookups
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
-
-
-def protect_task(
-    key: Array,
-    previous: Subspaces | None,
-    params: PyTree,
-    task: Task,
-    samples: PerLayer[int],
-    energies: Callable[[int], PerLayer[float]],
-) -> tuple[Moments, Subspaces]:
-    """A task's moments, and the subspaces that cover it and all of `previous`."""
-    moments = probe_moments(key, params, task, samples=samples)
-    energy = energies(int(previous.task_count) if previous else 0)
-    return moments, cover_moments(moments, energy=energy, previous=previous)
+from jaxcl.subspaces.linalg import divide_or_zero, matmul
 
 
 def gpm(
@@ -37,27 +26,62 @@ def gpm(
 
     Args:
         energy: The share of each layer's input energy to protect, as in `principal_subspaces`.
-        energy_step: What is added to it with each task.
-        samples: The number of examples from which it is measured, for all layers or for each.
+        energy_step: What is added to that share with each task.
+        samples: The number of examples from which the inputs are measured, for all layers or for
+            each.
     """
-    energies = rising_energy(energy, energy_step)
+    return _principal_method(energy, energy_step, samples, alpha=None)
+
+
+def sgp(
+    *,
+    alpha: float = 10.0,
+    energy: PerLayer[float] = 0.97,
+    energy_step: float = 0.0,
+    samples: PerLayer[int] = 300,
+) -> Method:
+    """Damps each gradient along the old tasks' principal directions, by how much each one matters.
+
+    Each task adds to the importance of every direction, up to 1, where the direction is protected
+    as in GPM. From Saha and Roy, "Continual Learning with Scaled Gradient Projection" (AAAI 2023).
+
+    Args:
+        alpha: α. The larger it is, the more a weak direction counts, and the closer this is to GPM.
+        energy: As in `gpm`.
+        energy_step: As in `gpm`.
+        samples: As in `gpm`.
+    """
+    check_interval("alpha", alpha, "[0, inf)")
+    return _principal_method(energy, energy_step, samples, alpha=alpha)
+
+
+def _principal_method(
+    energy: PerLayer[float], energy_step: float, samples: PerLayer[int], *, alpha: float | None
+) -> Method:
+    """Builds GPM, or SGP if `alpha` is given."""
+    energy_after = rising_energy(energy, energy_step)
     check_samples(samples)
 
     def init(params: PyTree, task: Task) -> MethodState:
-        layout = task_layout(params, task)
-        layout.per_layer("energy", energy)
-        layout.per_layer("samples", samples)
+        task_layout(params, task, energy=energy, samples=samples)
         return MethodState()
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        _, subspaces = protect_task(key, state.memory, params, task, samples, energies)
-        return MethodState(memory=subspaces, plan=Constraint(subspaces), extra={})
+        moments = with_task_lookups(Probe.draw(key, task, samples).moments(params), params, task)
+        subspaces = principal_subspaces(
+            moments, energy=energy_after(state.memory), previous=state.memory, warn_if_full=False
+        )
+        importances = state.plan.importances if state.plan else {}
+        if alpha is not None:
+            importances = _add_importances(importances, subspaces, moments, alpha)
+        return MethodState(subspaces, Constraint(subspaces, importances=importances), extra={})
 
     def report(state: MethodState) -> Report:
-        if state.memory is None:
+        if (subspaces := state.memory) is None:
             return Report(0, 0, {})
-        sizes = {"ranks": state.memory.ranks, "widths": state.memory.widths}
-        return Report(0, state.memory.nbytes, sizes)
+        importance_bytes = 0 if alpha is None else 4 * sum(subspaces.ranks.values())
+        sizes = {"ranks": subspaces.ranks, "widths": subspaces.widths}
+        return Report(0, subspaces.nbytes + importance_bytes, sizes)
 
     return Method(
         init=init,
@@ -66,3 +90,41 @@ def gpm(
         report=report,
         records=(Constraint,),
     )
+
+
+def rising_energy(
+    energy: PerLayer[float], step: float
+) -> Callable[[Subspaces | None], PerLayer[float]]:
+    """Returns a function that gives min(energy + step · t, 1), given the subspaces of t tasks."""
+    check_energy(energy)
+    check_interval("energy_step", step, "[0, 1]")
+    shares = energy if isinstance(energy, Mapping) else option_values(energy)
+
+    def energy_after(previous: Subspaces | None) -> PerLayer[float]:
+        tasks = int(previous.task_count) if previous else 0
+        return jax.tree.map(lambda share: min(share + step * tasks, 1.0), shares)
+
+    return energy_after
+
+
+def _add_importances(
+    old: Mapping[str, Array], subspaces: Subspaces, moments: Moments, alpha: float
+) -> dict[str, Array]:
+    """Adds one task's importances to the old ones, for every column of every basis."""
+    importances = {}
+    for path, space in subspaces.layers.items():
+        total = jnp.zeros_like(space.basis[..., 0, :])
+        if path in old:
+            total = within(total, old[path])
+        if path in moments.layers:
+            total += _task_importances(space.basis, moments.layers[path].gram, alpha)
+        importances[path] = jnp.minimum(total, 1)
+    return importances
+
+
+@jax.jit
+def _task_importances(basis: Array, gram: Array, alpha: float) -> Array:
+    """Computes (α + 1) s / (α s + max s) from the strengths s = ‖X m‖ of the basis columns m."""
+    strengths = jnp.sqrt(jnp.maximum(jnp.sum(basis * matmul(gram, basis), axis=-2), 0))
+    strongest = jnp.max(strengths, axis=-1, keepdims=True)
+    return divide_or_zero((alpha + 1) * strengths, alpha * strengths + strongest)

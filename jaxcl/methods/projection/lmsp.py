@@ -1,22 +1,43 @@
-"""Local Model Space Projection."""
+"""Local Model Space Projection (LMSP), in the order of the paper's Algorithm 1.
 
+From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space Projection".
+Line and equation numbers are the paper's, and docs/lmsp.md says where we depart from it. The parts:
+
+    subspaces/local_models.py   Section 4.1: anchors, kernels, AltMin, Eqs. 3 and 4.
+    _protection/rules.py        `local_subspaces`, which fits them in every layer.
+    regimes.py                  Sections 4.2 and 4.3: Definitions 3 to 5, and the three regimes.
+    step.py                     Eqs. 5 to 7, the training step.
+"""
+
+import dataclasses
 import functools
 
+import jax
+import numpy as np
 from jax import Array
 
-from jaxcl._protection.rules import check_coverage, cover_locally
-from jaxcl._utils.checks import PerLayer
-from jaxcl.methods.base import Method
-from jaxcl.methods.projection.records import Candidates, Vectors
-from jaxcl.methods.projection.regimes import RegimeOptions
-from jaxcl.methods.projection.transfer import transfer_method
-from jaxcl.subspaces.basis import Subspace, union
-from jaxcl.subspaces.local_models import (
-    LocalFit,
-    fit_local_models,
-    local_bases,
-    reconstruction_error,
+from jaxcl._protection.rules import local_subspaces
+from jaxcl._utils.checks import PerLayer, check_count, option_values
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods.base import Method, MethodState, Task
+from jaxcl.methods.measuring import Probe, check_samples, with_task_lookups
+from jaxcl.methods.projection import regimes
+from jaxcl.methods.projection.accounting import report_memory
+from jaxcl.methods.projection.records import (
+    RECORDS,
+    Candidates,
+    Choice,
+    Memory,
+    Vectors,
+    add_task,
+    current_params,
+    init_memory,
+    task_params,
 )
+from jaxcl.methods.projection.step import CONSTRAINED_STEP
+from jaxcl.subspaces.basis import shrink_to_bucket, strongest
+from jaxcl.subspaces.linalg import matmul
+from jaxcl.subspaces.local_models import LocalFit
 
 
 def lmsp(
@@ -39,15 +60,17 @@ def lmsp(
     scaling_rank: PerLayer[int] = 128,
     scaling_rate: PerLayer[float] = 1.0,
 ) -> Method:
-    """Protects the union of local low-rank spaces, and scales or releases the most similar ones.
+    """Projects gradients off local low-rank spaces of old inputs, and reuses the most similar ones.
 
-    From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
-    Projection", Algorithm 1. Each old task offers `anchors` spaces in each layer.
+    Each old task leaves `anchors` spaces in each layer. A new task learns a scaling matrix Q on
+    the spaces that hold much of its gradient, and may also change the weights in those where its
+    gradient agrees with the old one. From "Divide and Orthogonalize: Efficient Continual Learning
+    with Local Model Space Projection", Algorithm 1.
 
     Args:
         anchors: m, the number of local spaces. This option and the next seven are those of
             `jaxcl.subspaces.LocalFit`.
-        rank: r, the rank of each.
+        rank: r, the rank of each local space.
         kernel: One of the paper's seven kernels.
         bandwidth: The kernel's bandwidth.
         distance: "angular" or "euclidean".
@@ -61,12 +84,12 @@ def lmsp(
         projection_threshold: λ₁, the share of the gradient's norm that a scaled space must hold.
         correlation_threshold: λ₂, the cosine with its old gradient from which a scaled space is
             released (regime 3). At 1 none is, and no old gradient is stored.
-        penalty_weight: θ, on the norm of the change in what is released.
+        penalty_weight: θ, the weight of the penalty on changes within released spaces.
         scaling: The form of Q: "diagonal" or "full" on each chosen space, or "merged", which is
             one full Q, and one penalty, on their union.
         scaling_rank: The largest rank of a merged space, for all layers or for each. A larger
             union is cut to the directions that hold most of the new task's input energy.
-        scaling_rate: Q's step as a multiple of the weights', for all layers or for each.
+        scaling_rate: Q's learning rate as a multiple of the weights', for all layers or for each.
     """
     fit = LocalFit(
         anchors=anchors,
@@ -78,30 +101,118 @@ def lmsp(
         sweeps=sweeps,
         ridge=ridge,
     )
-    options = RegimeOptions(
-        samples=samples,
-        cut=cut,
+    options = regimes.RegimeOptions(
         top_k=top_k,
         projection_threshold=projection_threshold,
         correlation_threshold=correlation_threshold,
         penalty_weight=penalty_weight,
         scaling=scaling,
-        scaling_rank=scaling_rank,
         scaling_rate=scaling_rate,
+        cut=cut,
+    )
+    check_samples(samples)
+    for limit in option_values(scaling_rank):
+        check_count("scaling_rank", limit)
+
+    # Lines 1 and 2: the first task has no old spaces and no plan, so it is plain training.
+    init = functools.partial(
+        init_memory, samples=samples, scaling_rank=scaling_rank, scaling_rate=scaling_rate
     )
 
-    def find_local_spaces(
-        key: Array, path: str, protected: Subspace, rows: Array
-    ) -> tuple[Subspace, Candidates, Array]:
-        models = fit_local_models(key, rows.T, fit=fit)
-        bases = local_bases(models)
-        extended = union(protected, bases, cut=cut)
-        diagnostics = {
-            "energy_kept": check_coverage(path, extended, rows, fit),
-            "reconstruction_error": reconstruction_error(models, rows.T),
-        }
-        return extended, Candidates(Vectors(bases), diagnostics=diagnostics), models.column_weights
+    # Lines 3 to 6: when a task ends, find its local spaces.
+    def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        probe_key, anchors_key = jax.random.split(key)
+        probe, learnt = Probe.draw(probe_key, task, samples), current_params(state, params)
+        # The representation matrices R are the layers' inputs under the learnt model W̃.
+        representations = with_task_lookups(probe.samples(learnt), learnt, task)
+        # Line 4 samples m anchors. Line 5 solves Eq. 4 at each, and extracts its basis S.
+        subspaces, local_spaces = local_subspaces(
+            anchors_key,
+            representations,
+            previous=state.memory.subspaces,
+            cut=cut,
+            warn_if_full=False,  # A full layer goes on learning through Q.
+            return_local_spaces=True,
+            **dataclasses.asdict(fit),
+        )
+        # Line 9 will need each space's own gradient, when the task's data is gone.
+        deltas = probe.gradients(learnt).outputs if options.has_regime_3 else {}
+        candidates = {}
+        for path, (bases, weights, energy_kept, error) in local_spaces.items():
+            rows = representations.layers[path]
+            old = local_gradients(bases, rows, deltas[path], weights) if path in deltas else None
+            diagnostics = {"energy_kept": energy_kept, "reconstruction_error": error}
+            candidates[path] = Candidates(Vectors(bases), old, diagnostics)
+        return add_task(state, subspaces, candidates)
 
-    return transfer_method(
-        find_local_spaces, functools.partial(cover_locally, fit=fit, cut=cut), options
+    # Lines 7 to 9: when a new task starts, give every old space its regime.
+    def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        memory: Memory = state.memory
+        if not memory.tasks:
+            return state
+        probe = Probe.draw(key, task, samples)
+        # Line 8: the new task's gradient at the old weights.
+        gradients, _, layout = probe.gradients(params)
+        inputs = probe.samples(params).layers if scaling == "merged" else {}
+        merged_ranks, choices = layout.per_layer("scaling_rank", scaling_rank), {}
+        for path, old, protected in memory.shared_layers(layout):
+            # Line 9: sufficient projection (Definition 3) and positive correlation (Definition 4).
+            shares, cosines = regimes.compare(old, protected, gradients[path])
+            choice = regimes.choose_regimes(old, protected, shares, cosines, options)
+            if scaling == "merged":
+                choice = merge_scaled_spaces(choice, inputs[path], rank=merged_ranks[path], cut=cut)
+            ratio = best_orthogonality(old, shares, gradients[path], cut=cut)
+            choices[path] = choice.replace(orthogonality=ratio)
+        return regimes.start_task(memory.replace(choices=choices), params, layout, options)
+
+    return Method(
+        init=init,
+        after_task=after_task,
+        before_task=before_task,
+        step=CONSTRAINED_STEP,  # Lines 10 to 12: each step updates W and Q by Eq. 7.
+        task_params=task_params,  # Line 14: the shared W under a task's own Q.
+        needs_task_id=top_k > 0,
+        report=report_memory,
+        records=RECORDS,
     )
+
+
+@jax.jit
+def local_gradients(bases: Array, rows: Array, deltas: Array, weights: Array) -> Array:
+    """Summarises each local space's own gradient G = R diag(v) Δ as Sᵀ G / ‖G‖, for Definition 4.
+
+    Args:
+        bases: S, (spaces, width, rank).
+        rows: The layer's inputs Rᵀ, (samples, width).
+        deltas: Δ, the loss's gradient at the layer's outputs, (samples, outputs).
+        weights: v, the kernel's weight of each sample at each anchor, (spaces, samples).
+
+    Returns:
+        The summaries, (spaces, rank, outputs).
+    """
+
+    def summarize(space: tuple[Array, Array]) -> Array:
+        basis, sample_weights = space
+        return regimes.summarize_gradient(basis, matmul(rows.T, sample_weights[:, None] * deltas))
+
+    return jax.lax.map(summarize, (bases, weights))  # This holds one whole gradient at a time.
+
+
+def merge_scaled_spaces(choice: Choice, rows: Array, *, rank: int, cut: float) -> Choice:
+    """Replaces the scaled spaces by the `rank` directions of their union that `rows` use most.
+
+    This is jaxcl's own addition. One full Q on the union learns more than a diagonal Q on each.
+    """
+    if choice.scaled is None:
+        return choice
+    merged = strongest(regimes.join_spaces(choice.scaled.array, cut), rows, rank=rank)
+    return choice.replace(scaled=Vectors(shrink_to_bucket(merged).basis[None]))
+
+
+def best_orthogonality(
+    candidates: list[Candidates], shares: np.ndarray, gradient: Array, *, cut: float
+) -> float:
+    """Returns λ₃ (Definition 5) of the space with the largest share. It is only reported."""
+    spaces = [(c.spaces.array, index) for c in candidates for index in range(len(c.spaces.array))]
+    bases, index = spaces[shares.argmax()]
+    return float(np.asarray(regimes.relative_orthogonality(bases, gradient, cut=cut))[index])

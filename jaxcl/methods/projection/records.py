@@ -1,6 +1,7 @@
-"""What TRGP, CUBER and LMSP keep of each task."""
+"""The records that TRGP, CUBER and LMSP keep of each task, and the functions that fill them."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
 import jax
@@ -10,21 +11,27 @@ from flax import struct
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl.subspaces.basis import Subspace, contain, take_columns
+from jaxcl._tracing.layout import Layout
+from jaxcl._utils.checks import PerLayer
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods.base import MethodState, Task, Variables, check_finished
+from jaxcl.methods.measuring import task_layout
+from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release, scale_params
+from jaxcl.subspaces.basis import Subspace, bucket, contain, take_columns
 
 
 class Vectors(struct.PyTreeNode):
-    """Spaces with bases of their own: `array` is (spaces, width, rank), padded with zeros."""
+    """Spaces stored as their own bases: `array` is (spaces, width, rank), padded with zeros."""
 
     array: Array
     padding: ClassVar[int] = 0
 
     def bases(self, protected: Subspace) -> Array:
-        """The bases, (spaces, width, rank)."""
+        """Returns the bases, (spaces, width, rank)."""
         return self.array
 
     def contained(self, protected: Subspace) -> Self:
-        """The nearest spaces that lie wholly inside what is protected."""
+        """Returns the nearest spaces that lie wholly inside the protected subspace."""
         return type(self)(contain(protected, self.array))
 
     @property
@@ -39,21 +46,30 @@ class Vectors(struct.PyTreeNode):
 
 
 class Columns(struct.PyTreeNode):
-    """Spaces made of protected basis columns: `array` is (spaces, rank) indices, padded with −1.
+    """Spaces stored as indices of protected basis columns.
 
-    The protected basis only ever gains columns, so the indices stay valid.
+    `array` is (spaces, rank), padded with −1. The protected basis only ever gains columns, so the
+    indices stay valid.
     """
 
     array: Array
     padding: ClassVar[int] = -1
 
+    @classmethod
+    def of(cls, mask: Array) -> Self:
+        """Returns the one space that consists of the columns in a mask (width,)."""
+        columns = np.flatnonzero(mask)
+        spare = bucket(max(len(columns), 1), len(mask)) - len(columns)
+        indices = np.pad(columns, (0, spare), constant_values=cls.padding)
+        return cls(jnp.asarray(indices[None], jnp.int32))
+
     @jax.jit
     def bases(self, protected: Subspace) -> Array:
-        """The bases, (spaces, width, rank)."""
+        """Returns the bases, (spaces, width, rank)."""
         return jnp.moveaxis(take_columns(protected.basis, self.array), 1, 0)
 
     def contained(self, protected: Subspace) -> Self:
-        """These spaces, which lie inside what is protected as they are."""
+        """Returns these spaces, which lie inside the protected subspace already."""
         return self
 
     @property
@@ -70,23 +86,11 @@ class Columns(struct.PyTreeNode):
 Spaces = Vectors | Columns
 
 
-def gather(groups: Sequence[Spaces], wanted: np.ndarray) -> Spaces:
-    """Stacks the `wanted` spaces of several tasks, padded to a power of two of one common rank."""
-    spaces = [space for group in groups for space in np.asarray(group.array)]
-    picked = [space for space, is_wanted in zip(spaces, wanted, strict=True) if is_wanted]
-    kind, first = type(groups[0]), picked[0]
-    count, rank = 1 << (len(picked) - 1).bit_length(), max(space.shape[-1] for space in picked)
-    stack = np.full((count, *first.shape[:-1], rank), kind.padding, first.dtype)
-    for index, space in enumerate(picked):
-        stack[index, ..., : space.shape[-1]] = space
-    return kind(jnp.asarray(stack))
-
-
 class Candidates(struct.PyTreeNode):
     """The spaces that one layer of a finished task offers to later tasks.
 
     Attributes:
-        spaces: One for TRGP and CUBER, and one per anchor for LMSP.
+        spaces: One space for TRGP and CUBER, and one for each anchor for LMSP.
         gradients: Sᵀ G / ‖G‖ for each, (spaces, rank, outputs). None where regime 3 is off.
         diagnostics: {name: scalar}, on how well the spaces describe the task.
     """
@@ -96,12 +100,24 @@ class Candidates(struct.PyTreeNode):
     diagnostics: dict[str, Array] = struct.field(default_factory=dict)
 
 
+def gather(candidates: Sequence[Candidates], wanted: np.ndarray) -> Spaces:
+    """Stacks the `wanted` spaces of several tasks, padded to one rank and a power of two spaces."""
+    spaces = [space for group in candidates for space in np.asarray(group.spaces.array)]
+    picked = [space for space, is_wanted in zip(spaces, wanted, strict=True) if is_wanted]
+    kind, first = type(candidates[0].spaces), picked[0]
+    count, rank = 1 << (len(picked) - 1).bit_length(), max(space.shape[-1] for space in picked)
+    stack = np.full((count, *first.shape[:-1], rank), kind.padding, first.dtype)
+    for index, space in enumerate(picked):
+        stack[index, ..., : space.shape[-1]] = space
+    return kind(jnp.asarray(stack))
+
+
 class Choice(struct.PyTreeNode):
-    """How one layer of a task treats the candidates of all earlier tasks, taken in order.
+    """The regimes that one layer of a task gives to the spaces of all earlier tasks, in order.
 
     Attributes:
         regimes: (candidates,), each 1, 2 or 3, as chosen before the task.
-        released: (candidates,), which of those in regime 3 are there still.
+        released: (candidates,), which of those in regime 3 are still released.
         scaled: The spaces that Q scales, if there are any.
         orthogonality: λ₃ of the best-matching local space, as a diagnostic.
     """
@@ -116,9 +132,9 @@ class LearntTask(struct.PyTreeNode):
     """A finished task. Each field maps a layer's path to its value.
 
     Attributes:
-        choices: How it used earlier tasks.
+        choices: The regimes that it gave to the spaces of earlier tasks.
         scalings: Its Q, for the layers whose choice has scaled spaces.
-        candidates: What it offers to later tasks.
+        candidates: The spaces that it offers to later tasks.
     """
 
     choices: dict[str, Choice]
@@ -127,26 +143,73 @@ class LearntTask(struct.PyTreeNode):
 
 
 class Memory(struct.PyTreeNode):
-    """All finished tasks, and the choices of the one being learnt."""
+    """The protected subspaces, all finished tasks, and the regimes of the task being learnt."""
 
     subspaces: Subspaces | None = None
     tasks: tuple[LearntTask, ...] = ()
     choices: dict[str, Choice] = struct.field(default_factory=dict)
 
     def candidates(self, path: str) -> list[Candidates]:
-        """What the finished tasks offer in one layer."""
+        """Returns the spaces that the finished tasks offer in one layer."""
         return [task.candidates[path] for task in self.tasks if path in task.candidates]
 
     def protected(self) -> Subspaces:
-        """The subspaces of the finished tasks."""
+        """Returns the protected subspaces of the finished tasks."""
         if self.subspaces is None:
             raise ValueError("No task has been finished yet; call after_task first.")
         return self.subspaces
 
+    def shared_layers(self, layout: Layout) -> Iterator[tuple[str, list[Candidates], Subspace]]:
+        """Yields the path, old spaces and protected subspace of each old layer in a new layout."""
+        subspaces = self.protected()
+        if (
+            lost := subspaces.layers.keys()
+            - subspaces.layout.tightened(layout.leaves).layers.keys()
+        ):
+            raise ValueError(f"This task uses {sorted(lost)} in another way than earlier tasks.")
+        for path in filter(self.candidates, layout.layers):
+            yield path, self.candidates(path), subspaces.layers[path]
+
     def scaled_bases(self, choices: dict[str, Choice]) -> dict[str, Array]:
-        """{path: (spaces, width, rank)} for the layers in which `choices` scale something."""
+        """Returns {path: (spaces, width, rank)} for the layers in which `choices` scale a space."""
         return {
             path: choice.scaled.bases(self.protected().layers[path])
             for path, choice in choices.items()
             if choice.scaled is not None
         }
+
+
+RECORDS = (Constraint, Release, Memory, LearntTask, Choice, Candidates, Vectors, Columns)
+
+
+def init_memory(params: PyTree, task: Task, **options: PerLayer[float]) -> MethodState:
+    """Returns the state before the first task, after checking the per-layer `options`."""
+    layers = task_layout(params, task, **options).layers
+    if grouped := [path for path, leaf in layers.items() if leaf.stack]:
+        warnings.warn(
+            f"The layers {grouped} have groups, so they are protected but not scaled.", stacklevel=2
+        )
+    return MethodState(Memory())
+
+
+def add_task(
+    state: MethodState, subspaces: Subspaces, candidates: dict[str, Candidates]
+) -> MethodState:
+    """Records the task that has just been learnt, with its scalings and the spaces it offers."""
+    tasks = (*state.memory.tasks, LearntTask(state.memory.choices, state.extra or {}, candidates))
+    # The plan protects everything, so a loop that skips `before_task` loses only the transfer.
+    return MethodState(Memory(subspaces, tasks), Constraint(subspaces), {})
+
+
+def current_params(state: MethodState, params: PyTree) -> PyTree:
+    """Returns the scaled weights W̃ of the task that is being learnt."""
+    return CONSTRAINED_STEP.effective_params(state.plan, Variables(params, state.extra))
+
+
+def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
+    """Returns the scaled weights W̃ of a finished task."""
+    memory: Memory = state.memory
+    check_finished(index, len(memory.tasks))
+    task = memory.tasks[index]
+    bases = memory.scaled_bases(task.choices)
+    return scale_params(params, memory.protected().layout, bases, task.scalings)

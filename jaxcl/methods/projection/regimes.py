@@ -1,152 +1,172 @@
-"""Sorts one layer's old spaces into the three regimes, and works out what follows from them.
+"""Sorts the old tasks' spaces into three regimes, as in Sections 4.2 and 4.3 of the LMSP paper.
 
-| Regime | The new gradient | Gradient projected | Q learnt |
-|---|---|---|---|
-| 1 | has little in the space, or is not in the top k | yes | no |
-| 2 | has enough in the space | yes | yes |
-| 3 | also agrees with the old gradient there | no, but penalised | yes |
+| Regime | The new task's gradient                  | Gradient projected | Scaling Q learnt |
+|--------|------------------------------------------|--------------------|------------------|
+| 1      | has little in the space (Eq. 5)          | yes                | no               |
+| 2      | has enough in the space (Eq. 6)          | yes                | yes              |
+| 3      | also agrees with the old gradient there  | no, but penalised  | yes              |
+
+TRGP and CUBER are the case of one space for each task. All norms are Frobenius norms.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcl._protection.rules import check_cut
+from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, option_values
-from jaxcl.methods.measuring import check_samples
-from jaxcl.methods.projection.records import Candidates, Choice, Spaces, Vectors, gather
-from jaxcl.methods.projection.step import Release
-from jaxcl.subspaces.basis import Subspace, difference, shrink_to_bucket, strongest, union, widen
-from jaxcl.subspaces.similarity import (
-    assign_regimes,
-    correlations,
-    projection_shares,
-    relative_orthogonality,
-)
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.methods.base import MethodState
+from jaxcl.methods.projection.records import Candidates, Choice, Memory, gather
+from jaxcl.methods.projection.step import Constraint, Release, identity_scalings
+from jaxcl.subspaces.basis import Subspace, difference, project_onto, shrink_to_bucket, union, widen
+from jaxcl.subspaces.linalg import divide_or_zero, einsum, frobenius_norms, matmul
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RegimeOptions:
-    """The options that TRGP, CUBER and LMSP have in common. `lmsp` describes most of them.
+    """The options that decide the regimes and what follows from them. `lmsp` describes them."""
 
-    Attributes:
-        degenerate: Whether a space leaves regime 3 once an epoch ends with its correlation below
-            the threshold.
-    """
-
-    samples: PerLayer[int]
     top_k: int
     projection_threshold: float
     scaling_rate: PerLayer[float]
     correlation_threshold: float = 1.0
     penalty_weight: float = 0.0
     scaling: str = "full"
-    scaling_rank: PerLayer[int] = 1
     cut: float = 0.5
-    degenerate: bool = False
 
     def __post_init__(self) -> None:
-        check_samples(self.samples)
         check_count("top_k", self.top_k, minimum=0)
         check_interval("projection_threshold", self.projection_threshold, "[0, 1]")
         check_interval("correlation_threshold", self.correlation_threshold, "[-1, 1]")
         check_interval("penalty_weight", self.penalty_weight, "[0, inf)")
         check_choice("scaling", self.scaling, ("diagonal", "full", "merged"))
-        for rank in option_values(self.scaling_rank):
-            check_count("scaling_rank", rank)
         for rate in option_values(self.scaling_rate):
             check_interval("scaling_rate", rate, "[0, inf)")
         check_cut(self.cut)
 
     @property
     def has_regime_3(self) -> bool:
-        """Whether old gradients are needed at all."""
+        """Whether a space can reach regime 3, so that old gradients must be stored."""
         return self.correlation_threshold < 1 and self.top_k > 0
 
 
-def correlate(candidates: Sequence[Candidates], protected: Subspace, gradient: Array) -> np.ndarray:
-    """The correlation of every candidate with a gradient, or −∞ where no old one was kept."""
-    return np.concatenate(
-        [
-            np.full(len(group.spaces.array), -np.inf, np.float32)
-            if group.gradients is None
-            else correlations(group.spaces.bases(protected), group.gradients, gradient)
-            for group in candidates
-        ]
-    )
+@jax.jit
+def projection_shares(bases: Array, gradient: Array) -> Array:
+    """Computes ‖S Sᵀ G‖ / ‖G‖ (Definition 3) for bases (spaces, width, rank) and a gradient G."""
+    inside = einsum("kdr,do->kro", bases, gradient)
+    return divide_or_zero(frobenius_norms(inside), frobenius_norms(gradient))
 
 
-def choose(
-    candidates: Sequence[Candidates],
-    protected: Subspace,
-    rows: Array,
-    gradient: Array,
-    *,
-    options: RegimeOptions,
-    scaling_rank: int,
-) -> Choice:
-    """Gives each candidate its regime, and picks the spaces that Q scales.
+@jax.jit
+def summarize_gradient(basis: Array, gradient: Array) -> Array:
+    """Computes Sᵀ G / ‖G‖, (rank, outputs), which is all that Definition 4 needs of an old task."""
+    return divide_or_zero(matmul(basis.T, gradient), frobenius_norms(gradient))
 
-    Args:
-        candidates: What each earlier task offers in this layer.
-        protected: The layer's protected subspace.
-        rows: The layer's inputs on the new task, (n, width).
-        gradient: The gradient of its weight there, (width, outputs).
-        options: The method's options.
-        scaling_rank: This layer's limit on a merged space.
+
+@jax.jit
+def correlations(bases: Array, old_gradients: Array, gradient: Array) -> Array:
+    """Computes ⟨S Sᵀ G_old, G⟩ / (‖G_old‖ ‖G‖) (Definition 4) from summarised old gradients."""
+    products = jnp.sum(old_gradients * einsum("kdr,do->kro", bases, gradient), axis=(1, 2))
+    return divide_or_zero(products, frobenius_norms(gradient))
+
+
+@jax.jit
+def relative_orthogonality(bases: Array, gradient: Array, *, cut: float) -> Array:
+    """Computes λ₃ = ‖Proj_S G‖ / ‖Proj_D G‖ (Definition 5) for each local space S of one task.
+
+    LMSP never computes the task's global space D, so the union of `bases` at `cut` stands for it.
     """
-    protected = widen(protected)
-    groups = [group.spaces for group in candidates]
-    shares = [np.asarray(projection_shares(group.bases(protected), gradient)) for group in groups]
-    regimes = np.asarray(
-        assign_regimes(
-            np.concatenate(shares),
-            correlate(candidates, protected, gradient),
-            top_k=options.top_k,
-            projection_threshold=options.projection_threshold,
-            correlation_threshold=options.correlation_threshold,
-        )
-    )
-    choice = Choice(regimes, regimes == 3)
-
-    best = max(range(len(groups)), key=lambda task: shares[task].max())
-    if isinstance(groups[best], Vectors):
-        ratios = relative_orthogonality(groups[best].bases(protected), gradient, cut=options.cut)
-        choice = choice.replace(orthogonality=float(np.asarray(ratios)[shares[best].argmax()]))
-    if not np.any(regimes > 1):
-        return choice
-
-    scaled: Spaces = gather(groups, regimes > 1).contained(protected)
-    if options.scaling == "merged":
-        merged = strongest(_span(scaled.bases(protected), options.cut), rows, rank=scaling_rank)
-        scaled = Vectors(shrink_to_bucket(merged).basis[None])
-    return choice.replace(scaled=scaled)
+    whole = union(Subspace.empty(gradient.shape[0]), bases, cut=cut)
+    return projection_shares(bases, project_onto(whole, gradient))
 
 
-def release(
-    candidates: Sequence[Candidates],
-    protected: Subspace,
-    released: np.ndarray,
-    start: Array,
-    *,
-    options: RegimeOptions,
-) -> tuple[Subspace, Release]:
-    """Takes the `released` candidates out of a layer's protected subspace.
-
-    A direction that they share with a candidate in another regime is released too.
+def compare(
+    candidates: Sequence[Candidates], protected: Subspace, gradient: Array
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compares a layer's gradient (width, outputs) with the spaces of all old tasks, in order.
 
     Returns:
-        What stays protected, and the layer's penalty, which is measured from the weights `start`.
+        The projection share of each space, and its correlation, which is −∞ if no old gradient was
+        stored.
     """
-    spaces = gather([group.spaces for group in candidates], released).contained(widen(protected))
-    bases = spaces.bases(protected)
-    directions = shrink_to_bucket(_span(bases, options.cut))
-    held = directions.basis[None] if options.scaling == "merged" else bases
-    remaining = shrink_to_bucket(difference(widen(protected), widen(directions)))
-    return remaining, Release(directions, held, start)
+    protected, shares, cosines = widen(protected), [], []
+    for group in candidates:
+        bases = group.spaces.bases(protected)
+        shares.append(projection_shares(bases, gradient))
+        if group.gradients is None:
+            cosines.append(np.full(len(bases), -np.inf, np.float32))
+        else:
+            cosines.append(correlations(bases, group.gradients, gradient))
+    return np.concatenate(shares), np.concatenate(cosines)
 
 
-def _span(bases: Array, cut: float) -> Subspace:
+def choose_regimes(
+    candidates: Sequence[Candidates],
+    protected: Subspace,
+    shares: np.ndarray,
+    cosines: np.ndarray,
+    options: RegimeOptions,
+) -> Choice:
+    """Gives each space of one layer its regime, and gathers the spaces that Q scales.
+
+    A space is in regime 1 unless its share is among the `top_k` largest, is not zero and is at
+    least λ₁. It is then in regime 3 if its correlation is at least λ₂, and in regime 2 if not.
+    """
+    places = np.argsort(np.argsort(-shares, kind="stable"))
+    selected = (places < options.top_k) & (shares >= options.projection_threshold) & (shares > 0)
+    released = selected & (cosines >= options.correlation_threshold)
+    regimes = np.int32(1) + selected + released
+    if not selected.any():
+        return Choice(regimes, released)
+    # What Q reads must not move in later tasks, so it has to lie inside the protected subspace.
+    return Choice(regimes, released, gather(candidates, selected).contained(widen(protected)))
+
+
+def start_task(
+    memory: Memory, params: PyTree, layout: Layout, options: RegimeOptions
+) -> MethodState:
+    """Sets up Eq. 7 for the regimes in `memory.choices`, with every Q at the identity."""
+    subspaces, weights = memory.protected(), leaves_by_path(params)
+    scaled, diagonal = memory.scaled_bases(memory.choices), options.scaling == "diagonal"
+    plan = Constraint(
+        subspaces,
+        scaled,
+        penalty_weight=options.penalty_weight,
+        scaling_rates=layout.per_layer("scaling_rate", options.scaling_rate),
+    )
+    starts = {path: layout.layers[path].to_matrix(weights[path]) for path in memory.choices}
+    scalings = {path: identity_scalings(bases, diagonal=diagonal) for path, bases in scaled.items()}
+    return MethodState(memory, release_regime_3(plan, memory, starts, options), scalings)
+
+
+def release_regime_3(
+    plan: Constraint, memory: Memory, starts: Mapping[str, Array], options: RegimeOptions
+) -> Constraint:
+    """Returns the constraint without the regime-3 directions, and with a penalty on them instead.
+
+    A direction that they share with a space in another regime is released too. The penalty
+    measures the change from the weight matrices `starts`.
+    """
+    protected, released = dict(memory.protected().layers), {}
+    for path, choice in memory.choices.items():
+        if not choice.released.any():
+            continue
+        whole = widen(protected[path])
+        bases = gather(memory.candidates(path), choice.released).contained(whole).bases(whole)
+        directions = shrink_to_bucket(join_spaces(bases, options.cut))
+        penalised = directions.basis[None] if options.scaling == "merged" else bases
+        protected[path] = shrink_to_bucket(difference(whole, widen(directions)))
+        # The start is copied, in case the user's step donates the weights.
+        released[path] = Release(directions, penalised, jnp.copy(starts[path]))
+    return plan.replace(protected=plan.protected.replace(layers=protected), released=released)
+
+
+def join_spaces(bases: Array, cut: float) -> Subspace:
+    """Returns the union of overlapping spaces (spaces, width, rank)."""
     return widen(union(widen(Subspace.empty(bases.shape[1])), bases, cut=cut))

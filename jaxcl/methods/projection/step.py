@@ -1,13 +1,17 @@
-"""The training step that GPM, SGP, TRGP, CUBER and LMSP share: LMSP's Eq. 7.
+"""The training step of GPM, SGP, TRGP, CUBER and LMSP, which is Eq. 7 of the LMSP paper.
 
-The loss is taken at the scaled weights W̃, a penalty holds the released directions, and the
-gradient of W is projected off what is protected. GPM is the case with nothing scaled or released.
+    minimise over W and Q   L(W̃) + θ Σ ‖Sᵀ(W − W_start)‖   over the spaces S in regime 3,
+    where                   W̃ = W + Σ S (Q − I) Sᵀ W       over those in regimes 2 and 3,
+    and the gradient of W is projected off those in regimes 1 and 2.
+
+Weights are (inputs, outputs) here, the transpose of the paper's. GPM has only regime 1.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
@@ -15,21 +19,20 @@ from jax import Array
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.methods.base import Step, StepRule, Variables
+from jaxcl.methods.base import FastPathRule, Step, Variables, train_params
 from jaxcl.subspaces.basis import Subspace
-from jaxcl.subspaces.linalg import einsum, frobenius_norms
-from jaxcl.subspaces.scaling import identity_scalings, scale_weights
-from jaxcl.transforms.damping import softened
-from jaxcl.transforms.gradient_projection import init_constrained, project_tree, with_extra_args
+from jaxcl.subspaces.linalg import einsum, frobenius_norms, matmul
+from jaxcl.transforms import constrain, damp_gradients, project_gradients
+from jaxcl.transforms.gradient_projection import with_extra_args
 
 
 class Release(struct.PyTreeNode):
-    """The regime-3 part of one layer.
+    """The spaces of one layer that are in regime 3, where the weights may change again.
 
     Attributes:
         directions: What was taken out of the protected subspace.
-        held: The bases S (spaces, width, rank) of the penalty θ Σ ‖Sᵀ(W − W_start)‖.
-        start: W_start, (width, outputs).
+        held: The bases S (spaces, width, rank) in the penalty.
+        start: W_start, the weights (width, outputs) at the start of the task.
     """
 
     directions: Subspace
@@ -38,16 +41,16 @@ class Release(struct.PyTreeNode):
 
 
 class Constraint(struct.PyTreeNode):
-    """The plan of one task. Its extra leaves are the scalings {path: Q}.
+    """The constants of Eq. 7 for one task. The extra trained leaves are the scalings {path: Q}.
 
     Attributes:
-        protected: What the gradient is projected off.
+        protected: The subspaces that the gradient is projected off.
         scaled: {path: (spaces, width, rank)}, the bases that Q scales. They lie within the
             layer's protected and released directions.
-        released: The layers with spaces in regime 3.
-        penalty_weight: θ.
-        scaling_rates: {path: Q's step, as a multiple of what the optimizer gives}.
-        importances: SGP's {path: λ (capacity,)}, which make the projection soft.
+        released: {path: `Release`}, for the layers that have spaces in regime 3.
+        penalty_weight: θ, the weight of the penalty.
+        scaling_rates: {path: Q's learning rate, as a multiple of the weights' rate}.
+        importances: SGP's {path: λ (capacity,)}, which damp the gradient instead of projecting it.
     """
 
     protected: Subspaces
@@ -56,6 +59,29 @@ class Constraint(struct.PyTreeNode):
     penalty_weight: float = 0.0
     scaling_rates: dict[str, float] = struct.field(default_factory=dict)
     importances: dict[str, Array] = struct.field(default_factory=dict)
+
+
+def identity_scalings(bases: Array, *, diagonal: bool) -> Array:
+    """Returns Q = I for bases (spaces, width, rank), as matrices or as their diagonals."""
+    spaces, _, rank = bases.shape
+    if diagonal:
+        return jnp.ones((spaces, rank), jnp.float32)
+    return jnp.broadcast_to(jnp.eye(rank, dtype=jnp.float32), (spaces, rank, rank))
+
+
+def scale_weights(weights: Array, bases: Array, scalings: Array) -> Array:
+    """Computes W̃ = W + Σ S (Q − I) Sᵀ W, the first constraint of Eq. 7.
+
+    The paper's Eq. 6 has the wrong sign: with Q = I it would negate the weights in S.
+
+    Args:
+        weights: W, (width, outputs).
+        bases: S, (spaces, width, rank).
+        scalings: Q, (spaces, rank, rank), or its diagonals (spaces, rank).
+    """
+    inside = einsum("kdr,do->kro", bases, weights)
+    scaled = scalings[..., None] * inside if scalings.ndim == 2 else matmul(scalings, inside)
+    return weights + einsum("kdr,kro->do", bases, scaled - inside)
 
 
 @jax.jit
@@ -70,9 +96,9 @@ def scale_params(
     return replace_leaves(params, scaled)
 
 
-def movement_penalty(held: Array, movement: Array) -> Array:
-    """Σ_k ‖S_kᵀ ΔW‖, for bases (spaces, width, rank) and ΔW (width, outputs). It is not squared."""
-    return frobenius_norms(einsum("kdr,do->kro", held, movement)).sum()
+def movement_penalty(bases: Array, movement: Array) -> Array:
+    """Computes Σ ‖Sᵀ ΔW‖, unsquared, for bases (spaces, width, rank) and ΔW (width, outputs)."""
+    return frobenius_norms(einsum("kdr,do->kro", bases, movement)).sum()
 
 
 def _effective_params(plan: Constraint | None, variables: Variables) -> PyTree:
@@ -91,45 +117,50 @@ def _penalty(plan: Constraint | None, variables: Variables, step: Step) -> Array
     )
 
 
+def _projected(
+    optimizer: optax.GradientTransformation, *, plan: Constraint | None, **_: Any
+) -> optax.GradientTransformation:
+    """Applies the second constraint of Eq. 7, which is also Eq. 5, with the README's chain."""
+    if plan is None:
+        return optimizer
+    if plan.importances:
+        # Damping is not idempotent, so it comes once, and last, where Adam cannot undo it.
+        damping = damp_gradients(plan.protected, plan.importances, stateless=True)
+        return optax.chain(optimizer, damping)
+    return constrain(project_gradients(plan.protected, stateless=True), optimizer)
+
+
 def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    inner = with_extra_args(optimizer)
+    """Trains W under the projection, and Q with an unconstrained copy of the same optimizer."""
+    for_weights = train_params(optimizer, _projected, projects_updates=True)
+    for_scalings = with_extra_args(optimizer)
 
     def init(variables: Variables) -> Variables:
-        extra_state = inner.init(variables.extra) if variables.extra else None
-        return Variables(init_constrained(inner, variables.params), extra_state)
+        scalings_state = for_scalings.init(variables.extra) if variables.extra else None
+        return Variables(for_weights.init(variables), scalings_state)
 
     def update(
-        gradients: Variables,
-        state: Variables,
-        variables: Variables,
-        *,
-        plan: Constraint | None,
-        **extra_args: Any,
+        gradients: Variables, state: Variables, variables: Variables, *, plan: Any, **extra: Any
     ) -> tuple[Variables, Variables]:
-        # As in `constrain`, projecting on both sides is exact for any optimizer. Damping is not
-        # idempotent, and comes once, where Adam cannot undo it.
-        before = after = plan and plan.protected
-        if plan is not None and plan.importances:
-            before, after = None, softened(plan.protected, plan.importances)
-        updates = project_tree(before, gradients.params) if before else gradients.params
-        updates, params_state = inner.update(updates, state.params, variables.params, **extra_args)
-        updates = project_tree(after, updates) if after else updates
-        extra_updates, extra_state = gradients.extra, state.extra
-        if plan is not None and plan.scaled:
-            # Shown Q − I, weight decay pulls towards no scaling and not towards zero weights.
-            offsets = {
-                path: scaling - identity_scalings(plan.scaled[path], diagonal=scaling.ndim == 2)
-                for path, scaling in variables.extra.items()
-            }
-            steps, extra_state = inner.update(gradients.extra, state.extra, offsets, **extra_args)
-            extra_updates = {path: plan.scaling_rates[path] * steps[path] for path in steps}
-        return Variables(updates, extra_updates), Variables(params_state, extra_state)
+        updates, weights_state = for_weights.update(
+            gradients, state.params, variables, plan=plan, **extra
+        )
+        if plan is None or not plan.scaled:
+            return updates, Variables(weights_state, state.extra)
+        # The optimizer is shown Q − I, so that weight decay pulls Q towards I and not towards zero.
+        offsets = {
+            path: scaling - identity_scalings(plan.scaled[path], diagonal=scaling.ndim == 2)
+            for path, scaling in variables.extra.items()
+        }
+        steps, scalings_state = for_scalings.update(gradients.extra, state.extra, offsets, **extra)
+        steps = {path: plan.scaling_rates[path] * steps[path] for path in steps}
+        return updates._replace(extra=steps), Variables(weights_state, scalings_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 # Its plan is a `Constraint`, or None on the first task.
-CONSTRAINED_STEP = StepRule(
+CONSTRAINED_STEP = FastPathRule(
     effective_params=_effective_params,
     penalty=_penalty,
     optimizer=_optimizer,

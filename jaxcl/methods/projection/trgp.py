@@ -1,34 +1,31 @@
-"""Trust Region Gradient Projection."""
+"""Trust Region Gradient Projection (TRGP), and CUBER, which adds regime 3 to it."""
 
-import jax.numpy as jnp
+import functools
+
+import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._protection.rules import rising_energy
+from jaxcl._protection.rules import task_subspaces
 from jaxcl._utils.checks import PerLayer
-from jaxcl.methods.base import Method
-from jaxcl.methods.projection.records import Candidates, Columns
-from jaxcl.methods.projection.regimes import RegimeOptions
-from jaxcl.methods.projection.transfer import transfer_method
-from jaxcl.subspaces.basis import Subspace, bucket
-from jaxcl.subspaces.energy import cover_energy, moment_of, pick_task_columns
-
-
-def find_task_space(
-    key: Array, path: str, protected: Subspace, rows: Array, *, energy: float
-) -> tuple[Subspace, Candidates, None]:
-    """One space for the whole task, made of columns of the protected basis."""
-    extended, mask = pick_task_columns(protected, moment_of(rows).gram, energy=energy)
-    columns = np.flatnonzero(mask)
-    padding = bucket(max(len(columns), 1), protected.width) - len(columns)
-    indices = np.pad(columns, (0, padding), constant_values=Columns.padding)
-    spaces = Columns(jnp.asarray(indices[None], jnp.int32))
-    return extended, Candidates(spaces), None
-
-
-def cover_task(key: Array, protected: Subspace, rows: Array, *, energy: float) -> Subspace:
-    """GPM's rule, for a group that offers no space."""
-    return cover_energy(protected, moment_of(rows).gram, energy=energy)
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods.base import Method, MethodState, Task
+from jaxcl.methods.measuring import Probe, check_samples, with_task_lookups
+from jaxcl.methods.projection import regimes
+from jaxcl.methods.projection.accounting import report_memory
+from jaxcl.methods.projection.gpm import rising_energy
+from jaxcl.methods.projection.records import (
+    RECORDS,
+    Candidates,
+    Columns,
+    Memory,
+    add_task,
+    current_params,
+    init_memory,
+    task_params,
+)
+from jaxcl.methods.projection.step import CONSTRAINED_STEP
+from jaxcl.subspaces.basis import widen
 
 
 def trgp(
@@ -40,25 +37,131 @@ def trgp(
     projection_threshold: float = 0.5,
     scaling_rate: PerLayer[float] = 1.0,
 ) -> Method:
-    """GPM, with a full scaling matrix Q on the spaces of the most similar old tasks.
+    """Projects gradients as GPM does, and rescales the weights in the most similar old subspaces.
 
-    From Lin et al., "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
+    Each task learns a full scaling matrix Q on the subspaces of those old tasks. From Lin et al.,
+    "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
 
     Args:
-        energy: The share of each layer's input energy in a task's space, as in
+        energy: The share of each layer's input energy in a task's subspace, as in
             `principal_subspaces`.
-        energy_step: What is added to it with each task.
-        samples: The number of examples from which spaces and gradients are measured, for all
+        energy_step: What is added to that share with each task.
+        samples: The number of examples from which subspaces and gradients are measured, for all
             layers or for each.
-        top_k: The most old tasks that a layer scales.
-        projection_threshold: ε₁, the share of the gradient's norm that their spaces must hold.
-        scaling_rate: Q's step as a multiple of the weights', for all layers or for each.
+        top_k: The most old tasks whose subspaces a layer scales.
+        projection_threshold: ε₁, the share of the gradient's norm that those must hold.
+        scaling_rate: Q's learning rate as a multiple of the weights', for all layers or for each.
     """
-    energies = rising_energy(energy, energy_step)
-    options = RegimeOptions(
-        samples=samples,
+    options = regimes.RegimeOptions(
+        top_k=top_k, projection_threshold=projection_threshold, scaling_rate=scaling_rate
+    )
+    return _trust_region_method(energy, energy_step, samples, options)
+
+
+def cuber(
+    *,
+    energy: PerLayer[float] = 0.97,
+    energy_step: float = 0.0,
+    samples: PerLayer[int] = 300,
+    top_k: int = 2,
+    projection_threshold: float = 0.5,
+    correlation_threshold: float = 0.0,
+    penalty_weight: float = 2.0,
+    scaling_rate: PerLayer[float] = 1.0,
+) -> Method:
+    """Extends TRGP by also training in the subspaces of old tasks whose gradient agrees.
+
+    The agreement is tested again after each epoch, and a subspace that fails is protected for the
+    rest of the task. From Lin et al., "Beyond Not-Forgetting: Continual Learning with Backward
+    Knowledge Transfer" (NeurIPS 2022).
+
+    Args:
+        energy: As in `trgp`.
+        energy_step: As in `trgp`.
+        samples: As in `trgp`.
+        top_k: As in `trgp`.
+        projection_threshold: As in `trgp`.
+        correlation_threshold: ε₂, the cosine from which a scaled subspace is released.
+        penalty_weight: λ, the weight of the penalty on changes within released subspaces.
+        scaling_rate: As in `trgp`.
+    """
+    options = regimes.RegimeOptions(
         top_k=top_k,
         projection_threshold=projection_threshold,
+        correlation_threshold=correlation_threshold,
+        penalty_weight=penalty_weight,
         scaling_rate=scaling_rate,
     )
-    return transfer_method(find_task_space, cover_task, options, energy=energies)
+
+    def after_epoch(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        if state.plan is None or not state.plan.released:
+            return state
+        memory: Memory = state.memory
+        gradients = Probe.draw(key, task, samples).gradients(current_params(state, params)).weights
+        choices = dict(memory.choices)
+        for path in state.plan.released:
+            protected = memory.protected().layers[path]
+            _, cosines = regimes.compare(memory.candidates(path), protected, gradients[path])
+            still_agree = choices[path].released & (cosines >= correlation_threshold)
+            choices[path] = choices[path].replace(released=still_agree)
+        if all(np.array_equal(choices[p].released, memory.choices[p].released) for p in choices):
+            return state
+        memory = memory.replace(choices=choices)
+        starts = {path: release.start for path, release in state.plan.released.items()}
+        plan = regimes.release_regime_3(state.plan, memory, starts, options)
+        return state.replace(memory=memory, plan=plan)
+
+    method = _trust_region_method(energy, energy_step, samples, options)
+    return method._replace(after_epoch=after_epoch)
+
+
+def _trust_region_method(
+    energy: PerLayer[float],
+    energy_step: float,
+    samples: PerLayer[int],
+    options: regimes.RegimeOptions,
+) -> Method:
+    """Builds a method in which each old task has one subspace, and each subspace has a regime."""
+    energy_after = rising_energy(energy, energy_step)
+    check_samples(samples)
+
+    def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        memory: Memory = state.memory
+        if not memory.tasks:
+            return state
+        gradients, _, layout = Probe.draw(key, task, samples).gradients(params)
+        choices = {}
+        for path, old, protected in memory.shared_layers(layout):
+            shares, cosines = regimes.compare(old, protected, gradients[path])
+            choices[path] = regimes.choose_regimes(old, protected, shares, cosines, options)
+        return regimes.start_task(memory.replace(choices=choices), params, layout, options)
+
+    def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        # The key is split as in LMSP, so that a seed gives both methods the same examples.
+        probe = Probe.draw(jax.random.split(key)[0], task, samples)
+        learnt, previous = current_params(state, params), state.memory.subspaces
+        moments = with_task_lookups(probe.moments(learnt), learnt, task)
+        subspaces, masks = task_subspaces(
+            moments, energy=energy_after(previous), previous=previous, warn_if_full=False
+        )
+        candidates = {path: Candidates(Columns.of(mask)) for path, mask in masks.items()}
+        if options.has_regime_3:
+            gradients = probe.gradients(learnt)
+            for path in gradients.outputs:  # Only plain layers can be released.
+                bases = candidates[path].spaces.bases(widen(subspaces.layers[path]))
+                summary = regimes.summarize_gradient(bases[0], gradients.weights[path])
+                candidates[path] = candidates[path].replace(gradients=summary[None])
+        return add_task(state, subspaces, candidates)
+
+    return Method(
+        init=functools.partial(
+            init_memory, samples=samples, scaling_rate=options.scaling_rate, energy=energy
+        ),
+        before_task=before_task,
+        step=CONSTRAINED_STEP,
+        after_task=after_task,
+        task_params=task_params,
+        needs_task_id=options.top_k > 0,
+        report=report_memory,
+        records=RECORDS,
+    )

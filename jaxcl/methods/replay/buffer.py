@@ -1,4 +1,4 @@
-"""A store of old examples whose shape never changes."""
+"""A replay buffer whose shape never changes, so that steps compile once."""
 
 from typing import Self
 
@@ -18,7 +18,7 @@ _EMPTY = -1
 
 
 class Buffer(struct.PyTreeNode):
-    """Stored examples. The filled slots come first.
+    """A fixed number of slots for examples. The filled slots come first.
 
     Attributes:
         inputs: The leaves (capacity, ...) of their inputs. A checkpoint could not hold the
@@ -33,7 +33,7 @@ class Buffer(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, task: Task, capacity: int) -> Self:
-        """With room for examples like the task's."""
+        """Returns an empty buffer for examples of the task's shapes and dtypes."""
         check_fits(
             f"A buffer of {capacity:,} examples",
             capacity * task.nbytes // max(task.size, 1),
@@ -45,7 +45,7 @@ class Buffer(struct.PyTreeNode):
 
     @property
     def is_filled(self) -> Array:
-        """(capacity,), which slots hold an example."""
+        """A mask (capacity,) of the slots that hold an example."""
         return self.owners != _EMPTY
 
     @property
@@ -54,7 +54,7 @@ class Buffer(struct.PyTreeNode):
         return tree_nbytes(self) * int(self.is_filled.sum()) // len(self.owners)
 
     def admitting(self, task: Task) -> Self:
-        """With dtypes that hold the task's examples too."""
+        """Returns the buffer with dtypes that are wide enough for the task's examples too."""
         old, new = [*self.inputs, self.labels], jax.tree.leaves(task)
         before, now = ([leaf.shape[1:] for leaf in leaves] for leaves in (old, new))
         if before != now:
@@ -63,19 +63,19 @@ class Buffer(struct.PyTreeNode):
         return self.replace(inputs=inputs, labels=labels)
 
     def as_task(self, like: Task) -> Task:
-        """All slots, under the model of `like`."""
+        """Returns all slots as a task that has the model and loss of `like`."""
         inputs = jax.tree.unflatten(jax.tree.structure(like.inputs), self.inputs)
         return like.replace(inputs=inputs, labels=self.labels)
 
     def draw(self, key: Array, like: Task, count: int, *, among: Array) -> Task:
-        """Random examples from the slots in the mask `among`. None repeats until all are drawn."""
+        """Draws examples from the slots in the mask `among`, repeating none until all are drawn."""
         noise = jnp.where(among, jax.random.uniform(key, among.shape), -1)
         _, slots = jax.lax.top_k(noise, min(count, len(noise)))
         slots = slots[jnp.arange(count) % jnp.maximum(among.sum(), 1)]
         return sharded(self.as_task(like).take(slots))
 
     def written(self, slots: Array, batch: Task, owner: ArrayLike) -> Self:
-        """With the batch at `slots`, which must differ. A slot out of range drops its example."""
+        """Writes a batch to distinct `slots`. A slot out of range drops its example."""
         new = type(self)(jax.tree.leaves(batch.inputs), batch.labels, jnp.full(batch.size, owner))
         return jax.tree.map(
             lambda old, part: old.at[slots].set(part.astype(old.dtype), mode="drop"), self, new
@@ -83,7 +83,7 @@ class Buffer(struct.PyTreeNode):
 
 
 def offer(buffer: Buffer, key: Array, batch: Task, *, owner: int, offered: Array) -> Buffer:
-    """Reservoir sampling: each example of all that were ever `offered` is equally likely kept."""
+    """Adds a batch by reservoir sampling, so that all examples so far are equally likely kept."""
     capacity, numbers = len(buffer.owners), offered + jnp.arange(batch.size)
     slots = jnp.where(
         numbers < capacity, numbers, jax.random.randint(key, numbers.shape, 0, numbers + 1)
@@ -93,7 +93,7 @@ def offer(buffer: Buffer, key: Array, batch: Task, *, owner: int, offered: Array
 
 
 def share_with(buffer: Buffer, key: Array, task: Task, *, owner: int) -> Buffer:
-    """Cuts the tasks before `owner` down to equal shares, and gives it one of random examples."""
+    """Shrinks the old tasks to equal shares, and fills a share with examples of task `owner`."""
     owners, capacity = np.asarray(buffer.owners), len(buffer.owners)
     share = capacity // (owner + 1)
     kept = [slot for old in range(owner) for slot in np.flatnonzero(owners == old)[:share]]

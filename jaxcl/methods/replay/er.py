@@ -1,10 +1,10 @@
-"""Experience replay from a reservoir."""
+"""Experience replay (ER), which mixes stored examples into every batch."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxcl._utils.checks import check_count
-from jaxcl.methods.base import Method, Step, StepRule, Variables, on_params
+from jaxcl.methods.base import Method, Step, StepRule, Variables, train_params
 from jaxcl.methods.replay.buffer import offer
 from jaxcl.methods.replay.rehearsal import Replay, replay_key, replay_method
 
@@ -12,10 +12,10 @@ _MOST_OFFERS = 2**30
 
 
 def er(*, capacity: int = 1000, batch_size: int = 10) -> Method:
-    """Trains on each batch together with stored examples, and then offers it to the store.
+    """Trains on each batch together with old examples, which are kept by reservoir sampling.
 
     From Chaudhry et al., "On Tiny Episodic Memories in Continual Learning" (2019), where it is
-    called ER-Reservoir. An example is offered again in every epoch.
+    called ER-Reservoir. An example gets another chance to be stored in every epoch.
 
     Args:
         capacity: The number of stored examples.
@@ -34,5 +34,5 @@ def er(*, capacity: int = 1000, batch_size: int = 10) -> Method:
         offered = jnp.minimum(plan.offered + batch.size, _MOST_OFFERS)
         return plan.replace(buffer=buffer, offered=offered), step._replace(batch=joined)
 
-    step = StepRule(before_step=before_step, optimizer=on_params)
+    step = StepRule(before_step=before_step, optimizer=train_params)
     return replay_method(step, lambda key, plan, task: plan.buffer, capacity=capacity)

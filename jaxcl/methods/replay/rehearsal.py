@@ -1,17 +1,15 @@
-"""What the methods that keep old examples share.
+"""The state and hooks that all replay methods share.
 
-They score a stored example with the current task's `apply_fn`. So all tasks need the same one,
-which reads any task's index from its inputs.
+A stored example is scored with the current task's `apply_fn`. All tasks therefore need the same
+`apply_fn`, which reads the task's index from its inputs.
 """
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import struct
 from jax import Array
 
@@ -24,16 +22,15 @@ from jaxcl.methods.base import (
     Step,
     StepRule,
     Task,
-    Variables,
-    on_params,
 )
-from jaxcl.methods.replay.buffer import Buffer, share_with
+from jaxcl.methods.replay.buffer import Buffer
 
-_WITNESSES = 32
+# This many stored examples are scored to notice a change of `apply_fn`.
+_CHECKED_EXAMPLES = 32
 
 
 class Replay(struct.PyTreeNode):
-    """The plan.
+    """The plan of a replay method.
 
     Attributes:
         buffer: The stored examples.
@@ -47,23 +44,23 @@ class Replay(struct.PyTreeNode):
 
 
 def replay_key(step: Step) -> Array:
-    """A key apart from those that the step's own loss splits off."""
+    """Returns a key that is independent of those that the step's own loss uses."""
     return jax.random.split(step.key, 3)[2]
 
 
 @jax.jit
 def _newest_loss(plan: Replay, params: PyTree, like: Task) -> Array:
-    """The loss of some stored examples of the newest task that has any."""
+    """Computes the loss of some stored examples of the newest task that has any."""
     among = plan.buffer.owners == jnp.max(plan.buffer.owners)
-    return plan.buffer.draw(jax.random.key(0), like, _WITNESSES, among=among).loss(params)
+    return plan.buffer.draw(jax.random.key(0), like, _CHECKED_EXAMPLES, among=among).loss(params)
 
 
 def replay_method(
     step: StepRule, store: Callable[[Array, Replay, Task], Buffer], *, capacity: int
 ) -> Method:
-    """A method that keeps `store(key, plan, task)` after each task.
+    """Builds a method whose buffer becomes `store(key, plan, task)` after each task.
 
-    Its memory is the loss of some stored examples, by which it notices another `apply_fn`.
+    Its memory is the loss of some stored examples, which shows whether `apply_fn` has changed.
     """
     check_count("capacity", capacity)
 
@@ -97,67 +94,3 @@ def replay_method(
         report=lambda state: Report(0, state.plan.buffer.nbytes, {}),
         records=(Replay, Buffer),
     )
-
-
-def loss_and_gradient(key: Array, params: PyTree, batch: Task) -> tuple[Array, PyTree]:
-    """In training mode. The batch leaves the running statistics as they are."""
-    (loss, _), gradient = jax.value_and_grad(batch.training_loss, has_aux=True)(params, key)
-    return loss, gradient
-
-
-def surgery_method(
-    surgery: optax.GradientTransformationExtraArgs,
-    arguments: Callable[[Array, Replay, PyTree, Task], dict[str, PyTree]],
-    *,
-    capacity: int,
-) -> Method:
-    """Stores equal shares of all tasks, and from the second passes each gradient through `surgery`.
-
-    That takes `arguments(key, plan, params, batch)`, and has no state.
-    """
-
-    def wrap(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-        inner = on_params(optimizer)
-
-        def update(
-            gradients: Variables,
-            state: optax.OptState,
-            variables: Variables,
-            *,
-            plan: Replay,
-            step: Step,
-            **extra: Any,
-        ) -> tuple[Variables, optax.OptState]:
-            if plan.finished:
-                given = arguments(replay_key(step), plan, variables.params, step.batch)
-                turned, _ = surgery.update(gradients.params, optax.EmptyState(), **given, **extra)
-                gradients = gradients._replace(params=turned)
-            return inner.update(gradients, state, variables, **extra)
-
-        return optax.GradientTransformationExtraArgs(inner.init, update)
-
-    def store(key: Array, plan: Replay, task: Task) -> Buffer:
-        return share_with(plan.buffer, key, task, owner=plan.finished)
-
-    method = replay_method(StepRule(optimizer=wrap), store, capacity=capacity)
-
-    def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        if state.plan.finished >= capacity:
-            raise ValueError(f"capacity={capacity} leaves no example for one more task.")
-        return method.before_task(key, state, params, task)
-
-    return method._replace(before_task=before_task)
-
-
-def one_reference(batch_size: int) -> Callable[[Array, Replay, PyTree, Task], dict[str, PyTree]]:
-    """The `arguments` of A-GEM and MEGA: the loss and gradient of a batch of all old tasks."""
-    check_count("batch_size", batch_size)
-
-    def arguments(key: Array, plan: Replay, params: PyTree, like: Task) -> dict[str, PyTree]:
-        draw_key, model_key = jax.random.split(key)
-        count = min(batch_size, len(plan.buffer.owners))
-        batch = plan.buffer.draw(draw_key, like, count, among=plan.buffer.is_filled)
-        loss, gradient = loss_and_gradient(model_key, params, batch)
-        return {"reference": gradient, "reference_value": loss}
-
-    return arguments

@@ -1,4 +1,4 @@
-"""Tells one run from another by its settings."""
+"""Compares the settings that a folder was written with to those of the current run."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The checkpoints of one run: when they are written, which are kept, and who may resume them."""
+"""Manages the checkpoints of one run: when they are written, which are kept, and who resumes."""
 
 import contextlib
 import json
@@ -31,8 +31,8 @@ class Checkpoints(NamedTuple):
     """An open folder of checkpoints, for `learn_tasks`.
 
     Attributes:
-        newest: Where the run had come to, if it had begun.
-        note: Takes each new `Progress`, and saves those that are due.
+        newest: The progress in the newest checkpoint, if there is one.
+        note: A function that is given each new `Progress`, and saves it if a checkpoint is due.
     """
 
     newest: Progress | None
@@ -40,7 +40,7 @@ class Checkpoints(NamedTuple):
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The checkpoints in a folder, newest first."""
+    """Returns the checkpoints in a folder, newest first."""
     paths = [path for path in folder.glob("*") if _NAME.fullmatch(path.name)]
     return sorted(paths, key=_serial, reverse=True)
 
@@ -50,7 +50,7 @@ def _serial(path: Path) -> int:
 
 
 def ends_a_task(path: Path) -> bool:
-    """Whether a checkpoint was written at a task boundary."""
+    """Returns whether a checkpoint was written at a task boundary."""
     return "-after-" in path.name
 
 
@@ -66,7 +66,7 @@ def read_newest(paths: Sequence[Path]) -> tuple[Path, Stored]:
         for damage in errors:
             warnings.warn(f"{damage} Falling back to {path.name}.", stacklevel=3)
         return path, stored
-    raise DamagedError(f"{errors[0]} No checkpoint before it can serve.")
+    raise DamagedError(f"{errors[0]} No earlier checkpoint can be used.")
 
 
 def _map_params(function: Callable[[PyTree], PyTree], progress: Progress) -> Progress:
@@ -87,7 +87,7 @@ def write_progress(folder: Path, progress: Progress, method: Method, about: Any)
 
 
 def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
-    """A checkpoint's content, with parameters in the form of `like`."""
+    """Returns a checkpoint's progress, with the parameters in the tree structure of `like`."""
 
     def as_tree(leaves: Mapping[str, Any]) -> PyTree:
         there, here = (jax.tree.map(np.shape, part) for part in (leaves, leaves_by_path(like)))
@@ -102,7 +102,7 @@ def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
 
 
 def _delete_others(newest: Path, previous: Path) -> None:
-    """Spares the last two boundaries too. Any between these two were damaged, and move aside."""
+    """Keeps these two and the last two task ends. Any between the two were damaged: rename them."""
     for path in list_checkpoints(newest.parent):
         if _serial(previous) < _serial(path) < _serial(newest):
             path.rename(path.with_name(f"damaged-{path.name}"))
@@ -141,10 +141,10 @@ def open_checkpoints(
     interval: float = DEFAULT_INTERVAL,
     notes: Any = None,
 ) -> Iterator[Checkpoints]:
-    """Opens a folder for one run, which is saved after each task, at intervals, and on Ctrl-C.
+    """Opens a folder in which `learn_tasks` saves a run, and from which it resumes.
 
-    The newest two checkpoints are kept, and the newest two that end a task. Of several
-    processes, all read the folder and the first writes it.
+    A run is saved after each task, at intervals, and on Ctrl-C. The newest two checkpoints are
+    kept, and the newest two that end a task. Of several processes, only the first writes.
 
     Args:
         folder: Where the checkpoints are, or are to be.
@@ -152,7 +152,7 @@ def open_checkpoints(
         params: Its initial parameters. Only their structure and shapes are used.
         settings: JSON data that tells this run from any other: its seed, data, schedule and the
             method's options. Checkpoints with other settings are refused.
-        defaults: What to take for settings that older checkpoints lack.
+        defaults: The values to assume for settings that older checkpoints lack.
         interval: The seconds between checkpoints within a task.
         notes: Any other JSON data to keep with each checkpoint.
 

@@ -1,4 +1,4 @@
-"""One checkpoint as an Orbax folder. docs/checkpoints.md gives the format."""
+"""Writes and reads one checkpoint as an Orbax folder. docs/checkpoints.md gives the format."""
 
 import concurrent.futures
 import contextlib
@@ -40,7 +40,7 @@ _RECORDS = (
 
 
 class DamagedError(ValueError):
-    """A checkpoint is not as it was written."""
+    """Raised when a part of a checkpoint is missing or has changed."""
 
 
 class Stored(NamedTuple):
@@ -48,8 +48,8 @@ class Stored(NamedTuple):
 
     Attributes:
         about: The JSON data that was saved with it.
-        structure: As from `encode`.
-        arrays: Likewise.
+        structure: The JSON description of the saved value, from `encode`.
+        arrays: The arrays that it names.
     """
 
     about: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Stored(NamedTuple):
     arrays: Mapping[str, np.ndarray]
 
     def value(self, records: Iterable[type]) -> Any:
-        """What was saved."""
+        """Rebuilds the saved value, which may contain these `records`."""
         return decode(self.structure, self.arrays, (*_RECORDS, *records))
 
 
@@ -74,13 +74,13 @@ def _file_checksum(path: Path) -> int:
 
 
 def _file_checksums(folder: Path) -> dict[str, int]:
-    """Of the files that Orbax reads. Given a damaged one, it prints tracebacks."""
+    """Checksums the files that Orbax reads, since it prints tracebacks for a damaged one."""
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != ".txt"]
     return {path.relative_to(folder).as_posix(): _file_checksum(path) for path in paths}
 
 
 def _reason(error: Exception) -> str:
-    """The cause, without the pages of context that TensorStore adds."""
+    """Returns an error's cause, without the pages of context that TensorStore adds."""
     text = str(error).strip().partition("\n")[0]
     if system := re.search(r"os_error_code='(\d+)'", text):
         return os.strerror(int(system[1]))
@@ -89,7 +89,7 @@ def _reason(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _checkpointer() -> Iterator[Any]:
-    """Orbax's, without its log, which has pages for each save and for each error that it raises."""
+    """Yields an Orbax checkpointer with its log muted, which has pages for each save and error."""
     import orbax.checkpoint as ocp  # It is slow to import.
 
     def is_not_orbaxs(record: logging.LogRecord) -> bool:
@@ -111,7 +111,7 @@ def _checkpointer() -> Iterator[Any]:
 
 
 def write_stored(path: Path, value: Any, records: Iterable[type], about: Mapping[str, Any]) -> None:
-    """Writes a new folder, whole or not at all."""
+    """Writes a value to a new folder atomically."""
     if path.exists():
         raise FileExistsError(f"{path} exists already, and is not overwritten.")
     structure, arrays = encode(value, (*_RECORDS, *records))
@@ -181,12 +181,12 @@ def read_stored(path: Path) -> Stored:
 
 
 def save_state(path: str | os.PathLike[str], state: MethodState, *, method: Method) -> None:
-    """Saves a method's state in a new folder, for those who run their own loop."""
+    """Saves a method's state in a new folder, for a training loop of your own."""
     write_stored(Path(path), state, method.records, {})
 
 
 def load_state(path: str | os.PathLike[str], *, method: Method) -> MethodState:
-    """Reads what `save_state` wrote.
+    """Loads a method's state from a folder that `save_state` wrote.
 
     Raises:
         ValueError: If the folder is damaged, holds something else, or has a newer format.

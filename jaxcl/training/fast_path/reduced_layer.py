@@ -1,4 +1,4 @@
-"""One layer under projected SGD, in coordinates where no projection is needed.
+"""Rewrites one layer under projected SGD in coordinates where no projection is needed.
 
 Let N be an orthonormal basis of what the layer may change, with its q released directions N₃
 first. Then two changes of variable keep every SGD step exactly as it is:
@@ -21,16 +21,15 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl.methods.projection.step import Release, movement_penalty
+from jaxcl.methods.projection.step import Release, movement_penalty, scale_weights
 from jaxcl.subspaces.basis import Subspace, complete, extend, shrink_to_bucket, take_columns, widen
 from jaxcl.subspaces.linalg import einsum, matmul, qr
-from jaxcl.subspaces.scaling import scale_weights
 
 
 class Coordinates(NamedTuple):
-    """What is trained. Both start at zero.
+    """The trained arrays of a reduced layer, which both start at zero.
 
-    They are held transposed, as autodiff forms their gradients. That saves a third of a CPU's step.
+    They are stored transposed, as autodiff forms their gradients. That saves a third of a CPU step.
 
     Attributes:
         weights: Zᵀ, (outputs, free).
@@ -42,7 +41,7 @@ class Coordinates(NamedTuple):
 
 
 class ReducedLayer(struct.PyTreeNode):
-    """The constants that a step reads.
+    """The constants of a reduced layer, which each step reads.
 
     Attributes:
         to_features: [W̃₀ | Ñ | S], (width, outputs + free + spaces · rank).
@@ -58,7 +57,7 @@ class ReducedLayer(struct.PyTreeNode):
 
 
 class Frame(NamedTuple):
-    """What leads back to W and Q: W₀, N, Q₀ and U (None unless Q is full)."""
+    """The arrays that convert coordinates back to W and Q: W₀, N, Q₀, and U if Q is full."""
 
     weights: Array
     free: Array
@@ -74,14 +73,14 @@ def _complement(protected: Subspace, released: Subspace | None) -> Subspace:
 
 
 def free_basis(protected: Subspace, release: Release | None) -> Array:
-    """N, (width, free), with the released directions first, and padded to its bucket."""
+    """Returns N, (width, free), with the released directions first, and padded to its bucket."""
     released = widen(release.directions) if release else None
     return shrink_to_bucket(_complement(widen(protected), released)).basis
 
 
 @jax.jit
 def damped_basis(protected: Subspace, importances: Array) -> Array:
-    """The N (width, width) of a soft projection. It is not orthonormal, but N Nᵀ = I − M Λ Mᵀ."""
+    """Returns the N (width, width) of SGP, which is not orthonormal but has N Nᵀ = I − M Λ Mᵀ."""
     shrunk = protected.basis * (1 - jnp.sqrt(1 - importances))
     return jnp.eye(protected.width) - matmul(shrunk, protected.basis.T)
 
@@ -101,7 +100,7 @@ def reduce_layer(
         free: N, from `free_basis`.
         bases: S, (spaces, width, rank), within the protected and released directions.
         scalings: Q₀.
-        release: Its regime-3 part.
+        release: The layer's spaces in regime 3.
     """
     released = free[:, : release.directions.capacity if release else 0]
     held = moved = readout = span = change = None
@@ -125,7 +124,7 @@ def reduce_layer(
 
 
 def layer_outputs(layer: ReducedLayer, coordinates: Coordinates, features: Array) -> Array:
-    """X W̃, (n, outputs), from `features = x @ layer.to_features`."""
+    """Computes X W̃, (n, outputs), from `features = x @ layer.to_features`."""
     weights, change = coordinates
     outputs, free_count = weights.shape
     result, free, scaled = jnp.split(features, [outputs, outputs + free_count], axis=1)
@@ -139,7 +138,7 @@ def layer_outputs(layer: ReducedLayer, coordinates: Coordinates, features: Array
 
 
 def layer_penalty(layer: ReducedLayer, coordinates: Coordinates) -> Array | float:
-    """Σ ‖Sᵀ(W − W_start)‖ over the layer's regime-3 spaces."""
+    """Computes Σ ‖Sᵀ(W − W_start)‖ over the layer's regime-3 spaces."""
     if layer.held is None or layer.moved is None:
         return 0.0
     return movement_penalty(layer.held, layer.moved + coordinates.weights[:, : len(layer.moved)].T)
@@ -147,7 +146,7 @@ def layer_penalty(layer: ReducedLayer, coordinates: Coordinates) -> Array | floa
 
 @jax.jit
 def restore_layer(frame: Frame, coordinates: Coordinates) -> tuple[Array, Array | None]:
-    """Returns W and Q."""
+    """Converts coordinates back to the weights W and the scalings Q."""
     weights = frame.weights + matmul(frame.free, coordinates.weights.T)
     change = coordinates.scalings
     if change is None or frame.scalings is None:

@@ -1,12 +1,12 @@
-"""Rewrites a constrained problem into an equal one whose steps are cheaper.
+"""Rewrites a projected-SGD problem into an equivalent one whose steps are cheaper.
 
-The optax chain defines the result. Layers for which it pays are moved to the coordinates of
-`reduced_layer`, and all other parameters keep the plain constrained step.
+The optax chain defines the result. Layers that gain from it are trained in the coordinates of
+`reduced_layer.py`, and all other parameters keep the chain.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,12 @@ from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.methods.base import Step, StepRule, Task, TrainFn, Variables
+from jaxcl.methods.base import FastPathRule, Step, StepRule, Task, TrainFn, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.training.fast_path.reduced_layer import (
     Coordinates,
+    Frame,
     ReducedLayer,
     damped_basis,
     free_basis,
@@ -31,8 +32,7 @@ from jaxcl.training.fast_path.reduced_layer import (
     reduce_layer,
     restore_layer,
 )
-from jaxcl.training.problem import Problem, Read, start_problem
-from jaxcl.training.schedule import PLAIN_SGD
+from jaxcl.training.problem import Problem
 
 # A wide layer of low rank keeps its thin protected basis, and never holds the large complement.
 _MAX_FREE_RANK = 2048
@@ -40,12 +40,21 @@ _MAX_BULK_BYTES = 2**30
 
 
 class _Plan(NamedTuple):
+    """The constraint on the parameters that keep the chain, and the reduced layers' constants."""
+
     rest: Constraint
     layers: dict[str, ReducedLayer]
 
 
+class _Trained(NamedTuple):
+    """The variables that keep the chain, by path, and the reduced layers' coordinates."""
+
+    rest: Variables
+    coordinates: dict[str, Coordinates]
+
+
 class _Params(NamedTuple):
-    """The leaves that keep the plain step, by path, and the reduced layers."""
+    """What the reduced model reads: the other parameters by path, and the reduced layers."""
 
     rest: dict[str, Array]
     layers: dict[str, ReducedLayer]
@@ -54,7 +63,7 @@ class _Params(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _InTraining:
-    """A task's model in training mode with frozen statistics, on (inputs, key)."""
+    """A task's model in training mode with frozen statistics, as a function of (inputs, key)."""
 
     apply_fn: ApplyFn
     train_fn: TrainFn | None
@@ -67,7 +76,7 @@ class _InTraining:
 
 @dataclasses.dataclass(frozen=True)
 class _OnInputs:
-    """A task's augmentation, on (inputs, bulk features). With it there are no such features."""
+    """Augments (inputs, precomputed features). An augmented task has no such features."""
 
     augment: Callable[[Array, PyTree], PyTree]
 
@@ -77,7 +86,7 @@ class _OnInputs:
 
 @dataclasses.dataclass(frozen=True)
 class _ReducedModel:
-    """The `train_fn` on `_Params` and (inputs, bulk features). Equal ones share compiled code."""
+    """The `train_fn` on `_Params` and (inputs, precomputed features). Equal ones compile once."""
 
     apply_fn: ApplyFn
     structure: Any
@@ -109,44 +118,78 @@ class _ReducedModel:
         return model.run(whole, inputs, outputs), {}
 
 
-# In the reduced problem `Variables.params` holds the plain variables, and `.extra` the coordinates.
-def _effective_params(plan: _Plan, variables: Variables) -> _Params:
-    rest = CONSTRAINED_STEP.effective_params(plan.rest, variables.params)
-    return _Params(rest, plan.layers, variables.extra)
+def _effective_params(plan: _Plan, trained: Any) -> _Params:
+    rest = CONSTRAINED_STEP.effective_params(plan.rest, trained.rest)
+    return _Params(rest, plan.layers, trained.coordinates)
 
 
-def _penalty(plan: _Plan, variables: Variables, step: Step) -> Array | float:
-    reduced = sum(layer_penalty(plan.layers[path], variables.extra[path]) for path in plan.layers)
-    rest = CONSTRAINED_STEP.penalty(plan.rest, variables.params, step)
+def _penalty(plan: _Plan, trained: Any, step: Step) -> Array | float:
+    reduced = sum(layer_penalty(plan.layers[p], trained.coordinates[p]) for p in plan.layers)
+    rest = CONSTRAINED_STEP.penalty(plan.rest, trained.rest, step)
     return rest + plan.rest.penalty_weight * reduced
 
 
 def _optimizer(sgd: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    plain = CONSTRAINED_STEP.optimizer(sgd)
-
-    def init(variables: Variables) -> Variables:
-        return Variables(plain.init(variables.params), sgd.init(variables.extra))
+    chain = CONSTRAINED_STEP.optimizer(sgd)
 
     def update(
-        gradients: Variables, state: Variables, variables: Variables, *, plan: _Plan, **extra: Any
-    ) -> tuple[Variables, Variables]:
-        rest, rest_state = plain.update(
-            gradients.params, state.params, variables.params, plan=plan.rest, **extra
-        )
-        updates, own_state = sgd.update(gradients.extra, state.extra)
+        gradients: _Trained, state: Any, trained: _Trained, *, plan: _Plan, **extra: Any
+    ) -> tuple[_Trained, Any]:
+        # Plain SGD has no state, so `state` stays as it is.
+        rest, _ = chain.update(gradients.rest, state, trained.rest, plan=plan.rest, **extra)
+        updates, _ = sgd.update(gradients.coordinates, sgd.init(trained.coordinates))
         for path, (weights, scalings) in updates.items():
             if scalings is not None:
                 updates[path] = Coordinates(weights, plan.rest.scaling_rates[path] * scalings)
-        return Variables(rest, updates), Variables(rest_state, own_state)
+        return _Trained(rest, updates), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(lambda trained: chain.init(trained.rest), update)
 
 
 _REDUCED_STEP = StepRule(effective_params=_effective_params, penalty=_penalty, optimizer=_optimizer)
 
 
+class ReducedProblem(Problem):
+    """A problem in which some layers are trained in reduced coordinates.
+
+    Attributes:
+        frames: For each of those layers, what converts its coordinates back to W and Q.
+        original: The method's plan, and the parameters at the start.
+    """
+
+    frames: dict[str, Frame]
+    original: tuple[Constraint, PyTree]
+
+    def read(self) -> tuple[PyTree, Variables]:
+        """Returns the method's plan, and its variables converted back from the coordinates."""
+        (plan, params), (weights, scalings) = self.original, map(dict, self.variables.rest)
+        for path, frame in self.frames.items():
+            matrix, scaling = restore_layer(frame, self.variables.coordinates[path])
+            weights[path] = plan.protected.layout.layers[path].from_matrix(matrix)
+            if scaling is not None:
+                scalings[path] = scaling
+        return plan, Variables(replace_leaves(params, weights), scalings)
+
+    def saved_arrays(self) -> dict[str, Any]:
+        """Adds the frames, because another machine may find other bases for the same spaces."""
+        # Checkpoints name the two parts of the variables as `Variables` does.
+        carry = self.plan, Variables(*self.variables)
+        return leaves_by_path({"carry": carry, "frames": self.frames})
+
+    def restore(self, arrays: Mapping[str, Any]) -> Self:
+        """Restores the saved arrays, and recomputes the features that depend on them."""
+        structure = jax.tree.structure((self.plan, self.variables, self.frames))
+        plan, variables, frames = jax.tree.unflatten(
+            structure, [arrays[name] for name in self.saved_arrays()]
+        )
+        inputs, bulk = self.task.inputs
+        bulk = {path: _bulk_features(inputs, plan.layers[path].to_features) for path in bulk}
+        task = self.task.replace(inputs=(inputs, bulk))
+        return self.replace(task=task, plan=plan, variables=variables, frames=frames)
+
+
 def _is_reducible(model: TracedModel, layout: Layout, path: str, *, in_bulk: bool) -> bool:
-    """Whether all uses of a leaf, in this task and those of `layout`, are one plain product."""
+    """Returns whether this task and those of `layout` all use a leaf in the same plain product."""
     leaf = layout.by_path[path]
     if path not in model.plain_layers or leaf.stack or leaf.table_rows:
         return False
@@ -172,15 +215,15 @@ def _bulk_features(inputs: PyTree, to_features: Array) -> Array:
     return matmul(examples.reshape(len(examples), -1), to_features)
 
 
-def speed_up(problem: Problem, *, batch_size: int) -> tuple[Problem, Read]:
-    """Returns a problem that trains alike under SGD, and the way back to a plan and variables.
+def speed_up(problem: Problem, *, batch_size: int) -> Problem:
+    """Returns a problem whose steps give the same result at less cost.
 
-    A problem whose rule is not the shared constrained step, or whose optimizer is not plain SGD,
-    is returned as it is.
+    A problem whose rule declares no fast path, or whose optimizer is not plain SGD, is returned as
+    it is.
     """
     task, plan, (params, scalings) = problem.task, problem.plan, problem.variables
-    if problem.rule != CONSTRAINED_STEP or plan is None or problem.descent != PLAIN_SGD:
-        return problem, read_problem
+    if not (isinstance(problem.rule, FastPathRule) and plan and problem.optimizer.is_plain_sgd):
+        return problem
     layout = plan.protected.layout
     resolve_policies(layout, params, free=None, frozen=None)
     weights = leaves_by_path(params)
@@ -219,16 +262,7 @@ def speed_up(problem: Problem, *, batch_size: int) -> tuple[Problem, Read]:
         if in_bulk and task.size * to_features[0].nbytes <= _MAX_BULK_BYTES:
             bulk[path] = _bulk_features(task.inputs, to_features)
     if not layers:
-        return problem, read_problem
-
-    def restore(reduced: Problem) -> tuple[PyTree, Variables]:
-        (new_weights, new_scalings), trained = jax.tree.map(lambda x: x, reduced.variables)
-        for path, frame in reduced.frames.items():
-            matrix, scaling = restore_layer(frame, trained[path])
-            new_weights[path] = layout.layers[path].from_matrix(matrix)
-            if scaling is not None:
-                new_scalings[path] = scaling
-        return plan, Variables(replace_leaves(params, new_weights), new_scalings)
+        return problem
 
     in_tree_order = Layout(tuple(layout.by_path[path] for path in weights))
     reduced_fn = _ReducedModel(trained_fn, jax.tree.structure(params), in_tree_order)
@@ -236,7 +270,7 @@ def speed_up(problem: Problem, *, batch_size: int) -> tuple[Problem, Read]:
         {path: value for path, value in weights.items() if path not in layers},
         {path: value for path, value in scalings.items() if path not in layers},
     )
-    reduced = start_problem(
+    return ReducedProblem.start(
         _REDUCED_STEP,
         task.replace(
             inputs=(task.inputs, bulk),
@@ -244,20 +278,8 @@ def speed_up(problem: Problem, *, batch_size: int) -> tuple[Problem, Read]:
             augment=task.augment and _OnInputs(task.augment),
         ),
         _Plan(_without(plan, set(layers)), layers),
-        Variables(rest, coordinates),
+        _Trained(rest, coordinates),
+        problem.optimizer,
+        frames=frames,
+        original=(plan, params),
     )
-    return reduced.replace(frames=frames), restore
-
-
-def with_fresh_features(problem: Problem) -> Problem:
-    """Recomputes the bulk features, after the plan and the frames were replaced by saved ones."""
-    if problem.rule != _REDUCED_STEP:
-        return problem
-    (inputs, stale), layers = problem.task.inputs, problem.plan.layers
-    bulk = {path: _bulk_features(inputs, layers[path].to_features) for path in stale}
-    return problem.replace(task=problem.task.replace(inputs=(inputs, bulk)))
-
-
-def read_problem(problem: Problem) -> tuple[PyTree, Variables]:
-    """The way back from a problem that was not rewritten."""
-    return problem.plan, problem.variables

@@ -1,4 +1,4 @@
-"""The fast path, for a loop that the user writes."""
+"""Offers the fast path to a training loop that the user writes."""
 
 import dataclasses
 from typing import Any, Self
@@ -11,21 +11,20 @@ from jax import Array
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._utils.checks import check_count, check_type
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.methods.base import Method, MethodState, Task, Variables
+from jaxcl.methods.base import Method, MethodState, StepRule, Task, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
-from jaxcl.training.epochs import Pace, Span, choose_pace, run_span
+from jaxcl.training.epochs import Chunk, Chunking, choose_chunking, run_chunk
 from jaxcl.training.fast_path.reduced_problem import speed_up
-from jaxcl.training.problem import Problem, Read, start_problem
-from jaxcl.training.schedule import Rates
+from jaxcl.training.optimizers import Rates
+from jaxcl.training.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FastSGD:
-    """A task in training, from `fast_sgd`."""
+    """A task that is being trained on the fast path, from `fast_sgd`."""
 
     _problem: Problem
-    _read: Read
-    _pace: Pace
+    _pace: Chunking
     _state: Any
 
     def take_steps(
@@ -34,7 +33,7 @@ class FastSGD:
         """Takes a step for each row of `batches` (steps, batch size), which index the examples.
 
         Returns:
-            The task after them, and their losses (steps,).
+            The task after those steps, and their losses (steps,).
         """
         indices, size = np.asarray(batches), self._problem.task.size
         if indices.ndim != 2 or not indices.size or indices.dtype.kind not in "iu":
@@ -43,22 +42,22 @@ class FastSGD:
             )
         if not 0 <= indices.min() <= indices.max() < size:
             raise ValueError(f"batches must index the task's {size} examples.")
-        span = Span(jax.random.split(key, len(indices)), jnp.asarray(indices), len(indices))
+        chunk = Chunk(jax.random.split(key, len(indices)), jnp.asarray(indices), len(indices))
         rates = Rates(learning_rate, learning_rate, learning_rate)
-        problem, losses = run_span(self._problem, span, rates=rates, pace=self._pace)
+        problem, losses = run_chunk(self._problem, chunk, rates=rates, chunking=self._pace)
         return dataclasses.replace(self, _problem=problem), losses
 
     @property
     def params(self) -> PyTree:
-        """The parameters so far."""
-        return self._read(self._problem)[1].params
+        """The current parameters."""
+        return self._problem.read()[1].params
 
     @property
     def state(self) -> Any:
-        """The method's state so far, for its `after_task`; or the subspaces, as they were."""
+        """The method's current state, for its `after_task`, or the unchanged subspaces."""
         if not isinstance(self._state, MethodState):
             return self._state
-        plan, variables = self._read(self._problem)
+        plan, variables = self._problem.read()
         return self._state.replace(plan=plan, extra=variables.extra)
 
 
@@ -70,7 +69,7 @@ def fast_sgd(
     batch_size: int,
     method: Method | None = None,
 ) -> FastSGD:
-    """Prepares a task for steps that equal those of the optax chain under SGD, and cost less.
+    """Prepares a task for projected SGD steps that equal those of the optax chain, but cost less.
 
     Args:
         params: The parameters to start from.
@@ -78,9 +77,10 @@ def fast_sgd(
         state: Subspaces, for `optax.chain(project_gradients(state), optax.sgd(rate))`; or the state
             of `method`, after its `before_task`.
         batch_size: The usual size of a batch, which decides the layers that take the fast path.
-        method: The method, if `state` is one's.
+        method: The method that `state` belongs to, if any.
     """
     check_count("batch_size", batch_size)
+    rule: StepRule
     if method is None:
         check_subspaces("Without a method, state", state)
         assert isinstance(state, Subspaces)
@@ -89,6 +89,6 @@ def fast_sgd(
         check_type("With a method, state", state, MethodState, "its before_task")
         assert isinstance(state, MethodState)
         rule, plan, extra = method.step, state.plan, state.extra
-    problem = start_problem(rule, task, plan, Variables(params, extra))
-    problem, read = speed_up(problem, batch_size=batch_size)
-    return FastSGD(problem, read, choose_pace(problem, batch_size=batch_size), state)
+    problem = Problem.start(rule, task, plan, Variables(params, extra))
+    problem = speed_up(problem, batch_size=batch_size)
+    return FastSGD(problem, choose_chunking(problem, batch_size=batch_size), state)

@@ -1,4 +1,4 @@
-"""One network for each task."""
+"""The lower and upper bounds: plain fine-tuning, joint training, and one network for each task."""
 
 from typing import Any
 
@@ -20,13 +20,23 @@ from jaxcl.methods.base import (
 from jaxcl.transforms.gradient_projection import with_extra_args
 
 
+def finetune() -> Method:
+    """Trains on each task in turn with no protection, which is the lower baseline."""
+    return Method()
+
+
+def multitask() -> Method:
+    """Trains one network on the shuffled examples of all tasks at once, as an upper baseline."""
+    return Method(is_joint=True)
+
+
 def _network(plan: None, variables: Variables) -> PyTree:
-    """The extra leaves are all but the running statistics, which steps write to the parameters."""
+    """Returns the task's network. Steps write only its running statistics to the parameters."""
     return replace_leaves(variables.params, variables.extra)
 
 
 def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """It is shown the task's network in the model's own tree, for which it may hold a mask."""
+    """Shows the optimizer the task's network in the model's tree, for which it may hold a mask."""
     inner = with_extra_args(optimizer)
 
     def update(
@@ -64,7 +74,7 @@ def separate() -> Method:
         )
 
     def report(state: MethodState) -> Report:
-        """The first task's network stands for the model. The initial one serves only to learn."""
+        # The first task's network counts as the model. The initial one serves only to learn.
         return Report(tree_nbytes(state.memory[1:]), tree_nbytes(state.memory[:1]), {})
 
     return Method(
