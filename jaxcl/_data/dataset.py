@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,8 +109,3 @@ def checked_examples(images: np.ndarray, labels: np.ndarray, spec: Spec) -> Exam
     if not np.isin(labels, np.arange(spec.classes)).all():
         raise ValueError(f"not all its labels are among the {spec.classes} classes of {spec.title}")
     return Examples(images, labels.ravel().astype(np.uint8))
-
-
-def concatenate(parts: Sequence[Examples]) -> Examples:
-    """Joins examples, in order."""
-    return Examples(*map(np.concatenate, zip(*parts, strict=True)))

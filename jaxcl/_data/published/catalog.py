@@ -1,5 +1,6 @@
 """The data sets: what they look like, and in which files and folders they are kept."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Format(NamedTuple):
     """
 
     name: str
-    files: tuple[str, ...]
+    files: Sequence[str]
     read: Callable[[Sequence[Path], Spec], tuple[Examples, Examples]]
     folder: str = "."
     find: Callable[[Path, str], Path | None] = _find
@@ -48,13 +49,25 @@ class Entry(NamedTuple):
     tfds_name: str | None = None
 
 
-def _cifar(versions: Sequence[cifar.Version]) -> tuple[Format, ...]:
+def _archived(layout: Format, archive: str) -> Format:
+    """Returns the format that reads CIFAR's batches from an archive that was not unpacked."""
+    read = functools.partial(cifar.read_archive, folder=layout.folder, files=layout.files)
+    return Format(layout.name, (archive,), read)
+
+
+def _cifar(name: str, batches: Sequence[str], bin_dir: str, py_dir: str) -> tuple[Format, ...]:
+    """Returns CIFAR's formats: the binary and Python versions, unpacked and then archived."""
+    binary = Format("binary version", [f"{batch}.bin" for batch in batches], cifar.read, bin_dir)
+    python = Format("Python version", batches, cifar.read, py_dir)
     return (
-        *(Format(each.name, each.files, each.read, each.folder) for each in versions),
-        *(Format(each.name, (each.archive,), each.read_archive) for each in versions),
+        binary,
+        python,
+        _archived(binary, f"{name}-binary.tar.gz"),
+        _archived(python, f"{name}-python.tar.gz"),
     )
 
 
+_CIFAR10_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 IDX = Format("IDX files", idx.FILES, idx.read, "raw", idx.find)
 CATALOG = {
     "mnist": Entry(Spec("MNIST", (28, 28), 10, (60_000, 10_000)), (IDX,), ("MNIST",), "mnist"),
@@ -75,13 +88,13 @@ CATALOG = {
     ),
     "cifar10": Entry(
         Spec("CIFAR-10", (32, 32, 3), 10, (50_000, 10_000)),
-        _cifar(cifar.CIFAR10),
+        _cifar("cifar-10", _CIFAR10_BATCHES, "cifar-10-batches-bin", "cifar-10-batches-py"),
         ("CIFAR10", "cifar-10"),
         "cifar10",
     ),
     "cifar100": Entry(
         Spec("CIFAR-100", (32, 32, 3), 100, (50_000, 10_000)),
-        _cifar(cifar.CIFAR100),
+        _cifar("cifar-100", ("train", "test"), "cifar-100-binary", "cifar-100-python"),
         ("CIFAR100", "cifar-100"),
         "cifar100",
     ),

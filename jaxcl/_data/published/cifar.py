@@ -6,11 +6,11 @@ import pickle
 import tarfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxcl._data.dataset import Examples, Spec, checked_examples, concatenate, reading
+from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
 
 _PIXELS = 3 * 32 * 32
 _ARRAY_NAMES = {
@@ -44,7 +44,7 @@ def _examples(pixels: np.ndarray, labels: np.ndarray, spec: Spec) -> Examples:
     return checked_examples(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels, spec)
 
 
-def parse_binary(content: bytes, spec: Spec) -> Examples:
+def _parse_binary(content: bytes, spec: Spec) -> Examples:
     """Parses records of labels and pixels. CIFAR-100 has a coarse label before the fine one."""
     labels = 2 if spec.classes == 100 else 1
     if len(content) % (labels + _PIXELS):
@@ -53,7 +53,7 @@ def parse_binary(content: bytes, spec: Spec) -> Examples:
     return _examples(records[:, labels:], records[:, labels - 1], spec)
 
 
-def parse_pickle(content: bytes, spec: Spec) -> Examples:
+def _parse_pickle(content: bytes, spec: Spec) -> Examples:
     """Parses a pickled batch without running any code that it names."""
     batch = _Unpickler(io.BytesIO(content), encoding="bytes").load()
     label_key = b"fine_labels" if spec.classes == 100 else b"labels"
@@ -65,81 +65,41 @@ def parse_pickle(content: bytes, spec: Spec) -> Examples:
     raise ValueError(f"it is not a batch of {spec.title}")
 
 
-class Version(NamedTuple):
-    """One of the forms in which CIFAR is published.
+def _parse_batches(
+    paths: Iterable[Path], read_bytes: Callable[[Path], bytes], spec: Spec
+) -> tuple[Examples, Examples]:
+    """Returns the training and test examples. The last path is that of the test batch."""
+    batches = []
+    for path in paths:
+        parse = _parse_binary if path.suffix == ".bin" else _parse_pickle
+        with reading(path):
+            batches.append(parse(read_bytes(path), spec))
+    *train, test = batches
+    return Examples(*map(np.concatenate, zip(*train, strict=True))), test
 
-    Attributes:
-        name: What the publisher calls it.
-        archive: The file to download.
-        folder: What the archive unpacks to.
-        files: The training batches, and then the test batch.
-        parse: Turns a batch's bytes into examples.
+
+def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
+    """Reads unpacked files: the training batches, followed by the test batch."""
+    return _parse_batches(paths, Path.read_bytes, spec)
+
+
+def read_archive(
+    paths: Sequence[Path], spec: Spec, *, folder: str, files: Sequence[str]
+) -> tuple[Examples, Examples]:
+    """Reads the batches `files` from a `.tar.gz` archive that would unpack to `folder`.
+
+    The archive is read in memory, so no name in it is ever used as a path on disk.
     """
-
-    name: str
-    archive: str
-    folder: str
-    files: tuple[str, ...]
-    parse: Callable[[bytes, Spec], Examples]
-
-    def read(self, paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-        """Reads the unpacked `files`."""
-        return self._parts(paths, Path.read_bytes, spec)
-
-    def read_archive(self, paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-        """Reads the `archive` in memory, so that none of its names is used as a path."""
-        (path,) = paths
-        # tarfile would stop short of gzip's checksum.
-        with (
-            reading(path),
-            tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as tar,
-        ):
+    (path,) = paths
+    with reading(path):
+        # tarfile's own decompression stops before it reaches gzip's checksum.
+        with tarfile.open(fileobj=io.BytesIO(gzip.decompress(path.read_bytes()))) as tar:
             contents = {
                 PurePosixPath(member.name).name: file.read()
                 for member in tar
                 if member.isfile() and (file := tar.extractfile(member))
             }
-            if missing := [name for name in self.files if name not in contents]:
-                raise ValueError(f"it lacks {', '.join(missing)}")
-        members = [path / self.folder / name for name in self.files]
-        return self._parts(members, lambda member: contents[member.name], spec)
-
-    def _parts(
-        self, paths: Iterable[Path], content: Callable[[Path], bytes], spec: Spec
-    ) -> tuple[Examples, Examples]:
-        batches = []
-        for path in paths:
-            with reading(path):
-                batches.append(self.parse(content(path), spec))
-        return concatenate(batches[:-1]), batches[-1]
-
-
-_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
-CIFAR10 = (
-    Version(
-        "binary version",
-        "cifar-10-binary.tar.gz",
-        "cifar-10-batches-bin",
-        tuple(f"{batch}.bin" for batch in _BATCHES),
-        parse_binary,
-    ),
-    Version(
-        "Python version", "cifar-10-python.tar.gz", "cifar-10-batches-py", _BATCHES, parse_pickle
-    ),
-)
-CIFAR100 = (
-    Version(
-        "binary version",
-        "cifar-100-binary.tar.gz",
-        "cifar-100-binary",
-        ("train.bin", "test.bin"),
-        parse_binary,
-    ),
-    Version(
-        "Python version",
-        "cifar-100-python.tar.gz",
-        "cifar-100-python",
-        ("train", "test"),
-        parse_pickle,
-    ),
-)
+        if missing := [name for name in files if name not in contents]:
+            raise ValueError(f"it lacks {', '.join(missing)}")
+    members = [path / folder / name for name in files]
+    return _parse_batches(members, lambda member: contents[member.name], spec)
