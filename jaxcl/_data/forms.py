@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from jaxcl._utils.checks import check_choice, check_count
 
@@ -71,9 +72,8 @@ def _as_numbers(name: str, values: Any) -> np.ndarray:
     return x
 
 
-def _laid_out(name: str, values: Any, channels: str | None) -> np.ndarray:
+def _laid_out(name: str, x: np.ndarray, channels: str | None) -> np.ndarray:
     """Finite numbers (n, features) or (n, height, width, channels)."""
-    x = _as_numbers(name, values)
     if x.dtype.kind == "f" and not _everywhere(x, np.isfinite):
         first = next(index for index, row in enumerate(x) if not np.isfinite(row).all())
         raise ValueError(f"Example {first} of {name} holds NaN or an infinity.")
@@ -104,8 +104,6 @@ def reduced_size(size: tuple[int, ...], longest: int) -> tuple[int, ...]:
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Scales an image (height, width, channels), uint8 or float32, without cropping it."""
-    from PIL import Image
-
     if image.shape[:2] == size:
         return image
     planes = [Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0)]
@@ -131,7 +129,7 @@ def find_form(
     """The form for this training data. All ways to keep the same pictures give the same inputs."""
     if channels is not None:
         check_choice("channels", channels, ("first", "last"))
-    x = _laid_out(name, values, channels)
+    x = _laid_out(name, _as_numbers(name, values), channels)
     x = x[..., :3] if _is_opaque(x) else x
     low, high = float(x.min()), float(x.max())
     if low == high:
@@ -151,10 +149,9 @@ def find_form(
     return Form(shape, is_unit or is_bytes or is_deep, _kind(x), scale, *sizes, channels)
 
 
-def _scale(name: str, x: np.ndarray, form: Form) -> float:
+def _scale(name: str, x: np.ndarray, form: Form, *, low: float, high: float) -> float:
     """What to multiply by: the training data's factor, unless these pixels are of another kind."""
-    low, high, kind = float(x.min()), float(x.max()), _kind(x)
-    scale = form.scale
+    scale, kind = form.scale, _kind(x)
     if form.is_pixels and kind != form.kind:
         # Interpolation leaves pixels a little outside their range.
         scale = {"integer": 1, "uint16": 1 / 257, "float": 255 if high <= 1.5 else 1}[kind]
@@ -193,8 +190,9 @@ def _arranged(name: str, values: Any, form: Form) -> np.ndarray:
 def conform(name: str, values: Any, form: Form) -> np.ndarray:
     """Examples (n, *form.shape): uint8 if that loses nothing, and else float32."""
     x, shape = _arranged(name, values, form), (*form.shape, 1)[:3]
-    scale = _scale(name, x, form)
-    in_range = 0 <= scale * float(x.min()) <= scale * float(x.max()) < 255.5
+    low, high = float(x.min()), float(x.max())
+    scale = _scale(name, x, form, low=low, high=high)
+    in_range = low >= 0 and scale * high < 255.5
     is_bytes = in_range and _is_whole(x, scale=scale) and (form.is_pixels or x.ndim == 2)
 
     def converted(part: np.ndarray) -> np.ndarray:

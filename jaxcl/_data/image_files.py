@@ -4,9 +4,9 @@ import collections
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from jaxcl._data.dataset import reading
@@ -18,18 +18,14 @@ _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
-def _size(path: Path) -> tuple[int, int]:
-    from PIL import Image
-
+def read_size(path: Path) -> tuple[int, int]:
     with reading(path), Image.open(path, formats=_FORMATS) as file:
         is_turned = file.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
         return (file.width, file.height) if is_turned else (file.height, file.width)
 
 
-def _pixels(file: Any) -> np.ndarray:
+def _pixels(file: Image.Image) -> np.ndarray:
     """uint8 (height, width, 3), upright, and on white where it is transparent."""
-    from PIL import Image, ImageOps
-
     image = ImageOps.exif_transpose(file)
     # Pillow's own conversion would clip these to white.
     if image.mode.startswith("I;16") or (image.mode == "I" and file.format != "TIFF"):
@@ -53,15 +49,8 @@ def usual_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, 
     return reduced_size(max(counts, key=lambda size: (counts[size], size)), longest)
 
 
-def usual_file_size(paths: Sequence[Path], *, longest: int) -> tuple[int, ...]:
-    """`usual_size`, from the files' headers."""
-    return usual_size(map(_size, paths), longest=longest)
-
-
 def read_images(paths: Sequence[Path], size: tuple[int, ...]) -> np.ndarray:
     """The images as uint8 (n, height, width, 3)."""
-    from PIL import Image
-
     advice = "Give a smaller --image_size."
     check_fits(f"{len(paths):,} images", len(paths) * size[0] * size[1] * 3, advice=advice)
     images = np.empty((len(paths), *size, 3), np.uint8)

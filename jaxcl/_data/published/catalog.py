@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcl._data.dataset import Examples, Spec
-from jaxcl._data.published import cifar, idx, svhn
-from jaxcl._data.published import image_folders as folders
+from jaxcl._data.published import cifar, idx, image_folders, svhn
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -81,8 +80,10 @@ CATALOG = {
         # Its publisher gives no split. These are the counts of the 5-Datasets benchmark.
         Spec("notMNIST", (28, 28), 10, (16_853, 1_873)),
         (
-            Format("image folders", ("Train/", "Test/"), folders.read_notmnist, "notMNIST"),
-            Format("small, a tenth held out", ("notMNIST_small/",), folders.read_notmnist_small),
+            Format("image folders", ("Train/", "Test/"), image_folders.read_notmnist, "notMNIST"),
+            Format(
+                "small, a tenth held out", ("notMNIST_small/",), image_folders.read_notmnist_small
+            ),
         ),
         ("notMNIST",),
     ),
@@ -110,9 +111,9 @@ CATALOG = {
             Format(
                 "image folders",
                 ("one folder of images per class",),
-                folders.read_mini_imagenet,
+                image_folders.read_mini_imagenet,
                 "images",
-                folders.find_mini_imagenet,
+                image_folders.find_mini_imagenet,
             ),
         ),
         ("mini-imagenet", "miniimagenet", "miniImageNet"),
@@ -123,7 +124,7 @@ CATALOG = {
             Format(
                 "image folders",
                 ("train/", "val/val_annotations.txt"),
-                folders.read_tiny_imagenet,
+                image_folders.read_tiny_imagenet,
                 "tiny-imagenet-200",
             ),
         ),

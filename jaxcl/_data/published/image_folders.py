@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from jaxcl._data.dataset import Examples, Spec, reading
 
@@ -63,8 +64,6 @@ def _classes(folder: Path, spec: Spec) -> dict[str, list[Path]]:
 def _decode(
     paths: Sequence[Path], labels: Sequence[int], spec: Spec, *, resize: bool = False
 ) -> Examples:
-    from PIL import Image
-
     height, width, *channels = spec.shape
     images = np.empty((len(paths), *spec.shape), np.uint8)
     for index, path in enumerate(paths):

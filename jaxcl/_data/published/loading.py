@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxcl._data import tfds as prepared
+from jaxcl._data import tfds
 from jaxcl._data.dataset import Dataset
 from jaxcl._data.published import downloads, idx, npz
 from jaxcl._data.published.catalog import CATALOG, IDX, Format
@@ -38,10 +38,8 @@ def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Datase
     if dataset is None:
         raise FileNotFoundError(_what_goes_where(name, data_dir))
 
-    counts, official = (
-        (len(dataset.train.labels), len(dataset.test.labels)),
-        CATALOG[name].spec.counts,
-    )
+    counts = len(dataset.train.labels), len(dataset.test.labels)
+    official = CATALOG[name].spec.counts
     if counts == official:
         return dataset
     note = "{:,} training and {:,} test images, not the official {:,} and {:,}"
@@ -57,11 +55,8 @@ def _places(name: str, data_dir: Path) -> Iterator[tuple[Format, Path]]:
             for layout in layouts:
                 for folder in (data_dir / outer / layout.folder, data_dir / outer):
                     # Outside a folder with the data set's name, IDX files may be the other one's.
-                    if (
-                        layout is not IDX
-                        or outer != "."
-                        or idx.title_of(folder) == entry.spec.title
-                    ):
+                    is_ambiguous = layout is IDX and outer == "."
+                    if not is_ambiguous or idx.title_of(folder) == entry.spec.title:
                         yield layout, folder
 
 
@@ -71,8 +66,8 @@ def _read(name: str, data_dir: Path) -> Dataset | None:
         paths = [path for file in layout.files if (path := layout.find(folder, file))]
         if len(paths) == len(layout.files):
             return Dataset(*layout.read(paths, entry.spec), f"{entry.spec.title} {layout.name}")
-    if builder_dir := prepared.find(data_dir, entry.tfds_name or name):
-        return prepared.read(builder_dir, entry.spec)
+    if builder_dir := tfds.find(data_dir, entry.tfds_name or name):
+        return tfds.read(builder_dir, entry.spec)
     return None
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._data import tfds as prepared
+from jaxcl._data import tfds
 from jaxcl._data.dataset import Dataset, Examples, reading
 from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, conform, find_form
-from jaxcl._data.image_files import read_images, usual_file_size
+from jaxcl._data.image_files import read_images, read_size, usual_size
 from jaxcl._data.labels import find_classes, number_labels, read_labels
 from jaxcl._data.user.class_folders import PART_NAMES, find_files
 from jaxcl._utils.archives import Archive
@@ -100,7 +100,7 @@ def read_dataset(
     order: str | None = "last"
     if str(source).startswith("tfds:"):
         name = str(source)
-        parts = prepared.read_own(name.removeprefix("tfds:"), Path(data_dir), longest=image_size)
+        parts = tfds.read_own(name.removeprefix("tfds:"), Path(data_dir), longest=image_size)
     elif (path := Path(source).expanduser()).is_dir():
         name, parts = f"{path.resolve().name}/", _read_folder(path, longest=image_size)
     elif path.exists():
@@ -120,7 +120,7 @@ def read_dataset(
 
 def _read_folder(root: Path, *, longest: int) -> _Parts:
     files = find_files(root)
-    size = usual_file_size(files["train"].paths, longest=longest)
+    size = usual_size(map(read_size, files["train"].paths), longest=longest)
     return {part: (read_images(found.paths, size), found.labels) for part, found in files.items()}
 
 
