@@ -1,4 +1,4 @@
-"""What every reader returns, and the checks that they share."""
+"""The data set that every reader returns, and the checks that the readers share."""
 
 import contextlib
 import hashlib
@@ -14,21 +14,21 @@ from jaxcl._data.labels import Label
 
 
 class Examples(NamedTuple):
-    """Inputs (n, ...), and labels (n,) that count from 0. A benchmark's are both uint8."""
+    """Inputs (n, ...) and class indices (n,). In a benchmark's data set, both are uint8."""
 
     images: np.ndarray
     labels: np.ndarray
 
 
 class Dataset(NamedTuple):
-    """A data set.
+    """The training and test examples of a classification data set.
 
     Attributes:
-        train: Its training examples.
-        test: Its test examples.
-        source: How it was found, without a path.
-        classes: For the user's own data, what each label stands for.
-        form: Likewise, how the inputs were read.
+        train: The training examples.
+        test: The test examples.
+        source: A description of the files that were read, without their path.
+        classes: For the user's own data, the original label of each class index.
+        form: For the user's own data, the shape and scale to which the inputs were converted.
     """
 
     train: Examples
@@ -39,12 +39,12 @@ class Dataset(NamedTuple):
 
     @property
     def input_form(self) -> Form:
-        """How further inputs are to be read."""
+        """The shape and scale to which new inputs must be converted."""
         return self.form or Form(self.train.images.shape[1:])
 
     @property
     def checksum(self) -> str:
-        """The start of the SHA-256 of all pixels and labels, however they were stored."""
+        """The first 16 hex digits of the SHA-256 of all inputs and labels, in any file format."""
         digest = hashlib.sha256()
         for array in (*self.train, *self.test):
             for chunk in chunks(array):
@@ -53,7 +53,7 @@ class Dataset(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        """The checksum, which for the user's own data also covers the classes' names and shape."""
+        """The checksum, extended for the user's own data by the class names and input shape."""
         if self.form is None:
             return self.checksum
         described = json.dumps([self.checksum, self.classes, self.form.shape])
@@ -61,10 +61,10 @@ class Dataset(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """What a data set looks like in any format.
+    """The shapes and sizes that a published data set has in every file format.
 
     Attributes:
-        title: Its name in messages.
+        title: The data set's name in messages.
         shape: The shape of one image.
         classes: The number of classes.
         counts: The official numbers of training and test images.
@@ -78,7 +78,7 @@ class Spec(NamedTuple):
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Turns any failure into a `ValueError` of one line that names the file."""
+    """Turns any error in the block into a one-line `ValueError` that names the file."""
     try:
         yield
     except ImportError:
@@ -90,7 +90,7 @@ def reading(path: Path | str) -> Iterator[None]:
 
 
 def checked_images(images: np.ndarray, spec: Spec) -> np.ndarray:
-    """Refuses images that cannot be the data set's, and drops the channel axis of grey ones."""
+    """Returns the images as uint8 (n, *spec.shape), or raises if they do not match `spec`."""
     if images.shape[1:] == (*spec.shape, 1):
         images = images[..., 0]
     if images.dtype != np.uint8 or images.shape[1:] != spec.shape or not len(images):
@@ -102,7 +102,7 @@ def checked_images(images: np.ndarray, spec: Spec) -> np.ndarray:
 
 
 def checked_examples(images: np.ndarray, labels: np.ndarray, spec: Spec) -> Examples:
-    """Refuses images or labels that cannot be the data set's."""
+    """Returns the images and labels as uint8, or raises if they do not match `spec`."""
     images = checked_images(images, spec)
     if labels.shape not in ((len(images),), (len(images), 1)):
         raise ValueError(f"it has labels of shape {labels.shape} for {len(images)} images")

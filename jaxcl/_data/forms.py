@@ -1,4 +1,4 @@
-"""Brings images and feature vectors, however they are kept, into the form that a model reads."""
+"""Converts images and feature vectors of any layout and dtype to the form that a model expects."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,23 +10,23 @@ from PIL import Image
 from jaxcl._utils.checks import check_choice, check_count
 
 DEFAULT_IMAGE_SIZE = 32
-_MOST_CHANNELS = 4
-# Fewer examples may all be dark.
-_ENOUGH_TO_JUDGE = 8
+_MAX_CHANNELS = 4
+# Fewer examples than this may all be dark by chance, so small values are not an error in them.
+_MIN_EXAMPLES_FOR_SCALE = 8
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Form(NamedTuple):
-    """How a model reads its inputs. The defaults are those of a benchmark's images.
+    """The shape and scale of a model's inputs. The defaults describe a benchmark's images.
 
     Attributes:
-        shape: One example's: (features,), (height, width) or (height, width, channels).
+        shape: The shape of an example: (features,), (height, width) or (height, width, channels).
         is_pixels: Whether the values are scaled to run from 0 to 255.
-        kind: How the training data was stored: "float", "uint16" or "integer".
-        scale: What values of that kind are multiplied by.
+        kind: The kind of dtype that the training data had: "float", "uint16" or "integer".
+        scale: The factor by which values of that kind are multiplied.
         largest: The largest magnitude in the scaled training data.
-        typical: Its root mean square.
-        channels: "first" or "last", if the user had to say.
+        typical: The root mean square of the scaled training data.
+        channels: The position of the channel axis, "first" or "last", if the user gave it.
     """
 
     shape: tuple[int, ...]
@@ -39,22 +39,22 @@ class Form(NamedTuple):
 
 
 def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Runs of examples, so that no temporary is as large as the data."""
+    """Yields slices of the first axis, so that no temporary array is as large as the data."""
     step = max(1, 2**22 // math.prod(array.shape[1:]))
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
-def _everywhere(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+def _all_elements(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> bool:
     return all(test(chunk).all() for chunk in chunks(array))
 
 
 def _is_whole(array: np.ndarray, *, scale: float = 1) -> bool:
-    """Whether the scaled values are whole numbers, up to the rounding of their own dtype."""
+    """Returns whether the scaled values are whole numbers, up to their dtype's rounding error."""
     if array.dtype.kind != "f" and scale == 1:
         return True
     eps = float(np.finfo(array.dtype).eps) if array.dtype.kind == "f" else 0
     tolerance = 0 if scale == 1 else max(1e-3, scale * eps)
-    return _everywhere(
+    return _all_elements(
         array, lambda x: abs((y := scale * x.astype(np.float64)) - np.rint(y)) <= tolerance
     )
 
@@ -66,21 +66,21 @@ def _as_numbers(name: str, values: Any) -> np.ndarray:
         raise ValueError(f"The examples of {name} differ in shape.") from error
     if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size:
         raise ValueError(
-            f"{name} must be numbers: (n, features), (n, height, width), or that with channels "
+            f"{name} must be numbers: (n, features), (n, height, width), or images with channels "
             f"first or last. It is {x.dtype} {x.shape}."
         )
     return x
 
 
-def _laid_out(name: str, x: np.ndarray, channels: str | None) -> np.ndarray:
-    """Finite numbers (n, features) or (n, height, width, channels)."""
-    if x.dtype.kind == "f" and not _everywhere(x, np.isfinite):
+def _channels_last(name: str, x: np.ndarray, channels: str | None) -> np.ndarray:
+    """Returns `x`, which must be finite, as (n, features) or (n, height, width, channels)."""
+    if x.dtype.kind == "f" and not _all_elements(x, np.isfinite):
         first = next(index for index, row in enumerate(x) if not np.isfinite(row).all())
         raise ValueError(f"Example {first} of {name} holds NaN or an infinity.")
     if x.ndim < 4:
         return x[..., None] if x.ndim == 3 else x
     if channels is None:
-        could_be_first, could_be_last = (x.shape[axis] <= _MOST_CHANNELS for axis in (1, 3))
+        could_be_first, could_be_last = (x.shape[axis] <= _MAX_CHANNELS for axis in (1, 3))
         if could_be_first == could_be_last:
             raise ValueError(
                 f"{name} has the shape {x.shape}, so its channels could be first or last. Say "
@@ -91,7 +91,7 @@ def _laid_out(name: str, x: np.ndarray, channels: str | None) -> np.ndarray:
 
 
 def reduced_size(size: tuple[int, ...], longest: int) -> tuple[int, ...]:
-    """(height, width), shrunk in proportion until neither exceeds `longest`."""
+    """Returns (height, width), reduced in proportion until neither side exceeds `longest`."""
     check_count("image_size", longest)
     reduced = tuple(max(1, round(side * min(1, longest / max(size)))) for side in size)
     if reduced != size and min(reduced) < min(8, longest / 4):
@@ -103,7 +103,7 @@ def reduced_size(size: tuple[int, ...], longest: int) -> tuple[int, ...]:
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Scales an image (height, width, channels), uint8 or float32, without cropping it."""
+    """Resizes a uint8 or float32 image (height, width, channels) without cropping it."""
     if image.shape[:2] == size:
         return image
     planes = [Image.fromarray(plane) for plane in np.moveaxis(image, 2, 0)]
@@ -115,49 +115,51 @@ def _is_opaque(x: np.ndarray) -> bool:
     return x.shape[3:] == (4,) and bool(x[..., 3].min() == x.max())
 
 
-def _kind(x: np.ndarray) -> str:
+def _dtype_kind(x: np.ndarray) -> str:
     return "float" if x.dtype.kind in "bf" else "uint16" if x.dtype == np.uint16 else "integer"
 
 
 def _root_mean_square(x: np.ndarray) -> float:
-    return math.sqrt(sum(np.square(part, dtype=np.float64).sum() for part in chunks(x)) / x.size)
+    return math.sqrt(sum(np.square(chunk, dtype=np.float64).sum() for chunk in chunks(x)) / x.size)
 
 
 def find_form(
     name: str, values: Any, *, channels: str | None = None, image_size: int = DEFAULT_IMAGE_SIZE
 ) -> Form:
-    """The form for this training data. All ways to keep the same pictures give the same inputs."""
+    """Infers the form from training data. The same images give the same inputs in any dtype."""
     if channels is not None:
         check_choice("channels", channels, ("first", "last"))
-    x = _laid_out(name, _as_numbers(name, values), channels)
+    x = _channels_last(name, _as_numbers(name, values), channels)
     x = x[..., :3] if _is_opaque(x) else x
     low, high = float(x.min()), float(x.max())
     if low == high:
         raise ValueError(f"Every value of {name} is {low:g}, so there is nothing to learn from.")
     is_unit = low >= 0 and high <= 1 and not _is_whole(x)
-    is_bytes, is_deep = low >= 0 and 1 < high <= 255, _kind(x) == "uint16" and high > 255
+    is_bytes, is_16_bit = low >= 0 and 1 < high <= 255, _dtype_kind(x) == "uint16" and high > 255
     if x.ndim == 2 or (x.shape[3] == 1 and 1 in x.shape[1:3]):
         shape: tuple[int, ...] = (x[0].size,)
-        is_deep = False
+        is_16_bit = False
         is_unit = is_unit and high == 1 and _is_whole(x, scale=255)
         is_bytes = is_bytes and high == 255 and _is_whole(x)
     else:
-        is_grey = x.shape[3] == 3 and _everywhere(x, lambda part: part == part[..., :1])
+        is_grey = x.shape[3] == 3 and _all_elements(x, lambda chunk: chunk == chunk[..., :1])
         shape = (*reduced_size(x.shape[1:3], image_size), 1 if is_grey else x.shape[3])
-    scale = 255.0 if is_unit else 1 / 257 if is_deep else 1.0
-    sizes = scale * max(high, -low), scale * _root_mean_square(x)
-    return Form(shape, is_unit or is_bytes or is_deep, _kind(x), scale, *sizes, channels)
+    scale = 255.0 if is_unit else 1 / 257 if is_16_bit else 1.0
+    magnitudes = scale * max(high, -low), scale * _root_mean_square(x)
+    return Form(
+        shape, is_unit or is_bytes or is_16_bit, _dtype_kind(x), scale, *magnitudes, channels
+    )
 
 
-def _scale(name: str, x: np.ndarray, form: Form, *, low: float, high: float) -> float:
-    """What to multiply by: the training data's factor, unless these pixels are of another kind."""
-    scale, kind = form.scale, _kind(x)
+def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: float) -> float:
+    """Returns the factor that puts `x`, with values from `low` to `high`, on the training scale."""
+    scale, kind = form.scale, _dtype_kind(x)
     if form.is_pixels and kind != form.kind:
         # Interpolation leaves pixels a little outside their range.
         scale = {"integer": 1, "uint16": 1 / 257, "float": 255 if high <= 1.5 else 1}[kind]
-    # On another scale, predictions are wrong, and steps so long that they overwrite old tasks.
+    # Inputs on another scale give wrong predictions, and updates large enough to erase old tasks.
     is_large = scale * _root_mean_square(x) > 10 * form.largest
-    is_small = len(x) >= _ENOUGH_TO_JUDGE and 20 * scale * max(high, -low) < form.typical
+    is_small = len(x) >= _MIN_EXAMPLES_FOR_SCALE and 20 * scale * max(high, -low) < form.typical
     is_centred = form.is_pixels and len(form.shape) > 1 and low < -high / 4
     if is_large or is_small or is_centred:
         what = "pixels from 0 to" if form.is_pixels else "values of up to"
@@ -168,44 +170,44 @@ def _scale(name: str, x: np.ndarray, form: Form, *, low: float, high: float) -> 
     return scale
 
 
-def _arranged(name: str, values: Any, form: Form) -> np.ndarray:
-    """The examples as features, or as images that need at most another size, or colour or grey."""
+def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
+    """Returns the examples in the form's layout. Images may still differ in size or colour."""
     given, is_flat, shape = _as_numbers(name, values), len(form.shape) == 1, (*form.shape, 1)[:3]
     axis = {"first": 1, "last": -1, None: 0}[form.channels]
-    is_as_told = given.shape[axis] == shape[-1] or given.shape[axis] <= _MOST_CHANNELS
-    x = _laid_out(name, given, form.channels if is_as_told else None)
+    has_stated_order = given.shape[axis] == shape[-1] or given.shape[axis] <= _MAX_CHANNELS
+    x = _channels_last(name, given, form.channels if has_stated_order else None)
     if x.ndim == 4 and not is_flat:
         has_channels_first = given.shape == (shape[2], *shape[:2]) and shape[2] > 1
-        if given.ndim == 3 and (given.shape[2] <= _MOST_CHANNELS < shape[1] or has_channels_first):
+        if given.ndim == 3 and (given.shape[2] <= _MAX_CHANNELS < shape[1] or has_channels_first):
             raise ValueError(f"{name} has the shape {given.shape}. One image needs a leading axis.")
         x = x[..., :3] if shape[2] < 4 and _is_opaque(x) else x
         if x.shape[3] == shape[2] or {x.shape[3], shape[2]} == {1, 3}:
             return x
-    # Flat colour pixels do not say in which order they are.
+    # Colour images are never flattened or unflattened, because the order of their axes is unknown.
     elif x[0].size == math.prod(form.shape) and {*x.shape[3:], *form.shape[2:]} <= {1}:
         return x.reshape(len(x), *(form.shape if is_flat else shape))
     raise ValueError(f"{name} has the shape {given.shape}, but the examples were {form.shape}.")
 
 
 def conform(name: str, values: Any, form: Form) -> np.ndarray:
-    """Examples (n, *form.shape): uint8 if that loses nothing, and else float32."""
-    x, shape = _arranged(name, values, form), (*form.shape, 1)[:3]
+    """Converts examples to (n, *form.shape), as uint8 if that is lossless and else as float32."""
+    x, shape = _match_layout(name, values, form), (*form.shape, 1)[:3]
     low, high = float(x.min()), float(x.max())
-    scale = _scale(name, x, form, low=low, high=high)
+    scale = _scale_factor(name, x, form, low=low, high=high)
     in_range = low >= 0 and scale * high < 255.5
     is_bytes = in_range and _is_whole(x, scale=scale) and (form.is_pixels or x.ndim == 2)
 
-    def converted(part: np.ndarray) -> np.ndarray:
-        part = part.astype(np.float32) * np.float32(scale)
-        if part.shape[3:] == (3,) and shape[2] == 1:
-            is_grey = (part == part[..., :1]).all()
-            part = part[..., :1] if is_grey else part @ _LUMA[:, None]
-        part = np.rint(part).astype(np.uint8) if is_bytes else part
-        if part.ndim == 4:
-            part = np.stack([resize(image, shape[:2]) for image in part])
-            part = np.broadcast_to(part, (len(part), *shape))
-        return part
+    def convert(chunk: np.ndarray) -> np.ndarray:
+        chunk = chunk.astype(np.float32) * np.float32(scale)
+        if chunk.shape[3:] == (3,) and shape[2] == 1:
+            is_grey = (chunk == chunk[..., :1]).all()
+            chunk = chunk[..., :1] if is_grey else chunk @ _LUMA[:, None]
+        chunk = np.rint(chunk).astype(np.uint8) if is_bytes else chunk
+        if chunk.ndim == 4:
+            chunk = np.stack([resize(image, shape[:2]) for image in chunk])
+            chunk = np.broadcast_to(chunk, (len(chunk), *shape))
+        return chunk
 
     if not (x.dtype == np.uint8 and is_bytes and x.shape[1:] in (shape, form.shape)):
-        x = np.concatenate([converted(part) for part in chunks(x)])
+        x = np.concatenate([convert(chunk) for chunk in chunks(x)])
     return x.reshape(len(x), *form.shape)

@@ -1,4 +1,4 @@
-"""Decodes image files of any common kind to what a viewer would show."""
+"""Decodes a user's image files, in any common format, as an image viewer would show them."""
 
 import collections
 import warnings
@@ -19,15 +19,16 @@ _EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
 def read_size(path: Path) -> tuple[int, int]:
+    """Reads an image's (height, width) from its header, allowing for its EXIF rotation."""
     with reading(path), Image.open(path, formats=_FORMATS) as file:
-        is_turned = file.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
-        return (file.width, file.height) if is_turned else (file.height, file.width)
+        is_rotated = file.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
+        return (file.width, file.height) if is_rotated else (file.height, file.width)
 
 
-def _pixels(file: Image.Image) -> np.ndarray:
-    """uint8 (height, width, 3), upright, and on white where it is transparent."""
+def _to_rgb(file: Image.Image) -> np.ndarray:
+    """Returns an image as uint8 (height, width, 3), upright and on a white background."""
     image = ImageOps.exif_transpose(file)
-    # Pillow's own conversion would clip these to white.
+    # Pillow's own conversion would clip 16-bit values to white.
     if image.mode.startswith("I;16") or (image.mode == "I" and file.format != "TIFF"):
         if 0 < (values := np.asarray(image)).max() < 2**12:
             warnings.warn(
@@ -43,18 +44,18 @@ def _pixels(file: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGB"))
 
 
-def usual_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, ...]:
-    """The commonest (height, width), or the largest of those, shrunk to at most `longest`."""
+def most_common_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, ...]:
+    """Returns the most common (height, width), reduced to `longest`. The largest wins a tie."""
     counts = collections.Counter(sizes)
     return reduced_size(max(counts, key=lambda size: (counts[size], size)), longest)
 
 
 def read_images(paths: Sequence[Path], size: tuple[int, ...]) -> np.ndarray:
-    """The images as uint8 (n, height, width, 3)."""
+    """Reads image files and resizes them to `size`, giving uint8 (n, height, width, 3)."""
     advice = "Give a smaller --image_size."
     check_fits(f"{len(paths):,} images", len(paths) * size[0] * size[1] * 3, advice=advice)
     images = np.empty((len(paths), *size, 3), np.uint8)
     for index, path in enumerate(tqdm(paths, "Reading images", leave=False, disable=None)):
         with reading(path), Image.open(path, formats=_FORMATS) as file:
-            images[index] = resize(_pixels(file), size)
+            images[index] = resize(_to_rgb(file), size)
     return images

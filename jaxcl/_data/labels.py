@@ -1,4 +1,4 @@
-"""Reads labels however they are written, and numbers their classes."""
+"""Reads labels given as integers, strings or one-hot rows, and maps them to class indices."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ Label = int | str
 
 
 def natural_order(label: Label) -> tuple[Any, ...]:
-    """A sorting key by which "2" comes before "10", whatever the case and the file system."""
+    """Returns a sort key that puts "2" before "10", whatever the case or Unicode normal form."""
     if isinstance(label, int):
         return (label,)
     text = unicodedata.normalize("NFC", label)
@@ -20,7 +20,7 @@ def natural_order(label: Label) -> tuple[Any, ...]:
 
 
 def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
-    """Integers or strings (count,), from a vector, a column, a row or one-hot rows."""
+    """Returns integer or string labels (count,) from a vector, column, row or one-hot matrix."""
     labels = np.asarray(values)
     if labels.dtype == object:
         if len({isinstance(label, str | bytes) for label in labels.flat}) > 1:
@@ -45,26 +45,25 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
                 "one-hot. Each example needs exactly one class."
             )
         return labels.argmax(axis=1)
-    if not (
-        is_whole := np.isfinite(labels) & (labels == np.trunc(labels.astype(np.float64)))
-    ).all():
+    is_whole = np.isfinite(labels) & (labels == np.trunc(labels.astype(np.float64)))
+    if not is_whole.all():
         first = np.argmin(is_whole)
-        raise ValueError(f"{name}[{first}] is {labels[first]}, which is not a class's label.")
+        raise ValueError(f"{name}[{first}] is {labels[first]}, which is not a whole number.")
     return labels.astype(np.int64)
 
 
 def find_classes(labels: np.ndarray) -> tuple[Label, ...]:
-    """The distinct labels, in order."""
+    """Returns the distinct labels in natural order."""
     return tuple(sorted(np.unique(labels).tolist(), key=natural_order))
 
 
 def number_labels(name: str, labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
-    """Each label's place among `classes`."""
-    places = {label: place for place, label in enumerate(classes)}
+    """Returns the index of each label in `classes`, as int32 (n,)."""
+    indices = {label: index for index, label in enumerate(classes)}
     distinct, inverse = np.unique(labels, return_inverse=True)
-    if unknown := [label for label in distinct.tolist() if label not in places]:
+    if unknown := [label for label in distinct.tolist() if label not in indices]:
         shown = ", ".join(map(repr, classes[:10])) + (", ..." if len(classes) > 10 else "")
         raise ValueError(
             f"{name} has the label {unknown[0]!r}, but the classes trained on are {shown}."
         )
-    return np.array([places[label] for label in distinct.tolist()], np.int32)[inverse]
+    return np.array([indices[label] for label in distinct.tolist()], np.int32)[inverse]

@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxcl._data.dataset import Dataset, Spec, checked_examples, reading
 from jaxcl._data.forms import resize
-from jaxcl._data.image_files import usual_size
+from jaxcl._data.image_files import most_common_size
 
 
 def find(data_dir: Path, name: str) -> Path | None:
-    """Finds the newest version of a data set, from TFDS's root, its own folder or the version's."""
+    """Returns the folder of a data set's newest version, which is `data_dir` or lies below it."""
     place = data_dir.resolve()
     versions = [
         folder
@@ -28,7 +28,7 @@ def find(data_dir: Path, name: str) -> Path | None:
 
 
 @contextlib.contextmanager
-def _builder(folder: Path) -> Iterator[Any]:
+def _open_builder(folder: Path) -> Iterator[Any]:
     try:
         import tensorflow_datasets as tfds
         from tensorflow_datasets.core import visibility
@@ -37,14 +37,14 @@ def _builder(folder: Path) -> Iterator[Any]:
             f'{folder} was prepared by TFDS. To read it, pip install "jaxcl[tfds]".'
         ) from error
 
-    # The index of community data sets is in the cloud.
+    # Community data sets are switched off, because TFDS would fetch their index from the network.
     with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]), reading(folder):
         yield tfds.builder_from_directory(folder)
 
 
 def read(folder: Path, spec: Spec) -> Dataset:
-    """Reads the `train` and `test` splits in a version's folder."""
-    with _builder(folder) as builder:
+    """Reads a benchmark's `train` and `test` splits from the folder of one version."""
+    with _open_builder(folder) as builder:
         train, test = (
             checked_examples(np.array(images), np.array(labels), spec)
             for images, labels in (_read_split(builder, split) for split in ("train", "test"))
@@ -52,37 +52,36 @@ def read(folder: Path, spec: Spec) -> Dataset:
     return Dataset(train, test, f"TFDS {builder.info.full_name}")
 
 
-def read_own(name: str, data_dir: Path, *, longest: int) -> dict[str, tuple[Any, Any]]:
-    """{part: (inputs, labels)} of any data set, with images at one size of at most `longest`."""
+def read_user_data(name: str, data_dir: Path, *, longest: int) -> dict[str, tuple[Any, Any]]:
+    """Returns {split: (inputs, labels)} of any data set, with images resized to a common size."""
     name, _, version = name.partition(":")
     home = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets"))
     places = [place.expanduser() for place in (data_dir, home)]
     found = (find(place / name / version if version else place, name) for place in places)
     if (folder := next(filter(None, found), None)) is None:
-        configs = [
-            c.parents[1].name for p in places for c in p.glob(f"{name}/*/*/dataset_info.json")
-        ]
+        infos = (info for place in places for info in place.glob(f"{name}/*/*/dataset_info.json"))
+        configs = [info.parents[1].name for info in infos]
         raise FileNotFoundError(
             f"TFDS's {name} has configs. Name one, as in tfds:{name}/{min(configs)}."
             if configs
             else f"TFDS's {name} is in neither {places[0]} nor {places[1]}. Prepare it with "
             f"`tfds build {name}`, which may need TensorFlow, or give its folder as --data_dir."
         )
-    parts: dict[str, tuple[Any, Any]] = {}
-    with _builder(folder) as builder:
+    arrays: dict[str, tuple[Any, Any]] = {}
+    with _open_builder(folder) as builder:
         keys = builder.info.supervised_keys or ("image", "label")
         splits = [split for split in ("test", "validation") if split in builder.info.splits]
         for split in ("train", *splits):
-            if len(parts) < 2:
+            if len(arrays) < 2:
                 inputs, labels = _read_split(builder, split, keys)
-                # TFDS labels a test split whose labels are not public with −1.
+                # Where the labels of a test split are not public, TFDS sets them all to −1.
                 if split == "train" or not np.all(np.equal(labels, -1)):
-                    parts[split] = inputs, labels
-    examples = [example for inputs, _ in parts.values() for example in inputs]
+                    arrays[split] = inputs, labels
+    examples = [example for inputs, _ in arrays.values() for example in inputs]
     if all(np.ndim(example) == 3 and example.dtype == np.uint8 for example in examples):
-        size = usual_size((image.shape[:2] for image in parts["train"][0]), longest=longest)
-        return {part: ([resize(image, size) for image in x], y) for part, (x, y) in parts.items()}
-    return parts
+        size = most_common_size((image.shape[:2] for image in arrays["train"][0]), longest=longest)
+        return {key: ([resize(image, size) for image in x], y) for key, (x, y) in arrays.items()}
+    return arrays
 
 
 def _read_split(
@@ -91,7 +90,7 @@ def _read_split(
     info = builder.info
     if split not in info.splits or not all(key in list(info.features) for key in keys):
         raise ValueError(f"it has no {split} split with an image and a label")
-    # TFDS's default format, which it reads only through TensorFlow.
+    # TFRecord is TFDS's default format, but TFDS itself reads it only through TensorFlow.
     if info.file_format is None or info.file_format.value == "tfrecord":
         records = (record for path in info.splits[split].filepaths for record in _tfrecords(path))
         rows = [info.features.deserialize_example_np(record) for record in records]
@@ -100,13 +99,13 @@ def _read_split(
         rows = list(source.__getitems__(range(len(source))))
     if len(rows) != (count := info.splits[split].num_examples):
         raise ValueError(f"its {split} split has {len(rows)} of {count} examples")
-    # TFDS shuffles. Where it numbers the examples, the publisher's order can be restored.
+    # TFDS shuffles the examples. Sorting by their ids, if any, restores the publisher's order.
     rows.sort(key=lambda row: row.get("id", 0))
     return [row[keys[0]] for row in rows], [row[keys[1]] for row in rows]
 
 
 def _tfrecords(path: Path) -> Iterator[bytes]:
-    """Splits a file into its records. Each is a length and its checksum, then data and theirs."""
+    """Yields a TFRecord file's records, each stored as length (8 bytes), CRC (4), data, CRC (4)."""
     import google_crc32c
 
     content, start = path.read_bytes(), 0

@@ -1,7 +1,7 @@
-"""The papers' networks, and two for the user's own data.
+"""The networks of the papers' benchmarks, and two networks for the user's own data.
 
-All but the `MLP` map images (batch, height, width, channels) and their tasks' indices to
-logits. They are in training, with any dropout on, when they are given a "dropout" key.
+All but `MLP` take inputs and a task index, which is a scalar or has one entry per example. They
+are in training mode, with any dropout switched on, when they are given a "dropout" key.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _HE_INIT = nn.initializers.he_uniform()
 
 
 class MLP(nn.Module):
-    """GPM's network for Permuted MNIST: ReLU layers with no biases, and one shared head."""
+    """The Permuted MNIST network of GPM (Saha et al., 2021), with no biases and one shared head."""
 
     hidden: tuple[int, ...] = (100, 100)
     classes: int = 10
@@ -30,7 +30,7 @@ class MLP(nn.Module):
 
 
 class AlexNet(nn.Module):
-    """GPM's network for CIFAR-100, with 64 channels in the first layer at its published `width`."""
+    """The five-layer AlexNet that GPM uses for CIFAR-100. `width` is the first layer's channels."""
 
     tasks: int
     classes: int
@@ -38,7 +38,7 @@ class AlexNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, task: Array) -> Array:
-        """The logits."""
+        """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
 
         def normalize_and_drop(x: Array, depth: int, one_in: int) -> Array:
             x = Norm(name=f"norm{depth}")(x)
@@ -58,7 +58,7 @@ class AlexNet(nn.Module):
 
 
 def _blocks(width: int) -> Iterator[tuple[str, int, int]]:
-    """The name, width and stride of ResNet-18's eight blocks."""
+    """Yields the name, width and stride of each of ResNet-18's eight residual blocks."""
     for index in range(8):
         yield f"block{index + 1}", width << index // 2, 2 if index in (2, 4, 6) else 1
 
@@ -80,7 +80,7 @@ class _Block(nn.Module):
 
 
 class ReducedResNet(nn.Module):
-    """GPM's ResNet-18 for 5-Datasets and, with a stem of stride 2, for MiniImageNet."""
+    """The narrow ResNet-18 that GPM uses for 5-Datasets and, with stem stride 2, miniImageNet."""
 
     tasks: int
     classes: int
@@ -89,7 +89,7 @@ class ReducedResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, task: Array) -> Array:
-        """The logits."""
+        """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
         x = Conv(self.width, 3, self.stem_stride, 1, name="stem")(x)
         x = nn.relu(Norm(name="stem_norm")(x))
         for name, width, stride in _blocks(self.width):
@@ -116,14 +116,14 @@ class _PreActivationBlock(nn.Module):
 
 
 class PreActivationResNet(nn.Module):
-    """The ResNet-18 of Adam-NSCL and LRFR, which keeps running statistics.
+    """The pre-activation ResNet-18 of Adam-NSCL and LRFR, with running batch norm statistics.
 
     Attributes:
         tasks: The number of heads.
-        classes: The outputs of each.
-        width: The channels of the first stage.
-        shortcut: Where a shortcut starts: after the block's first norm ("normalized"), as in
-            Adam-NSCL's code, or before it ("plain"), as in LRFR's.
+        classes: The number of outputs of each head.
+        width: The number of channels in the first stage.
+        shortcut: Whether a shortcut starts after the block's first batch norm ("normalized"), as
+            in Adam-NSCL's code, or before it ("plain"), as in LRFR's.
     """
 
     tasks: int
@@ -133,7 +133,7 @@ class PreActivationResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, task: Array) -> Array:
-        """The logits."""
+        """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
         check_choice("shortcut", self.shortcut, ("normalized", "plain"))
         x = Conv(self.width, 3, 1, 1, name="stem")(x)
         for name, width, stride in _blocks(self.width):
@@ -143,10 +143,10 @@ class PreActivationResNet(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """Three convolutions and a dense layer, for images of any size.
+    """A network of three convolutions, a dense layer and a head per task, for any image size.
 
-    It has no biases or norm layers, so that every weight can be protected, and a prediction does
-    not depend on its batch.
+    It has no biases or batch norm, so every weight can be protected, and a prediction does not
+    depend on the other examples in the batch.
     """
 
     tasks: int
@@ -155,8 +155,8 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, task: Array) -> Array:
-        """The logits."""
-        # Larger images get a stride, so that the dense layer has at most 4 × 4 positions to read.
+        """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
+        # Larger images get a stride, so that the dense layer's input has at most 4 × 4 positions.
         stride = -(-max(x.shape[1:3]) // 32)
         for depth, step in enumerate((stride, 1, 1), start=1):
             width, name = self.width << depth - 1, f"layer{depth}"
@@ -167,7 +167,7 @@ class ConvNet(nn.Module):
 
 
 class MLPWithHeads(nn.Module):
-    """Two dense layers of 16 × `width` units, for feature vectors."""
+    """An MLP for feature vectors: two layers of 16 × `width` units, and a head per task."""
 
     tasks: int
     classes: int
@@ -175,7 +175,7 @@ class MLPWithHeads(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, task: Array) -> Array:
-        """The logits."""
+        """Maps inputs (batch, ...), which it flattens, to the task's logits (batch, classes)."""
         x = x.reshape(len(x), -1)
         for name in ("hidden1", "hidden2"):
             x = nn.relu(Dense(16 * self.width, kernel_init=_HE_INIT, name=name)(x))

@@ -1,4 +1,4 @@
-"""Layers and a loss that behave as PyTorch's do, with which the published results were obtained."""
+"""Layers and a loss that match PyTorch's, which the published results were obtained with."""
 
 import functools
 
@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcl._networks.convolution import convolve
 
-# Uniform in ±1/√fan_in.
+# PyTorch's default initialiser is uniform in ±1/√fan_in.
 TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 Dense = functools.partial(nn.Dense, use_bias=False, kernel_init=TORCH_INIT)
 
@@ -35,31 +35,31 @@ class Conv(nn.Module):
 
 
 class Norm(nn.Module):
-    """Batch norm.
+    """Batch normalisation with PyTorch's defaults: a momentum of 0.1 and an epsilon of 1e-5.
 
     Attributes:
-        running: Whether it keeps running statistics, and uses them unless "batch_stats" is mutable.
-            Without them it always normalises by its batch.
+        running: Whether to keep running statistics, which are used unless "batch_stats" is mutable.
+            Without them, the layer uses the statistics of the current batch, even in evaluation.
     """
 
     running: bool = False
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        """Normalises each channel, the last axis."""
+        """Normalises each channel of inputs (..., channels) over all the other axes."""
         shape, rows = inputs.shape[-1:], inputs.reshape(-1, inputs.shape[-1])
         mean = rows.mean(axis=0)
-        # The variance is stationary in the mean, so this spares a pass and keeps the gradient.
+        # The variance's derivative with respect to the mean is zero, so stopping it saves a pass.
         variance = jnp.square(rows - jax.lax.stop_gradient(mean)).mean(axis=0)
         if self.running:
-            kept_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
-            kept_variance = self.variable("batch_stats", "variance", jnp.ones, shape)
+            running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+            running_var = self.variable("batch_stats", "variance", jnp.ones, shape)
             if not self.is_mutable_collection("batch_stats"):
-                mean, variance = kept_mean.value, kept_variance.value
+                mean, variance = running_mean.value, running_var.value
             elif not self.is_initializing():
                 unbiased = variance * len(rows) / max(len(rows) - 1, 1)
-                kept_mean.value = 0.9 * kept_mean.value + 0.1 * mean
-                kept_variance.value = 0.9 * kept_variance.value + 0.1 * unbiased
+                running_mean.value = 0.9 * running_mean.value + 0.1 * mean
+                running_var.value = 0.9 * running_var.value + 0.1 * unbiased
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
         gain = scale * jax.lax.rsqrt(variance + 1e-5)
@@ -67,7 +67,7 @@ class Norm(nn.Module):
 
 
 class Heads(nn.Module):
-    """One head for each task, stacked so that one compiled step serves all tasks."""
+    """One linear output layer per task, stacked so that one compiled step serves all tasks."""
 
     tasks: int
     classes: int
@@ -75,7 +75,7 @@ class Heads(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array, task: Array) -> Array:
-        """The logits (batch, classes) of the head `task`, or of each example's own."""
+        """Maps features (batch, width) to logits (batch, classes). `task` is () or (batch,)."""
 
         def uniform(key: Array, shape: tuple[int, ...]) -> Array:
             return jax.random.uniform(key, shape, minval=-1) / features.shape[-1] ** 0.5
@@ -88,10 +88,10 @@ class Heads(nn.Module):
 
 
 def dropout(key: Array, inputs: Array, *, one_in: int) -> Array:
-    """Drops each number with probability 1 / `one_in`, which is at most 5, and scales the rest.
+    """Applies dropout at the rate 1 / `one_in`, where `one_in` is an integer from 2 to 5.
 
-    Random bits would take a fifth of AlexNet's step on a CPU, so each word decides for eight
-    examples: read as a fraction in base `one_in`, it drops where a digit is 0.
+    Drawing a random number per element would take a fifth of AlexNet's step on a CPU. So each
+    32-bit word gives eight digits in base `one_in`, one per example, and a 0 drops the element.
     """
     words = jax.random.bits(key, (-(-len(inputs) // 8), *inputs.shape[1:]), jnp.uint32)
     shifts = one_in ** np.arange(8, dtype=np.uint32).reshape(8, *[1] * inputs.ndim)
@@ -100,25 +100,25 @@ def dropout(key: Array, inputs: Array, *, one_in: int) -> Array:
 
 
 def _corners(images: Array) -> list[Array]:
-    """The four corners of the 2 × 2 windows, which leave out an odd last row or column."""
+    """Returns one array for each corner of the 2 × 2 windows, without an odd last row or column."""
     height, width = images.shape[1] // 2 * 2, images.shape[2] // 2 * 2
     return [images[:, row:height:2, column:width:2] for row in (0, 1) for column in (0, 1)]
 
 
 @jax.custom_vjp
 def max_pool(images: Array) -> Array:
-    """The largest of each 2 × 2 window. The first of equals takes the gradient."""
+    """Returns the maximum of each 2 × 2 window. In a tie, the first element gets the gradient."""
     return functools.reduce(jnp.maximum, _corners(images))
 
 
-def _pool_and_choose(images: Array) -> tuple[Array, tuple[Array, Array]]:
+def _max_pool_forward(images: Array) -> tuple[Array, tuple[Array, Array]]:
     corners, largest = _corners(images), max_pool(images)
     winners = jnp.select([corner == largest for corner in corners], [*np.arange(4, dtype=np.int8)])
     return largest, (winners, jnp.zeros((0, *images.shape[1:3])))
 
 
-def _unpool(saved: tuple[Array, Array], deltas: Array) -> tuple[Array]:
-    """One pass over the images, where autodiff makes one for each corner."""
+def _max_pool_backward(saved: tuple[Array, Array], deltas: Array) -> tuple[Array]:
+    """Routes the gradient to each maximum in one pass, where autodiff makes one for each corner."""
     (winners, sides), (count, height, width, channels) = saved, deltas.shape
     corners = np.arange(4, dtype=np.int8).reshape(2, 1, 2, 1)
     spread = jnp.where(winners[:, :, None, :, None] == corners, deltas[:, :, None, :, None], 0)
@@ -126,14 +126,14 @@ def _unpool(saved: tuple[Array, Array], deltas: Array) -> tuple[Array]:
     return (jnp.pad(spread.reshape(count, 2 * height, 2 * width, channels), margins),)
 
 
-max_pool.defvjp(_pool_and_choose, _unpool)
+max_pool.defvjp(_max_pool_forward, _max_pool_backward)
 
 
 def mean_pool(images: Array) -> Array:
-    """The mean of each 2 × 2 window."""
+    """Returns the mean of each 2 × 2 window of images (n, height, width, channels)."""
     return functools.reduce(jnp.add, _corners(images)) / 4
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
-    """The mean softmax cross-entropy of logits (batch, classes) and integer labels (batch,)."""
+    """Returns the mean softmax cross-entropy of logits (batch, classes) and labels (batch,)."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

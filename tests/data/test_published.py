@@ -16,7 +16,7 @@ from PIL import Image
 
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published import catalog
-from jaxcl._data.published.idx import _OWNERS
+from jaxcl._data.published.idx import _TITLE_BY_CRC
 from jaxcl._data.published.loading import load_dataset
 from tests import made_up
 from tests.made_up import SIZES, idx, save_image, wnid, write_idx
@@ -208,7 +208,7 @@ def test_a_folder_of_idx_files_is_one_data_set_only(tmp_path, folder, data_dir, 
 
 def test_official_idx_files_are_known_by_their_content(tmp_path, monkeypatch):
     for array in (*SMALL[0], *SMALL[1]):
-        monkeypatch.setitem(_OWNERS, zlib.crc32(array.tobytes()), "Fashion-MNIST")
+        monkeypatch.setitem(_TITLE_BY_CRC, zlib.crc32(array.tobytes()), "Fashion-MNIST")
     write_idx(tmp_path, *SMALL)
     assert_holds(load_dataset("fashion_mnist", tmp_path), SMALL)
     assert "is not in" in refusal("mnist", tmp_path, FileNotFoundError)

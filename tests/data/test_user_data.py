@@ -196,6 +196,20 @@ def test_the_usual_names_in_an_npz_file(keys, tmp_path):
     assert read_dataset(tmp_path / "my dätä.npz").checksum == dataset().checksum
 
 
+@pytest.mark.parametrize(
+    ("split", "source"),
+    [
+        ("test", "data.npz"),
+        ("val", "data.npz, tested on its validation part"),
+        ("train", "data.npz, with a fifth held out for testing"),
+    ],
+)
+def test_the_source_keeps_the_wording_of_stored_results(split, source, tmp_path):
+    arrays = {"x_train": COLOUR[0], "y_train": LABELS}
+    np.savez(tmp_path / "data.npz", **arrays | {f"x_{split}": COLOUR[1], f"y_{split}": LABELS})
+    assert read_dataset(tmp_path / "data.npz").source == source
+
+
 def test_bad_npz_files_are_named(tmp_path):
     path = tmp_path / "data.npz"
 
@@ -208,7 +222,7 @@ def test_bad_npz_files_are_named(tmp_path):
     np.savez(path, COLOUR[0], LABELS)
     refuses(r"lacks x_train and y_train, and has \['arr_0', 'arr_1'\]")
     np.savez(path, x_train=COLOUR[0], y_train=LABELS, x_test=COLOUR[1])
-    with pytest.warns(UserWarning, match=r"no labelled test part. \['x_test'\] are not read"):
+    with pytest.warns(UserWarning, match=r"no labelled test split. \['x_test'\] are not read"):
         assert len(read_dataset(path).test.labels) == 3
     np.savez(path, x_train=COLOUR[0], X_train=COLOUR[1], y_train=LABELS)
     refuses("one array of inputs and one of labels")

@@ -1,4 +1,4 @@
-"""The data sets: what they look like, and in which files and folders they are kept."""
+"""Lists the benchmarks' data sets, with their shapes and the files in which they are published."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,14 +15,14 @@ def _find(folder: Path, name: str) -> Path | None:
 
 
 class Format(NamedTuple):
-    """One way to store a data set.
+    """One file format in which a data set can be stored.
 
     Attributes:
-        name: What the results call it.
-        files: What it consists of. The names of folders end in a slash.
-        read: Makes the training and test examples from the paths of `files`.
-        folder: Where the publisher's archive, or torchvision, puts the files.
-        find: Looks for one of `files` in a folder.
+        name: The format's name in `Dataset.source`.
+        files: The files and folders that make up the data set. The names of folders end in a slash.
+        read: Reads the training and test examples from the paths of `files`.
+        folder: The sub-folder in which the publisher's archive, or torchvision, puts the files.
+        find: Returns the path of one of `files` in a folder, or None if it is missing.
     """
 
     name: str
@@ -33,25 +33,25 @@ class Format(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Where to look for a data set.
+    """A data set's description, and the places in which to look for it.
 
     Attributes:
-        spec: What it must look like.
-        layouts: Its publisher's layouts. The first is the one that messages ask for.
-        aliases: Names for its folder, besides its own.
+        spec: The shapes and sizes that the data set must have.
+        formats: The formats in which it is published. Error messages ask for the first.
+        aliases: Other names that its folder may have.
         tfds_name: Its name in the catalogue of tensorflow-datasets, if it is there.
     """
 
     spec: Spec
-    layouts: tuple[Format, ...]
+    formats: tuple[Format, ...]
     aliases: tuple[str, ...]
     tfds_name: str | None = None
 
 
-def _archived(layout: Format, archive: str) -> Format:
+def _archived(unpacked: Format, archive: str) -> Format:
     """Returns the format that reads CIFAR's batches from an archive that was not unpacked."""
-    read = functools.partial(cifar.read_archive, folder=layout.folder, files=layout.files)
-    return Format(layout.name, (archive,), read)
+    read = functools.partial(cifar.read_archive, folder=unpacked.folder, files=unpacked.files)
+    return Format(unpacked.name, (archive,), read)
 
 
 def _cifar(name: str, batches: Sequence[str], bin_dir: str, py_dir: str) -> tuple[Format, ...]:

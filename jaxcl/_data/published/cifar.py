@@ -21,8 +21,8 @@ _ARRAY_NAMES = {
 }
 
 
-class _Inert:
-    """Keeps the state that a pickle would have handed to NumPy."""
+class _Stub:
+    """Stands in for a NumPy object in a pickle, and only records its arguments and state."""
 
     def __init__(self, *args: Any) -> None:
         self.args = args
@@ -32,15 +32,15 @@ class _Inert:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Imports nothing. Not even NumPy is called: it can be made to take bytes for pointers."""
+    """An unpickler that runs no code, not even NumPy's, which can mistake bytes for pointers."""
 
     def find_class(self, module: str, name: str) -> type:
         if (module, name) not in _ARRAY_NAMES:
             raise ValueError(f"it would run {module}.{name}, which no CIFAR file does")
-        return _Inert
+        return _Stub
 
 
-def _examples(pixels: np.ndarray, labels: np.ndarray, spec: Spec) -> Examples:
+def _to_examples(pixels: np.ndarray, labels: np.ndarray, spec: Spec) -> Examples:
     return checked_examples(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels, spec)
 
 
@@ -50,7 +50,7 @@ def _parse_binary(content: bytes, spec: Spec) -> Examples:
     if len(content) % (labels + _PIXELS):
         raise ValueError(f"its {len(content)} bytes are not whole records of {labels + _PIXELS}")
     records = np.frombuffer(content, np.uint8).reshape(-1, labels + _PIXELS)
-    return _examples(records[:, labels:], records[:, labels - 1], spec)
+    return _to_examples(records[:, labels:], records[:, labels - 1], spec)
 
 
 def _parse_pickle(content: bytes, spec: Spec) -> Examples:
@@ -59,9 +59,9 @@ def _parse_pickle(content: bytes, spec: Spec) -> Examples:
     label_key = b"fine_labels" if spec.classes == 100 else b"labels"
     if isinstance(batch, dict) and label_key in batch:
         match batch.get(b"data"):
-            case _Inert(state=(_, shape, _Inert(args=("u1" | b"u1", *_)), fortran, bytes(data))):
+            case _Stub(state=(_, shape, _Stub(args=("u1" | b"u1", *_)), fortran, bytes(data))):
                 pixels = np.frombuffer(data, np.uint8).reshape(shape, order="F" if fortran else "C")
-                return _examples(pixels, np.array(batch[label_key]), spec)
+                return _to_examples(pixels, np.array(batch[label_key]), spec)
     raise ValueError(f"it is not a batch of {spec.title}")
 
 

@@ -1,4 +1,4 @@
-"""Downloads the publishers' files, and checks them."""
+"""Downloads data sets from their publishers, and verifies their checksums."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,18 +65,18 @@ REMOTES = {
 
 
 def fetch(remote: Remote, folder: Path) -> None:
-    """Downloads a file, which gets its name only once it is complete and its checksum is right."""
+    """Downloads a file into `folder`. A failed or corrupt download leaves no file behind."""
     import pooch
 
     def transfer(url: str, path: str, registry: None) -> None:
-        # Pooch's own bar stays open after a failure, and the error would land on its line.
+        # Pooch leaves its own progress bar open after a failure, which garbles the error message.
         with tqdm(desc=remote.name, total=remote.size, unit="B", unit_scale=True) as bar:
             pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16)(url, path, registry)
 
     advice = f"Try again, or put {remote.name} in {folder} yourself."
     try:
         pooch.retrieve(remote.url, remote.sha256, remote.name, folder, downloader=transfer)
-    except OSError as error:  # The errors of requests are among these.
+    except OSError as error:  # The exceptions of `requests` derive from OSError.
         raise FileNotFoundError(f"Cannot download {remote.url}: {error}. {advice}") from error
     except ValueError as error:
         raise ValueError(f"{remote.url} came with the wrong checksum. {advice}") from error

@@ -17,8 +17,8 @@ FILES = (
     "t10k-images-idx3-ubyte.gz",
     "t10k-labels-idx1-ubyte.gz",
 )
-# The two data sets share names, shapes and counts. These are the CRC-32s of their files' values.
-_OWNERS = {
+# The two data sets have the same file names and shapes, so the arrays' CRC-32s tell them apart.
+_TITLE_BY_CRC = {
     **dict.fromkeys((0xF3639B56, 0xBA07E8EF, 0xE4CA5F57, 0xEE8604D9), "MNIST"),
     **dict.fromkeys((0xAE65DCCD, 0x2ED6E46A, 0x12728439, 0x242BC73F), "Fashion-MNIST"),
 }
@@ -38,39 +38,39 @@ def _read_array(path: Path) -> np.ndarray:
     return values.reshape(shape)
 
 
-def _read_own_array(path: Path, spec: Spec) -> np.ndarray:
+def _read_checked_array(path: Path, spec: Spec) -> np.ndarray:
     array = _read_array(path)
-    if (owner := _OWNERS.get(zlib.crc32(array.data), spec.title)) != spec.title:
+    if (owner := _TITLE_BY_CRC.get(zlib.crc32(array.data), spec.title)) != spec.title:
         raise ValueError(f"it belongs to {owner}, not to {spec.title}")
     return array
 
 
 def find(folder: Path, name: str) -> Path | None:
-    """Finds one of `FILES`, packed or not."""
-    unpacked = name.removesuffix(".gz")
-    # Some unpackers turn "-idx" into ".idx".
-    spellings = (unpacked, name, unpacked.replace("-idx", ".idx"))
+    """Returns the path of one of `FILES` in a folder, whether it is compressed or not."""
+    plain = name.removesuffix(".gz")
+    # Some decompression tools turn "-idx" into ".idx".
+    spellings = (plain, name, plain.replace("-idx", ".idx"))
     return next(filter(Path.is_file, (folder / spelling for spelling in spellings)), None)
 
 
-def title_of(folder: Path) -> str:
-    """Says whose files a folder holds: by their content if official, else by the folder's name."""
+def identify(folder: Path) -> str:
+    """Returns which data set a folder holds, going by its checksum or else by its name."""
     place = folder.resolve()
     name = place.parent.name if place.name == "raw" else place.name
     title = "Fashion-MNIST" if "fashion" in name.lower() else "MNIST"
     if (path := find(folder, FILES[1])) is None:
         return title
     with reading(path):
-        return _OWNERS.get(zlib.crc32(_read_array(path).data), title)
+        return _TITLE_BY_CRC.get(zlib.crc32(_read_array(path).data), title)
 
 
 def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads the four `FILES`."""
+    """Reads the training and test examples from the paths of the four `FILES`."""
 
-    def part(image_path: Path, label_path: Path) -> Examples:
+    def read_split(image_path: Path, label_path: Path) -> Examples:
         with reading(image_path):
-            images = checked_images(_read_own_array(image_path, spec), spec)
+            images = checked_images(_read_checked_array(image_path, spec), spec)
         with reading(label_path):
-            return checked_examples(images, _read_own_array(label_path, spec), spec)
+            return checked_examples(images, _read_checked_array(label_path, spec), spec)
 
-    return part(*paths[:2]), part(*paths[2:])
+    return read_split(*paths[:2]), read_split(*paths[2:])

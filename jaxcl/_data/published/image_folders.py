@@ -1,7 +1,7 @@
 """Reads the data sets that come as folders of images: notMNIST, miniImageNet and TinyImageNet.
 
-Their protocols fix the order, size and resampling of the images. `class_folders` and `image_files`
-read a user's folders instead, and take whatever they find.
+The benchmarks fix the order, size and resampling of these images, so they do not go through
+`class_folders` and `image_files`, which adapt all three to a user's files.
 """
 
 import re
@@ -15,7 +15,7 @@ from jaxcl._data.dataset import Examples, Spec, reading
 
 _SUFFIXES = (".jpeg", ".jpg", ".png")
 _MINI_IMAGES_PER_CLASS = 600
-# Two files of notMNIST were published broken.
+# These two files of notMNIST were published empty.
 _BROKEN = (
     "RGVtb2NyYXRpY2FCb2xkT2xkc3R5bGUgQm9sZC50dGY=.png",
     "Q3Jvc3NvdmVyIEJvbGRPYmxpcXVlLnR0Zg==.png",
@@ -23,7 +23,7 @@ _BROKEN = (
 
 
 def _is_broken(path: Path) -> bool:
-    """The names are those of fonts, and other letters have sound files of the same names."""
+    """Returns whether this is one of the empty files. Other letters have valid ones so named."""
     return path.name in _BROKEN and not path.stat().st_size
 
 
@@ -32,7 +32,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _image_files(folder: Path, patterns: Sequence[str] = ("*", "images/*")) -> list[Path]:
-    """The images in a folder, by name: the order of a listing differs between machines."""
+    """Returns a folder's images sorted by name, because listing order differs between machines."""
     paths = [
         path
         for pattern in patterns
@@ -44,10 +44,10 @@ def _image_files(folder: Path, patterns: Sequence[str] = ("*", "images/*")) -> l
     return sorted(paths, key=lambda path: path.name)
 
 
-def _classes(folder: Path, spec: Spec) -> dict[str, list[Path]]:
-    """The images of each class, in the order of the classes' names."""
+def _files_by_class(folder: Path, spec: Spec) -> dict[str, list[Path]]:
+    """Returns the image files of each class, with the classes sorted by name."""
     folders = _subfolders(folder)
-    # miniImageNet often comes with its classes dealt out for few-shot learning.
+    # miniImageNet often comes with its classes divided into splits for few-shot learning.
     if {path.name for path in folders} == {"train", "val", "test"}:
         folders = [path for split in folders for path in _subfolders(split)]
     names = {path.name for path in folders}
@@ -83,7 +83,7 @@ def _decode_classes(classes: Sequence[list[Path]], spec: Spec, *, resize: bool =
 def _hold_out(
     classes: Sequence[list[Path]], spec: Spec, *, one_in: int, resize: bool = False
 ) -> tuple[Examples, Examples]:
-    """Tests on the last images of each class."""
+    """Decodes training and test examples. The last 1 / `one_in` of each class is for testing."""
     train, test = [], []
     for paths in classes:
         if len(paths) < 2:
@@ -96,21 +96,21 @@ def _hold_out(
 
 def read_notmnist(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
     """Reads a training and a test folder, each with one folder per letter."""
-    train, test = (_classes(path, spec) for path in paths)
+    train, test = (_files_by_class(path, spec) for path in paths)
     if train.keys() != test.keys():
         raise ValueError(f"{paths[0]} and {paths[1]} do not have the same class folders.")
     return _decode_classes([*train.values()], spec), _decode_classes([*test.values()], spec)
 
 
 def read_notmnist_small(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads one folder per letter, and tests on the last tenth of each."""
+    """Reads one folder per letter, and holds out the last tenth of each for testing."""
     (folder,) = paths
-    return _hold_out([*_classes(folder, spec).values()], spec, one_in=10)
+    return _hold_out([*_files_by_class(folder, spec).values()], spec, one_in=10)
 
 
 def find_mini_imagenet(folder: Path, name: str) -> Path | None:
-    """Takes a folder for miniImageNet only if its name or its classes' WordNet ids say so."""
-    del name  # Classes can have any name.
+    """Returns `folder` if its name, or its sub-folders' WordNet ids, mark it as miniImageNet."""
+    del name  # The class folders can have any names.
     subfolders = _subfolders(folder)
     named = re.fullmatch("mini.?imagenet", folder.resolve().name, re.IGNORECASE)
     # TinyImageNet's classes have WordNet ids too, but keep their images one level further down.
@@ -121,16 +121,16 @@ def find_mini_imagenet(folder: Path, name: str) -> Path | None:
 
 
 def read_mini_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads up to 600 images from each class's folder, and tests on the last sixth."""
+    """Reads up to 600 images of each class, and holds out the last sixth for testing."""
     (folder,) = paths
-    classes = [images[:_MINI_IMAGES_PER_CLASS] for images in _classes(folder, spec).values()]
+    classes = [images[:_MINI_IMAGES_PER_CLASS] for images in _files_by_class(folder, spec).values()]
     return _hold_out(classes, spec, one_in=6, resize=True)
 
 
 def read_tiny_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads `train/`, and tests on `val/`, since the labels of `test/` are not public."""
+    """Reads `train/`, and `val/` as the test split, since the labels of `test/` are not public."""
     train_folder, annotations = paths
-    classes = _classes(train_folder, spec)
+    classes = _files_by_class(train_folder, spec)
     label_of = {wnid: label for label, wnid in enumerate(classes)}
     # Users of torchvision often move these images into one folder per class.
     files = {path.name: path for path in _image_files(annotations.parent, ["**/*"])}

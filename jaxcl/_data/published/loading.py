@@ -1,4 +1,4 @@
-"""Finds a data set in a folder, in whichever form it has there."""
+"""Finds a benchmark's data set in a folder, and reads it in whichever format it has there."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Datase
             is not found. Nothing else uses the network.
 
     Returns:
-        The data set. Its `source` says so if the numbers of images are not the official ones.
+        The data set. If its numbers of images are not the official ones, its `source` says so.
 
     Raises:
         FileNotFoundError: If files are missing or cannot be downloaded.
@@ -36,7 +36,7 @@ def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Datase
         _download(name, data_dir / name)
         dataset = _read(name, data_dir)
     if dataset is None:
-        raise FileNotFoundError(_what_goes_where(name, data_dir))
+        raise FileNotFoundError(_missing_files_message(name, data_dir))
 
     counts = len(dataset.train.labels), len(dataset.test.labels)
     official = CATALOG[name].spec.counts
@@ -46,49 +46,49 @@ def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Datase
     return dataset._replace(source=f"{dataset.source} ({note.format(*counts, *official)})")
 
 
-def _places(name: str, data_dir: Path) -> Iterator[tuple[Format, Path]]:
-    """The layouts and folders to try, in order."""
+def _candidates(name: str, data_dir: Path) -> Iterator[tuple[Format, Path]]:
+    """Yields the formats and folders in which to look for a data set, in order of preference."""
     entry = CATALOG[name]
     archive = Format(".npz file", (f"{name}.npz",), npz.read)
-    for layouts in (entry.layouts, [archive]):
+    for formats in (entry.formats, [archive]):
         for outer in (name, *entry.aliases, "."):
-            for layout in layouts:
-                for folder in (data_dir / outer / layout.folder, data_dir / outer):
-                    # Outside a folder with the data set's name, IDX files may be the other one's.
-                    is_ambiguous = layout is IDX and outer == "."
-                    if not is_ambiguous or idx.title_of(folder) == entry.spec.title:
-                        yield layout, folder
+            for fmt in formats:
+                for folder in (data_dir / outer / fmt.folder, data_dir / outer):
+                    # In a folder with another name, IDX files may be MNIST or Fashion-MNIST.
+                    is_ambiguous = fmt is IDX and outer == "."
+                    if not is_ambiguous or idx.identify(folder) == entry.spec.title:
+                        yield fmt, folder
 
 
 def _read(name: str, data_dir: Path) -> Dataset | None:
     entry = CATALOG[name]
-    for layout, folder in _places(name, data_dir):
-        paths = [path for file in layout.files if (path := layout.find(folder, file))]
-        if len(paths) == len(layout.files):
-            return Dataset(*layout.read(paths, entry.spec), f"{entry.spec.title} {layout.name}")
+    for fmt, folder in _candidates(name, data_dir):
+        paths = [path for file in fmt.files if (path := fmt.find(folder, file))]
+        if len(paths) == len(fmt.files):
+            return Dataset(*fmt.read(paths, entry.spec), f"{entry.spec.title} {fmt.name}")
     if builder_dir := tfds.find(data_dir, entry.tfds_name or name):
         return tfds.read(builder_dir, entry.spec)
     return None
 
 
 def _download(name: str, folder: Path) -> None:
-    find = CATALOG[name].layouts[0].find
+    find = CATALOG[name].formats[0].find
     for remote in downloads.REMOTES[name]:
         if not find(folder, remote.name):
             downloads.fetch(remote, folder)
 
 
-def _what_goes_where(name: str, data_dir: Path) -> str:
+def _missing_files_message(name: str, data_dir: Path) -> str:
     entry, remotes = CATALOG[name], downloads.REMOTES.get(name, ())
     title = entry.spec.title
     option = ", or pass --download" if remotes else ""
-    for layout, folder in _places(name, data_dir):
-        missing = [file for file in layout.files if not layout.find(folder, file)]
-        # A lone train/ in `data_dir` says nothing about whose it is.
-        if len(missing) < len(layout.files) and (remotes or folder != data_dir):
+    for fmt, folder in _candidates(name, data_dir):
+        missing = [file for file in fmt.files if not fmt.find(folder, file)]
+        # A lone train/ in `data_dir` could belong to any data set.
+        if len(missing) < len(fmt.files) and (remotes or folder != data_dir):
             return f"{title} is incomplete. Put {', '.join(missing)} in {folder}{option}."
-    files = ", ".join([remote.name for remote in remotes] or entry.layouts[0].files)
+    files = ", ".join([remote.name for remote in remotes] or entry.formats[0].files)
     message = f"{title} is not in {data_dir}. Put {files} in {data_dir / name}{option}."
     if entry.tfds_name:
-        message += f" TFDS's {entry.tfds_name} is read too, but preparing it needs TensorFlow."
+        message += f" TFDS's {entry.tfds_name} can also be read, but preparing it needs TensorFlow."
     return message

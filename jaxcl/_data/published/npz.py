@@ -1,4 +1,4 @@
-"""Reads NumPy archives: a benchmark's, and the digits that come with the package."""
+"""Reads `.npz` files: a benchmark's data set, or the demo's digits that come with the package."""
 
 import importlib.resources
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _DEMO_TEST_SIZE = 1000
 
 
 def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads an archive of `x_train`, `y_train`, `x_test` and `y_test`."""
+    """Reads an `.npz` file with the arrays `x_train`, `y_train`, `x_test` and `y_test`."""
     (path,) = paths
     with reading(path), path.open("rb") as file:
         archive = Archive(file)
@@ -27,7 +27,7 @@ def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
 
 
 def read_demo_digits() -> Dataset:
-    """The packaged digits: 400 of each class for training, and 100 for testing."""
+    """Reads the packaged MNIST digits: 400 of each class for training, and 100 for testing."""
     resource = importlib.resources.files("jaxcl._data.published") / "mnist_5k.npz"
     with resource.open("rb") as file, np.load(file) as archive:
         images, labels = archive["images"], archive["labels"]

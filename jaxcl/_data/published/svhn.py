@@ -11,10 +11,10 @@ FILES = ("train_32x32.mat", "test_32x32.mat")
 
 
 def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads the two `FILES`."""
+    """Reads the training and test examples from the two `FILES`, which label the digit 0 as 10."""
     import scipy.io
 
-    def part(path: Path) -> Examples:
+    def read_split(path: Path) -> Examples:
         with reading(path):
             arrays = scipy.io.loadmat(path)
             if not {"X", "y"} <= arrays.keys():
@@ -22,5 +22,5 @@ def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
             digits = np.where(arrays["y"] == 10, 0, arrays["y"])
             return checked_examples(np.moveaxis(arrays["X"], -1, 0), digits, spec)
 
-    train, test = map(part, paths)
+    train, test = map(read_split, paths)
     return train, test

@@ -1,1 +1,1 @@
-"""Reads a user's own data: arrays, `.npz` files, folders of images and TFDS data sets."""
+"""Finds and reads the data sets that users bring themselves."""

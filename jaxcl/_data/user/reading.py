@@ -1,5 +1,6 @@
-"""The user's own data: arrays, an `.npz` file, a folder of images, or a prepared TFDS data set."""
+"""Reads the user's own data: arrays, an `.npz` file, a folder of images or a TFDS data set."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Collection
@@ -11,16 +12,17 @@ import numpy as np
 from jaxcl._data import tfds
 from jaxcl._data.dataset import Dataset, Examples, reading
 from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, conform, find_form
-from jaxcl._data.image_files import read_images, read_size, usual_size
+from jaxcl._data.image_files import most_common_size, read_images, read_size
 from jaxcl._data.labels import find_classes, number_labels, read_labels
-from jaxcl._data.user.class_folders import PART_NAMES, find_files
+from jaxcl._data.user.class_folders import SPLIT_NAMES, find_files
 from jaxcl._utils.archives import Archive
 
-# {"train", "test" or "validation": (inputs, labels)}
-_Parts = dict[str, tuple[Any, Any]]
-_ROLES = (("x", "images", "data", "inputs"), ("y", "labels", "targets"))
+# Maps "train", "test" or "validation" to that split's inputs and labels.
+_Splits = dict[str, tuple[Any, Any]]
+_INPUT_AND_LABEL_NAMES = (("x", "images", "data", "inputs"), ("y", "labels", "targets"))
 _TEST_ONE_IN = 5
-_REMARKS = {
+# Results files store `Dataset.source`, so its wording must not change.
+_SOURCE_SUFFIXES = {
     "test": "",
     "validation": ", tested on its validation part",
     "": ", with a fifth held out for testing",
@@ -36,18 +38,18 @@ def make_dataset(
     channels: str | None = None,
     image_size: int = DEFAULT_IMAGE_SIZE,
 ) -> Dataset:
-    """Checks examples and labels, and brings them into one form. docs/own_data.md has the rules.
+    """Builds a data set from arrays of examples and labels, by the rules in docs/own_data.md.
 
     Args:
         x_train: Feature vectors (n, features), or images with channels first, last or absent.
         y_train: Integers or strings, as a vector or a column; or one-hot rows.
         x_test: The test examples. Without them, a fifth of each class is held out.
-        y_test: Their labels.
-        channels: "first" or "last", where the images' shape does not tell.
+        y_test: The test labels.
+        channels: The position of the channel axis, "first" or "last", if the shape is ambiguous.
         image_size: Images with a longer side than this are shrunk to it.
 
     Raises:
-        ValueError: For data that is unusable or ambiguous, with the cause.
+        ValueError: If the data is unusable or ambiguous. The message names the cause.
     """
     if (x_test is None) != (y_test is None):
         raise ValueError("Give both x_test and y_test, or neither.")
@@ -63,7 +65,7 @@ def make_dataset(
                 f"The class {classes[counts.argmin()]!r} has one example, and needs one to train "
                 "on and one to test on."
             )
-        return Dataset(*_held_out(train), "arrays" + _REMARKS[""], classes, form)
+        return Dataset(*_hold_out(train), "arrays" + _SOURCE_SUFFIXES[""], classes, form)
     inputs = conform("x_test", x_test, form)
     labels = read_labels("y_test", y_test, count=len(inputs))
     test = Examples(inputs, number_labels("The test data", labels, classes))
@@ -72,13 +74,13 @@ def make_dataset(
     return Dataset(train, test, "arrays", classes, form)
 
 
-def _held_out(examples: Examples) -> tuple[Examples, Examples]:
-    """Draws the same test examples for every seed and method."""
+def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
+    """Splits off a fifth of each class for testing, the same fifth for every seed and method."""
     rng, is_test = np.random.default_rng(0), np.zeros(len(examples.labels), bool)
     for label in np.unique(examples.labels):
         members = rng.permutation(np.flatnonzero(examples.labels == label))
         is_test[members[: max(1, len(members) // _TEST_ONE_IN)]] = True
-    train, test = (Examples(*(array[part] for array in examples)) for part in (~is_test, is_test))
+    train, test = (Examples(*(array[split] for array in examples)) for split in (~is_test, is_test))
     return train, test
 
 
@@ -89,69 +91,69 @@ def read_dataset(
     channels: str | None = None,
     image_size: int = DEFAULT_IMAGE_SIZE,
 ) -> Dataset:
-    """Reads data as `jaxcl run --dataset` does. docs/own_data.md has the rules.
+    """Reads a data set as `jaxcl run --dataset` does, by the rules in docs/own_data.md.
 
     Args:
         source: An `.npz` file, a folder with a sub-folder for each class, or "tfds:NAME".
-        data_dir: Where a TFDS data set is looked for, before TFDS's own folder.
-        channels: As in `make_dataset`.
-        image_size: Likewise.
+        data_dir: The folder to search for a TFDS data set, before TFDS's default folder.
+        channels: The position of the channel axis in arrays, "first" or "last", if it is ambiguous.
+        image_size: Images with a longer side than this are shrunk to it.
     """
     order: str | None = "last"
     if str(source).startswith("tfds:"):
         name = str(source)
-        parts = tfds.read_own(name.removeprefix("tfds:"), Path(data_dir), longest=image_size)
+        splits = tfds.read_user_data(name.removeprefix("tfds:"), Path(data_dir), longest=image_size)
     elif (path := Path(source).expanduser()).is_dir():
-        name, parts = f"{path.resolve().name}/", _read_folder(path, longest=image_size)
+        name, splits = f"{path.resolve().name}/", _read_folder(path, longest=image_size)
     elif path.exists():
-        name, parts, order = path.name, _read_archive(path), channels
+        name, splits, order = path.name, _read_archive(path), channels
     else:
         raise FileNotFoundError(f"There is no file or folder {path}.")
-    tested = next((part for part in PART_NAMES if part in parts and part != "train"), "")
-    arrays = *parts["train"], *parts.get(tested, (None, None))
+    test_split = next((split for split in SPLIT_NAMES if split in splits and split != "train"), "")
+    arrays = *splits["train"], *splits.get(test_split, (None, None))
     try:
         dataset = make_dataset(*arrays, channels=order, image_size=image_size)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
-    # Decoded files have their channels last, which says nothing of the arrays that come later.
+    # Decoded files have their channels last, but arrays given to the model later may not.
     form = dataset.input_form._replace(channels=channels)
-    return dataset._replace(source=name + _REMARKS[tested], form=form)
+    return dataset._replace(source=name + _SOURCE_SUFFIXES[test_split], form=form)
 
 
-def _read_folder(root: Path, *, longest: int) -> _Parts:
+def _read_folder(root: Path, *, longest: int) -> _Splits:
     files = find_files(root)
-    size = usual_size(map(read_size, files["train"].paths), longest=longest)
-    return {part: (read_images(found.paths, size), found.labels) for part, found in files.items()}
+    size = most_common_size(map(read_size, files["train"].paths), longest=longest)
+    return {split: (read_images(found.paths, size), found.labels) for split, found in files.items()}
 
 
 def _array_names(keys: Collection[str], spellings: Collection[str]) -> list[str]:
-    """Which keys name a part's inputs and its labels, as x_train and train_labels do; or none."""
+    """Returns the keys of a split's inputs and labels, such as x_train and train_labels, or []."""
     found = []
-    for roles in _ROLES:
-        pairs = [
-            pair for role in roles for part in spellings for pair in ((role, part), (part, role))
-        ]
+    for roles in _INPUT_AND_LABEL_NAMES:
+        pairs = (*itertools.product(roles, spellings), *itertools.product(spellings, roles))
         names = {"_".join(pair).strip("_") for pair in pairs}
         found.append([key for key in keys if key.lower() in names])
     inputs, labels = found
     if len(inputs) > 1 or len(labels) > 1:
         raise ValueError(
-            f"a part needs one array of inputs and one of labels, not {inputs + labels}"
+            f"a split needs one array of inputs and one of labels, not {inputs + labels}"
         )
     return inputs + labels if inputs and labels else []
 
 
-def _read_archive(path: Path) -> _Parts:
+def _read_archive(path: Path) -> _Splits:
     with reading(path), path.open("rb") as file:
         if file.read(2) != b"PK":
             raise ValueError("it is neither an .npz file nor a folder")
         archive = Archive(file)
-        named = {part: _array_names(archive, names) for part, names in PART_NAMES.items()}
+        named = {split: _array_names(archive, names) for split, names in SPLIT_NAMES.items()}
         named["train"] = named["train"] or _array_names(archive, [""])
         if not named["train"]:
             raise ValueError(f"it lacks x_train and y_train, and has {list(archive)[:8]}")
-        used = [part for part in named if named[part]][:2]
-        others = sorted(archive.keys() - {key for part in used for key in named[part]})
+        used = [split for split in named if named[split]][:2]
+        others = sorted(archive.keys() - {key for split in used for key in named[split]})
         if others and "test" not in used:
-            warnings.warn(f"{path} has no labelled test part. {others} are not read.", stacklevel=3)
-        return {part: (archive[named[part][0]], archive[named[part][1]]) for part in used}
+            warnings.warn(
+                f"{path} has no labelled test split. {others} are not read.", stacklevel=3
+            )
+        return {split: (archive[named[split][0]], archive[named[split][1]]) for split in used}
