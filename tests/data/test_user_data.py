@@ -4,6 +4,7 @@ import io
 import unicodedata
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -311,7 +312,7 @@ def test_large_images_are_shrunk_alike_from_files_and_arrays(tmp_path):
     "parts",
     [("Train", "val"), ("set/TRAINING", "set/Test"), ("seg_train/seg_train", "seg_test/seg_test")],
 )
-def test_names_and_litter_in_folders(parts, tmp_path):
+def test_names_and_system_files_in_folders(parts, tmp_path):
     classes = ("blue tit", "émeu 2", "émeu 10")
     write_folders(tmp_path, parts=parts, classes=classes)
     # macOS keeps accents apart from their letters.
@@ -363,13 +364,13 @@ def test_bad_folders_are_named(tmp_path):
     refuses("The class .*d is empty")
 
 
-def test_classes_that_do_not_divide_are_dealt_out_whole():
+def test_classes_that_do_not_divide_are_assigned_whole():
     x, y = RNG.normal(size=(70, 3)) * [1, 1e3, 0] + [0, 5, 7], np.arange(70) % 7
     stream = make_stream(make_dataset(x, y, x, y), tasks=3, width=1)
     assert "Tasks: 0, 1, 2 | 3, 4 | 5, 6." in stream.choices
     train, test, validation = stream.tasks[1]()
     assert (train.size, test.size, validation.size) == (18, 20, 2)
-    logits = test.apply_fn(stream.params, test.inputs)
+    logits = np.asarray(jax.jit(test.apply_fn)(stream.params, test.inputs))
     assert logits[:, 2].max() < -1e29 < logits[:, :2].min()
     mean, std = 255 * np.array(stream.scenario.model.colours[0])
     np.testing.assert_allclose([mean, std], [x.mean(axis=0), [*x.std(axis=0)[:2], 7]], rtol=1e-5)
@@ -377,18 +378,24 @@ def test_classes_that_do_not_divide_are_dealt_out_whole():
         make_stream(make_dataset(x, y), tasks=4)
 
 
-def test_the_network_suits_the_data():
+@pytest.fixture(scope="module")
+def permuted_stream():
+    """A stream of colour images that are sorted by class. It is shared, to compile it once."""
+    x = np.random.default_rng(0).integers(0, 256, (200, 10, 8, 3), np.uint8)
+    y = np.arange(200) // 20
+    return make_stream(make_dataset(x, y, x, y), scenario="permute", width=1)
+
+
+def test_the_network_suits_the_data(permuted_stream):
     def network(x, **options):
         return make_stream(dataset(x), tasks=1, width=1, **options).choices[2]
 
     assert network(COLOUR).startswith("Network: convnet")
     assert network(GREY.reshape(2, 12, -1)).startswith("Network: mlp")
-    assert "one shared head" in network(COLOUR, scenario="permute")
+    assert "one shared head" in permuted_stream.choices[2]
     with pytest.raises(ValueError, match="Unknown setting 'epochs'"):
         network(COLOUR, epochs=1)
 
 
-def test_validation_is_drawn_at_random_from_data_that_is_sorted_by_class():
-    x, y = RNG.normal(size=(200, 3)), np.arange(200) // 20
-    stream = make_stream(make_dataset(x, y, x, y), scenario="permute", width=1)
-    assert len(set(stream.tasks[0]().train.labels.tolist())) == 10
+def test_validation_is_drawn_at_random_from_data_that_is_sorted_by_class(permuted_stream):
+    assert len(set(permuted_stream.tasks[0]().train.labels.tolist())) == 10
