@@ -4,6 +4,7 @@ import io
 import unicodedata
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -196,6 +197,20 @@ def test_the_usual_names_in_an_npz_file(keys, tmp_path):
     assert read_dataset(tmp_path / "my dätä.npz").checksum == dataset().checksum
 
 
+@pytest.mark.parametrize(
+    ("split", "source"),
+    [
+        ("test", "data.npz"),
+        ("val", "data.npz, tested on its validation part"),
+        ("train", "data.npz, with a fifth held out for testing"),
+    ],
+)
+def test_the_source_keeps_the_wording_of_stored_results(split, source, tmp_path):
+    arrays = {"x_train": COLOUR[0], "y_train": LABELS}
+    np.savez(tmp_path / "data.npz", **arrays | {f"x_{split}": COLOUR[1], f"y_{split}": LABELS})
+    assert read_dataset(tmp_path / "data.npz").source == source
+
+
 def test_bad_npz_files_are_named(tmp_path):
     path = tmp_path / "data.npz"
 
@@ -208,7 +223,7 @@ def test_bad_npz_files_are_named(tmp_path):
     np.savez(path, COLOUR[0], LABELS)
     refuses(r"lacks x_train and y_train, and has \['arr_0', 'arr_1'\]")
     np.savez(path, x_train=COLOUR[0], y_train=LABELS, x_test=COLOUR[1])
-    with pytest.warns(UserWarning, match=r"no labelled test part. \['x_test'\] are not read"):
+    with pytest.warns(UserWarning, match=r"no labelled test split. \['x_test'\] are not read"):
         assert len(read_dataset(path).test.labels) == 3
     np.savez(path, x_train=COLOUR[0], X_train=COLOUR[1], y_train=LABELS)
     refuses("one array of inputs and one of labels")
@@ -297,7 +312,7 @@ def test_large_images_are_shrunk_alike_from_files_and_arrays(tmp_path):
     "parts",
     [("Train", "val"), ("set/TRAINING", "set/Test"), ("seg_train/seg_train", "seg_test/seg_test")],
 )
-def test_names_and_litter_in_folders(parts, tmp_path):
+def test_names_and_system_files_in_folders(parts, tmp_path):
     classes = ("blue tit", "émeu 2", "émeu 10")
     write_folders(tmp_path, parts=parts, classes=classes)
     # macOS keeps accents apart from their letters.
@@ -349,13 +364,13 @@ def test_bad_folders_are_named(tmp_path):
     refuses("The class .*d is empty")
 
 
-def test_classes_that_do_not_divide_are_dealt_out_whole():
+def test_classes_that_do_not_divide_are_assigned_whole():
     x, y = RNG.normal(size=(70, 3)) * [1, 1e3, 0] + [0, 5, 7], np.arange(70) % 7
     stream = make_stream(make_dataset(x, y, x, y), tasks=3, width=1)
     assert "Tasks: 0, 1, 2 | 3, 4 | 5, 6." in stream.choices
     train, test, validation = stream.tasks[1]()
     assert (train.size, test.size, validation.size) == (18, 20, 2)
-    logits = test.apply_fn(stream.params, test.inputs)
+    logits = np.asarray(jax.jit(test.apply_fn)(stream.params, test.inputs))
     assert logits[:, 2].max() < -1e29 < logits[:, :2].min()
     mean, std = 255 * np.array(stream.scenario.model.colours[0])
     np.testing.assert_allclose([mean, std], [x.mean(axis=0), [*x.std(axis=0)[:2], 7]], rtol=1e-5)
@@ -363,18 +378,24 @@ def test_classes_that_do_not_divide_are_dealt_out_whole():
         make_stream(make_dataset(x, y), tasks=4)
 
 
-def test_the_network_suits_the_data():
+@pytest.fixture(scope="module")
+def permuted_stream():
+    """A stream of colour images that are sorted by class. It is shared, to compile it once."""
+    x = np.random.default_rng(0).integers(0, 256, (200, 10, 8, 3), np.uint8)
+    y = np.arange(200) // 20
+    return make_stream(make_dataset(x, y, x, y), scenario="permute", width=1)
+
+
+def test_the_network_suits_the_data(permuted_stream):
     def network(x, **options):
         return make_stream(dataset(x), tasks=1, width=1, **options).choices[2]
 
     assert network(COLOUR).startswith("Network: convnet")
     assert network(GREY.reshape(2, 12, -1)).startswith("Network: mlp")
-    assert "one shared head" in network(COLOUR, scenario="permute")
+    assert "one shared head" in permuted_stream.choices[2]
     with pytest.raises(ValueError, match="Unknown setting 'epochs'"):
         network(COLOUR, epochs=1)
 
 
-def test_validation_is_drawn_at_random_from_data_that_is_sorted_by_class():
-    x, y = RNG.normal(size=(200, 3)), np.arange(200) // 20
-    stream = make_stream(make_dataset(x, y, x, y), scenario="permute", width=1)
-    assert len(set(stream.tasks[0]().train.labels.tolist())) == 10
+def test_validation_is_drawn_at_random_from_data_that_is_sorted_by_class(permuted_stream):
+    assert len(set(permuted_stream.tasks[0]().train.labels.tolist())) == 10

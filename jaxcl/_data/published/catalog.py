@@ -1,12 +1,12 @@
-"""The data sets: what they look like, and in which files and folders they are kept."""
+"""Lists the benchmarks' data sets, with their shapes and the files in which they are published."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxcl._data.dataset import Examples, Spec
-from jaxcl._data.published import cifar, idx, svhn
-from jaxcl._data.published import image_folders as folders
+from jaxcl._data.published import cifar, idx, image_folders, svhn
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -15,46 +15,58 @@ def _find(folder: Path, name: str) -> Path | None:
 
 
 class Format(NamedTuple):
-    """One way to store a data set.
+    """One file format in which a data set can be stored.
 
     Attributes:
-        name: What the results call it.
-        files: What it consists of. The names of folders end in a slash.
-        read: Makes the training and test examples from the paths of `files`.
-        folder: Where the publisher's archive, or torchvision, puts the files.
-        find: Looks for one of `files` in a folder.
+        name: The format's name in `Dataset.source`.
+        files: The files and folders that make up the data set. The names of folders end in a slash.
+        read: Reads the training and test examples from the paths of `files`.
+        folder: The sub-folder in which the publisher's archive, or torchvision, puts the files.
+        find: Returns the path of one of `files` in a folder, or None if it is missing.
     """
 
     name: str
-    files: tuple[str, ...]
+    files: Sequence[str]
     read: Callable[[Sequence[Path], Spec], tuple[Examples, Examples]]
     folder: str = "."
     find: Callable[[Path, str], Path | None] = _find
 
 
 class Entry(NamedTuple):
-    """Where to look for a data set.
+    """A data set's description, and the places in which to look for it.
 
     Attributes:
-        spec: What it must look like.
-        layouts: Its publisher's layouts. The first is the one that messages ask for.
-        aliases: Names for its folder, besides its own.
+        spec: The shapes and sizes that the data set must have.
+        formats: The formats in which it is published. Error messages ask for the first.
+        aliases: Other names that its folder may have.
         tfds_name: Its name in the catalogue of tensorflow-datasets, if it is there.
     """
 
     spec: Spec
-    layouts: tuple[Format, ...]
+    formats: tuple[Format, ...]
     aliases: tuple[str, ...]
     tfds_name: str | None = None
 
 
-def _cifar(versions: Sequence[cifar.Version]) -> tuple[Format, ...]:
+def _archived(unpacked: Format, archive: str) -> Format:
+    """Returns the format that reads CIFAR's batches from an archive that was not unpacked."""
+    read = functools.partial(cifar.read_archive, folder=unpacked.folder, files=unpacked.files)
+    return Format(unpacked.name, (archive,), read)
+
+
+def _cifar(name: str, batches: Sequence[str], bin_dir: str, py_dir: str) -> tuple[Format, ...]:
+    """Returns CIFAR's formats: the binary and Python versions, unpacked and then archived."""
+    binary = Format("binary version", [f"{batch}.bin" for batch in batches], cifar.read, bin_dir)
+    python = Format("Python version", batches, cifar.read, py_dir)
     return (
-        *(Format(each.name, each.files, each.read, each.folder) for each in versions),
-        *(Format(each.name, (each.archive,), each.read_archive) for each in versions),
+        binary,
+        python,
+        _archived(binary, f"{name}-binary.tar.gz"),
+        _archived(python, f"{name}-python.tar.gz"),
     )
 
 
+_CIFAR10_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 IDX = Format("IDX files", idx.FILES, idx.read, "raw", idx.find)
 CATALOG = {
     "mnist": Entry(Spec("MNIST", (28, 28), 10, (60_000, 10_000)), (IDX,), ("MNIST",), "mnist"),
@@ -68,20 +80,22 @@ CATALOG = {
         # Its publisher gives no split. These are the counts of the 5-Datasets benchmark.
         Spec("notMNIST", (28, 28), 10, (16_853, 1_873)),
         (
-            Format("image folders", ("Train/", "Test/"), folders.read_notmnist, "notMNIST"),
-            Format("small, a tenth held out", ("notMNIST_small/",), folders.read_notmnist_small),
+            Format("image folders", ("Train/", "Test/"), image_folders.read_notmnist, "notMNIST"),
+            Format(
+                "small, a tenth held out", ("notMNIST_small/",), image_folders.read_notmnist_small
+            ),
         ),
         ("notMNIST",),
     ),
     "cifar10": Entry(
         Spec("CIFAR-10", (32, 32, 3), 10, (50_000, 10_000)),
-        _cifar(cifar.CIFAR10),
+        _cifar("cifar-10", _CIFAR10_BATCHES, "cifar-10-batches-bin", "cifar-10-batches-py"),
         ("CIFAR10", "cifar-10"),
         "cifar10",
     ),
     "cifar100": Entry(
         Spec("CIFAR-100", (32, 32, 3), 100, (50_000, 10_000)),
-        _cifar(cifar.CIFAR100),
+        _cifar("cifar-100", ("train", "test"), "cifar-100-binary", "cifar-100-python"),
         ("CIFAR100", "cifar-100"),
         "cifar100",
     ),
@@ -97,9 +111,9 @@ CATALOG = {
             Format(
                 "image folders",
                 ("one folder of images per class",),
-                folders.read_mini_imagenet,
+                image_folders.read_mini_imagenet,
                 "images",
-                folders.find_mini_imagenet,
+                image_folders.find_mini_imagenet,
             ),
         ),
         ("mini-imagenet", "miniimagenet", "miniImageNet"),
@@ -110,7 +124,7 @@ CATALOG = {
             Format(
                 "image folders",
                 ("train/", "val/val_annotations.txt"),
-                folders.read_tiny_imagenet,
+                image_folders.read_tiny_imagenet,
                 "tiny-imagenet-200",
             ),
         ),
