@@ -15,7 +15,7 @@ import numpy as np
 from absl import app
 
 import jaxcl
-from jaxcl._utils.markdown import markdown_table
+from jaxcl.reporting.cells import markdown_table
 
 _BATCH = 250
 _CONVOLUTIONS = nn.Sequential([nn.Conv(64, (3, 3)), nn.relu, nn.Conv(64, (3, 3))])

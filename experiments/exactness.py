@@ -17,7 +17,7 @@ from jax import Array
 import jaxcl
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._networks.layers import cross_entropy
-from jaxcl._utils.markdown import markdown_table
+from jaxcl.reporting.cells import markdown_table
 
 _MODEL = nn.Sequential([nn.Dense(1024), nn.relu, nn.Dense(1024), nn.relu, nn.Dense(10)])
 _ADAMW = optax.adamw(1e-3, weight_decay=0.1)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from experiments.dinov2.loop import Config
 from experiments.dinov2.runs import Results
-from jaxcl._utils.markdown import markdown_table
-from jaxcl.reporting.cells import mean_of, printable
+from jaxcl.reporting.cells import markdown_table, mean_of, printable
 
 Run = Callable[[Config], Results]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxcl._utils.markdown import markdown_table
+from jaxcl.reporting.cells import markdown_table
 from jaxcl.reporting.figures import tidy
 
 _WAYS = {"altmin": "AltMin, 25 anchors", "svd": "Thin SVD", "eigh": "Gram and eigh"}

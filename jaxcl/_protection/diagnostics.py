@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tabulate import tabulate
 
 from jaxcl._protection.null_rule import NullSpaces
 from jaxcl._protection.policies import Selector, resolve_policies, selected
@@ -13,7 +14,6 @@ from jaxcl._protection.protected_spaces import NO_ROOM_ADVICE, Subspaces, check_
 from jaxcl._protection.statistics import Collected, Moments, Samples
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._tracing.traceable import parameter_arrays
-from jaxcl._utils.markdown import markdown_table
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.subspaces.basis import project_off
 from jaxcl.subspaces.energy import energy_kept
@@ -174,8 +174,9 @@ def summary(
         ]
         for path, leaf in leaves.items()
     ]
+    header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
     lines = [
-        markdown_table(["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"], rows),
+        tabulate(rows, header, tablefmt="github", disable_numparse=True),
         f"{int(subspaces.task_count)} task(s) are protected with {subspaces.nbytes:,} bytes.",
     ]
     if full := [path for path, leaf in leaves.items() if leaf.rank is not None and not leaf.room]:

@@ -1,15 +1,16 @@
 """A table of text and numbers, and its forms. Text stays text in each of them."""
 
 import csv
-import html
 import io
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxcl._utils.markdown import markdown_table
+from tabulate import tabulate
 
+_MARKDOWN = {character: f"\\{character}" for character in "\\|<[`*"}
+# The rules of tabulate leave out "[", "*" and "|", so its raw LaTeX format is used with these.
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # They would extend a row's end.
@@ -51,14 +52,20 @@ def printable(cell: Cell) -> str:
     return "-" if cell is None else "".join(c if c.isprintable() else " " for c in str(cell))
 
 
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a Markdown table of cells that are Markdown already, and so are not escaped."""
+    return tabulate(rows, header, tablefmt="github", disable_numparse=True)
+
+
 class Table(NamedTuple):
     """A header, and rows of its length."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
 
-    def _lines(self) -> list[list[str]]:
-        return [list(map(printable, row)) for row in (self.header, *self.rows)]
+    def _texts(self, escapes: Mapping[str, str]) -> list[list[str]]:
+        table = str.maketrans(dict(escapes))
+        return [[printable(c).translate(table) for c in row] for row in (self.header, *self.rows)]
 
     def _has_numbers(self) -> list[bool]:
         columns = range(len(self.header))
@@ -71,9 +78,7 @@ class Table(NamedTuple):
 
     def markdown(self) -> str:
         """It also lines up in a terminal."""
-        header, *rows = (
-            [re.sub(r"[\\|<\[`*]", r"\\\g<0>", t) for t in row] for row in self._lines()
-        )
+        header, *rows = self._texts(_MARKDOWN)
         return markdown_table(header, rows)
 
     def csv(self) -> str:
@@ -97,17 +102,15 @@ class Table(NamedTuple):
 
     def latex(self) -> str:
         """A tabular, which needs the booktabs package."""
-        header, *rows = (
-            " & ".join(text.translate(str.maketrans(_LATEX)) for text in row) + r" \\"
-            for row in self._lines()
-        )
-        columns = "".join("r" if kind else "l" for kind in self._has_numbers())
-        body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
+        header, *rows = self._texts(_LATEX)
+        align = ["right" if has_numbers else "left" for has_numbers in self._has_numbers()]
+        rows = rows or [[""] * len(header)]  # Without a row, tabulate would declare no columns.
+        text = tabulate(rows, header, tablefmt="latex_raw", disable_numparse=True, colalign=align)
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            text = text.replace(r"\hline", rule, 1)
+        return text + "\n"
 
     def html(self) -> str:
-        """A table element."""
-        header, *rows = ([html.escape(text) for text in row] for row in self._lines())
-        lines = [[f"<th>{text}</th>" for text in header]]
-        lines += [[f"<td>{text}</td>" for text in row] for row in rows]
-        return "<table>{}</table>".format("".join(f"<tr>{''.join(line)}</tr>" for line in lines))
+        """Returns an HTML table element, with all text escaped."""
+        header, *rows = self._texts({})
+        return tabulate(rows, header, tablefmt="html", disable_numparse=True, stralign=None)

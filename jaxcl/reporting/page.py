@@ -25,7 +25,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { padding: 0.25rem 0.55rem; text-align: right; white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 9rem; }
 th { border-bottom: 1px solid #1c2330; white-space: normal; vertical-align: bottom; }
-tr:nth-child(even) { background: #f2f5f9; }
+tbody tr:nth-child(odd) { background: #f2f5f9; }
 small { display: block; color: #4a5568; margin-top: 0.3rem; }
 img { max-width: 100%; }
 </style>

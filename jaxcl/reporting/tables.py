@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
+from tabulate import tabulate
 
 from jaxcl._driver.config import scale_of
 from jaxcl.benchmarks.protocols import BENCHMARKS
@@ -66,10 +67,8 @@ def accuracy_matrix(results: Results) -> str:
     accuracy, split = results["accuracy"], results["config"]["protocol"]["evaluate_on"]
     scale = scale_of_run(results)
     label = "" if scale == "full" else f" ({scale} scale)"
-    lines = [
-        f"{results['method']} on {results['benchmark']}{label}: {split} accuracy (%) on each task",
-        " " * 14 + "".join(f"{task:7d}" for task in range(1, len(accuracy[-1]) + 1)),
-    ]
-    for row in accuracy:
-        lines.append(f"after task {len(row):<3d}" + "".join(f"{value:7.2f}" for value in row))
-    return "\n".join(lines)
+    title = f"{results['method']} on {results['benchmark']}{label}"
+    rows = [[f"after task {len(row)}", *row] for row in accuracy]
+    header = ["", *map(str, range(1, len(accuracy[-1]) + 1))]
+    matrix = tabulate(rows, header, tablefmt="plain", floatfmt=".2f")
+    return f"{title}: {split} accuracy (%) on each task\n{matrix}"

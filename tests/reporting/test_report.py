@@ -11,7 +11,7 @@ import pytest
 from jaxcl import cli
 from jaxcl.reporting.cells import Mean, Table
 from jaxcl.reporting.groups import find_results, sort_results
-from jaxcl.reporting.tables import results_table
+from jaxcl.reporting.tables import accuracy_matrix, results_table
 
 STORED = Path(__file__).parents[2] / "experiments" / "results"
 GPM = json.loads((STORED / "pmnist-gpm-0aadb332/seed2/results.json").read_text())
@@ -121,10 +121,34 @@ def test_so_they_do_in_csv_latex_and_markdown():
         ["a,b", "", ""],
     ]
     assert table.latex().splitlines()[4] == (
-        r"=\textless{}script\textgreater{}\&\textbar{}\_\$\textbackslash{}frac\{\%\#"
-        r"\textasciitilde{}\textasciicircum{}{[}{*}  & -1.50 $\pm$ 0.25 \\"
+        r" =\textless{}script\textgreater{}\&\textbar{}\_\$\textbackslash{}frac\{\%\#"
+        r"\textasciitilde{}\textasciicircum{}{[}{*} & -1.50 $\pm$ 0.25 \\"
     )
     assert r"=\<script>&\|_$\\frac" in table.markdown()
+
+
+@pytest.mark.parametrize("form", [Table.markdown, Table.latex, Table.html, Table.csv])
+def test_text_that_looks_like_a_number_is_not_reformatted(form):
+    texts = ["007", "1e3", "1.50", "1,000"]
+    written = form(Table(texts, [texts]))
+    assert [written.count(text) for text in texts] == [2] * 4
+
+
+def test_latex_has_booktabs_rules_and_declares_its_columns_even_without_rows():
+    lines = Table([r"\hline", "ACC"], [["a", Mean(1.0)]]).latex().splitlines()
+    assert [line for line in lines if "&" not in line] == [
+        *(r"\begin{tabular}{lr}", r"\toprule", r"\midrule", r"\bottomrule", r"\end{tabular}")
+    ]
+    assert Table(["a", "b"], []).latex().startswith(r"\begin{tabular}{ll}")
+
+
+def test_the_accuracy_matrix_is_a_lower_triangle():
+    assert accuracy_matrix(GPM | {"scale": "small", "accuracy": [[100.0], [9.5, 80.0]]}) == (
+        "gpm on pmnist (small scale): test accuracy (%) on each task\n"
+        "                   1      2\n"
+        "after task 1  100.00\n"
+        "after task 2    9.50  80.00"
+    )
 
 
 @pytest.mark.parametrize(
