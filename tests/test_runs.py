@@ -232,6 +232,27 @@ def test_stored_runs_of_format_1_open(scenario):
     assert read_results(folder)["benchmark"] == f"own_{scenario}"
 
 
+@pytest.mark.parametrize(
+    ("scenario", "flags"),
+    [("split", []), ("permute", ["--config.protocol.width=32", "--epochs=20"])],
+)
+def test_a_command_recognises_and_resumes_its_folder_of_format_1(scenario, flags, tmp_path, capsys):
+    write_data(tmp_path)
+    stored = ROOT / "tests" / "stored" / f"run_v1_{scenario}"
+    workdir = shutil.copytree(stored, tmp_path / "out")
+    same = command(tmp_path, f"--scenario={scenario}", *flags)
+    for message in ("holds this run already", "Resuming after task 2."):
+        assert cli.main([*same, "--config.protocol.optimizer=adam"]) == 1
+        assert 'optimizer is "sgd" there and "adam" here' in capsys.readouterr().err
+        assert cli.main(same) == 0
+        assert message in capsys.readouterr().err
+        for key in ("config", "scale", "unofficial_size", "accuracy"):
+            assert read_results(workdir)[key] == read_results(stored)[key]
+        (workdir / "results.json").unlink()
+    runs.load(stored).save(tmp_path / "saved")
+    assert runs.load(tmp_path / "saved").classes == runs.load(stored).classes
+
+
 @pytest.mark.parametrize("method", ["ewc", "hat", "owm", "sgp", "er", "separate", "multitask"])
 def test_a_baseline_learns_on_when_its_heads_grow(method, tmp_path):
     labels = np.arange(280) % 7

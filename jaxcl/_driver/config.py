@@ -12,7 +12,7 @@ from ml_collections import ConfigDict, config_dict
 
 from jaxcl._utils.checks import check_choice, option_values
 from jaxcl.benchmarks.presets import PRESETS
-from jaxcl.benchmarks.protocols import SCALES, find_benchmark
+from jaxcl.benchmarks.protocols import OPTIMIZER_DEFAULTS, SCALES, find_benchmark
 from jaxcl.methods import METHODS
 
 
@@ -40,29 +40,25 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
 
 
 def method_defaults(method: str) -> dict[str, Any]:
-    """A method's options where no preset sets them."""
-    parameters = inspect.signature(METHODS[method]).parameters
+    """Returns the defaults of a method's options, or none for a method that is not jaxcl's."""
+    parameters = inspect.signature(METHODS[method]).parameters if method in METHODS else {}
     return {name: parameter.default for name, parameter in parameters.items()}
 
 
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A config as JSON, in which one value for all layers is a list of one."""
+    """Returns settings as JSON data in which each option is a list, so that 3 equals (3,)."""
     options = {name: option_values(value) for name, value in settings["method"].items()}
     return json.loads(json.dumps({"protocol": settings["protocol"], "method": options}))
 
 
-def _distinctive(method: str, config: ConfigDict) -> dict[str, Any]:
-    """The config less the method's defaults, so that adding an option does not change it."""
-    settings = comparable(config.to_dict())
-    defaults = comparable({"protocol": {}, "method": method_defaults(method)})["method"]
-    changed = {
-        name: values for name, values in settings["method"].items() if values != defaults.get(name)
-    }
-    return {**settings, "method": changed}
+def flatten_settings(settings: Any) -> dict[str, Any]:
+    """Returns a config, or its JSON data, as {"method.NAME" or "protocol.NAME": value}."""
+    groups = ("method", "protocol")
+    return {f"{g}.{name}": value for g in groups for name, value in settings[g].items()}
 
 
 def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
-    """The scale whose protocol a config has, or "custom"."""
+    """Returns the scale whose protocol the config has, or "custom" if there is none."""
     protocol = {**config.protocol.to_dict(), "evaluate_on": "test"}
     return next(
         (s for s in SCALES if find_benchmark(benchmark).protocol(s, method) == protocol), "custom"
@@ -72,7 +68,17 @@ def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
 def default_workdir(
     root: Path, benchmark: str, method: str, config: ConfigDict, seed: int, *, data: str = ""
 ) -> Path:
-    """ROOT/BENCHMARK-METHOD-HASH/seedN, with a hash of the settings and of `data`."""
-    settings = json.dumps(_distinctive(method, config), sort_keys=True)
-    digest = hashlib.sha256((settings + data).encode()).hexdigest()
+    """Returns ROOT/BENCHMARK-METHOD-HASH/seedN, with a hash of the settings and of `data`.
+
+    The hash leaves out defaults, other than those that the benchmark states. So a command keeps
+    its folder when jaxcl gains a setting.
+    """
+    stated = find_benchmark(benchmark).full
+    unstated = {name: value for name, value in OPTIMIZER_DEFAULTS.items() if name not in stated}
+    defaults = comparable({"protocol": unstated, "method": method_defaults(method)})
+    hashed = {
+        group: {name: v for name, v in settings.items() if (name, v) not in defaults[group].items()}
+        for group, settings in comparable(config.to_dict()).items()
+    }
+    digest = hashlib.sha256((json.dumps(hashed, sort_keys=True) + data).encode()).hexdigest()
     return root / f"{benchmark}-{method}-{digest[:8]}" / f"seed{seed}"

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxcl._data.dataset import Dataset
 from jaxcl._data.forms import Form
+from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._driver.config import as_json, comparable, method_defaults, scale_of
 from jaxcl._driver.results import summarize
@@ -99,6 +100,11 @@ class Run:
         return summarize(self.identity, self.method, outcome)
 
 
+def _has_unofficial_size(name: str, dataset: Dataset) -> bool:
+    counts = len(dataset.train.labels), len(dataset.test.labels)
+    return name in CATALOG and counts != CATALOG[name].spec.counts
+
+
 def prepare_run(
     benchmark: str,
     method: str,
@@ -134,6 +140,7 @@ def prepare_run(
         "needs_task_id": learner.needs_task_id or isinstance(stream.scenario, Split),
         "test_statistics": chosen.test_statistics,
         "data_source": "; ".join(dataset.source for dataset in datasets),
+        "unofficial_size": any(map(_has_unofficial_size, names, datasets)),
         "data_checksum": "-".join(dataset.fingerprint for dataset in datasets),
         **({"choices": list(stream.choices)} if stream.choices else {}),
     }

@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from ml_collections import ConfigDict
 
 import jaxcl
 from jaxcl import metrics
+from jaxcl._driver.config import scale_of
 from jaxcl._utils.devices import device_count
 from jaxcl._utils.files import write_text
 from jaxcl._utils.pytrees import tree_nbytes
+from jaxcl.benchmarks.protocols import BENCHMARKS, OPTIMIZER_DEFAULTS
 from jaxcl.methods.base import Method
 from jaxcl.training.loop import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "results.json"
 
 
@@ -64,8 +67,18 @@ def write_results(workdir: Path, results: Mapping[str, Any]) -> None:
     write_text(workdir / FILE_NAME, json.dumps(results, indent=1, allow_nan=False) + "\n")
 
 
+def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
+    """Converts results of format 1, which states an unofficial size only in `data_source`."""
+    benchmark, config = results["benchmark"], results["config"]
+    config["protocol"] = {**OPTIMIZER_DEFAULTS, **config["protocol"]}
+    if "scale" not in results and benchmark in BENCHMARKS:
+        results["scale"] = scale_of(benchmark, results["method"], ConfigDict(config))
+    is_unofficial = "not the official" in results.get("data_source", "")
+    return {"scale": "custom", **results, "format_version": 2, "unofficial_size": is_unofficial}
+
+
 def read_results(workdir: Path) -> dict[str, Any]:
-    """Reads the results in a folder.
+    """Reads the `results.json` in a folder, and returns it in the current format.
 
     Raises:
         ValueError: If the file is not a results file, or is of a newer format.
@@ -73,9 +86,8 @@ def read_results(workdir: Path) -> dict[str, Any]:
     path = workdir / FILE_NAME
     try:
         results = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = results["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
+        if (version := results["format_version"]) <= FORMAT_VERSION:
+            return _from_format_1(results) if version < 2 else results
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a jaxcl results file.") from error
-    if is_newer:
-        raise ValueError(f"{path} has format {results['format_version']}; upgrade jaxcl.")
-    return results
+    raise ValueError(f"{path} has format {version}; upgrade jaxcl.")

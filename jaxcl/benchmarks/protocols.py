@@ -13,6 +13,8 @@ from jaxcl.benchmarks.scenario import Colours, Stream
 from jaxcl.benchmarks.user_streams import own_permuted_stream, own_split_stream
 
 SCALES = ("full", "small")
+# Every protocol has these settings, with these values unless it states others.
+OPTIMIZER_DEFAULTS: Settings = {"optimizer": "sgd", "weight_decay": 0.0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,8 +43,8 @@ class Benchmark:
 
     def protocol(self, scale: str, method: str) -> Settings:
         """All settings but the method's own."""
-        changes = self.small if scale == "small" else {}
-        return {**self.full, **changes, **self.by_method.get(method, {}), "evaluate_on": "test"}
+        changes = {**(self.small if scale == "small" else {}), **self.by_method.get(method, {})}
+        return {**OPTIMIZER_DEFAULTS, **self.full, **changes, "evaluate_on": "test"}
 
 
 def _rates(**by_method: float) -> Mapping[str, Settings]:

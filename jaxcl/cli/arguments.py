@@ -5,13 +5,12 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
-from jaxcl._driver.config import get_config
+from jaxcl._driver.config import flatten_settings, get_config
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl.benchmarks import Dataset, read_dataset
 from jaxcl.benchmarks.presets import PRESETS
@@ -80,15 +79,6 @@ def describe_flags() -> str:
     values = _define_flags()
     shown = {name: "" if values[name].default is None else values[name].default for name in values}
     return "\n".join(f"  {f'--{name}={shown[name]}':<29}{values[name].help}" for name in values)
-
-
-def flatten_config(config: ConfigDict) -> Mapping[str, Any]:
-    """{flag name: value} for every setting."""
-    return {
-        f"config.{group}.{name}": value
-        for group, settings in config.items()
-        for name, value in settings.items()
-    }
 
 
 def parse_run(arguments: Sequence[str]) -> Request:
@@ -186,13 +176,13 @@ def _parse_run(argv: list[str]) -> Request:
         if values[name].value is not None:
             config.protocol[name] = values[name].value
 
-    settings = flatten_config(config)
+    settings = flatten_settings(config)
     for argument in tuple(argv):
         name, _, value = argument.lstrip("-").partition("=")
-        if argument.startswith("-") and name.split(".")[0] == "config" and name not in settings:
+        prefix, _, setting = name.partition(".")
+        if argument.startswith("-") and prefix == "config" and setting not in settings:
             raise ValueError(
-                f"Unknown setting --{name} for {values.method}; choose from "
-                f"{', '.join(setting.removeprefix('config.') for setting in settings)}."
+                f"Unknown setting --{name} for {values.method}; choose from {', '.join(settings)}."
             )
         # The config's own flags can set a number, but not unset one.
         if value == "None" and name.startswith("config.method."):

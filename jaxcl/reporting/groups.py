@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcl._driver.config import as_json, get_config, method_defaults
+from jaxcl._driver.config import flatten_settings, get_config, method_defaults
 from jaxcl._driver.results import FILE_NAME, read_results
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.methods import METHODS
-from jaxcl.reporting.tables import COLUMNS, Results, Rows, is_as_published, scale_of_run
+from jaxcl.reporting.tables import Results, Rows, is_as_published, results_table
 
 T = TypeVar("T")
 
@@ -41,8 +41,7 @@ def _checked(folder: Path) -> Results:
     run = read_results(folder)
     try:
         hash((_row(run), _tasks(run), run["seed"], float(run["acc"]), *run.get("diagnostics", ())))
-        for column in COLUMNS.values():
-            column([run])
+        results_table({"": [run]})
         lengths = [len(np.asarray(row, float)) for row in run["accuracy"]]
         if len(lengths) > 1 and lengths != list(range(1, len(lengths) + 1)):
             raise ValueError("its accuracy is no lower triangle")
@@ -75,25 +74,21 @@ def _flat(config: Mapping[str, Any]) -> dict[str, str]:
         value = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
         return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
-    groups = ("method", "protocol")
-    return {f"{g}.{name}": shown(value) for g in groups for name, value in config[g].items()}
+    return {name: shown(value) for name, value in flatten_settings(config).items()}
 
 
 def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
     """Today's settings, or none for a method or benchmark of the user's own."""
     try:
-        return _flat(
-            as_json(get_config(run["benchmark"], run["method"], preset=preset, scale=scale))
-        )
+        return _flat(get_config(run["benchmark"], run["method"], preset=preset, scale=scale))
     except ValueError:
         return {}
 
 
 def _settings(run: Results) -> dict[str, str]:
     """With the defaults of options that are newer than the run."""
-    known = run["method"] in METHODS
-    defaults = _flat({"method": method_defaults(run["method"]) if known else {}, "protocol": {}})
-    return defaults | _flat(run["config"])
+    options = method_defaults(run["method"]) | run["config"]["method"]
+    return _flat({**run["config"], "method": options})
 
 
 def _row(run: Results) -> Hashable:
@@ -103,7 +98,7 @@ def _row(run: Results) -> Hashable:
 def _tasks(run: Results) -> Hashable:
     return (
         str(run["benchmark"]),
-        scale_of_run(run),
+        run["scale"],
         run["config"]["protocol"]["evaluate_on"],
         len(run["accuracy"][-1]),
         run.get("data_checksum"),
@@ -132,7 +127,7 @@ def _name(run: Results, others: Sequence[Results]) -> str:
                 if name != "protocol.evaluate_on" and any(b.get(name) != value for b in bases)
             ]
             marks = [preset] * (preset != "tuned")
-            marks += [scale] * (scale != "full" and scale_of_run(run) == "custom")
+            marks += [scale] * (scale != "full" and run["scale"] == "custom")
             choices.append((len(changed), marks + changed))
     _, notes = min(choices, key=lambda choice: choice[0])
     return f"{run['method']} ({', '.join(notes)})" if notes else str(run["method"])
@@ -151,7 +146,7 @@ def _section(runs: Sequence[Results]) -> Section:
             footnotes.append(f"{short} is {name}.")
             name = short
         rows[name] = group
-    split, scale = first["config"]["protocol"]["evaluate_on"], scale_of_run(first)
+    split, scale = first["config"]["protocol"]["evaluate_on"], first["scale"]
     source = next((run["data_source"] for run in runs if "data_source" in run), "unknown")
     note = f"{len(first['accuracy'][-1])} tasks, {split} accuracy. Data: {source}."
     if not is_as_published(first):

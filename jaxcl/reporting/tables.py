@@ -3,11 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from jaxcl._driver.config import scale_of
-from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.scores import SCORES, Score
 from jaxcl.reporting.cells import Cell, Table, mean_of
 
@@ -21,18 +18,10 @@ def _megabytes(part: str) -> Column:
     return lambda runs: mean_of((run["bytes"][part] / 1e6 for run in runs), spread=False)
 
 
-def scale_of_run(run: Results) -> str:
-    """Its scale, or "custom". A file that does not say is judged by its protocol."""
-    if "scale" in run or run["benchmark"] not in BENCHMARKS:
-        return run.get("scale", "custom")
-    return scale_of(run["benchmark"], run["method"], ConfigDict(run["config"]))
-
-
 def is_as_published(run: Results) -> bool:
     """Whether a run has the papers' protocol and data, so that their figures compare with it."""
-    is_full = scale_of_run(run) == "full"
     is_test = run["config"]["protocol"]["evaluate_on"] == "test"
-    return is_full and is_test and "not the official" not in run.get("data_source", "")
+    return run["scale"] == "full" and is_test and not run["unofficial_size"]
 
 
 def published_score(run: Results) -> Score | None:
@@ -65,8 +54,7 @@ def results_table(
 def accuracy_matrix(results: Results) -> str:
     """The accuracy on every task after each, as a lower triangle."""
     accuracy, split = results["accuracy"], results["config"]["protocol"]["evaluate_on"]
-    scale = scale_of_run(results)
-    label = "" if scale == "full" else f" ({scale} scale)"
+    label = "" if results["scale"] == "full" else f" ({results['scale']} scale)"
     title = f"{results['method']} on {results['benchmark']}{label}"
     rows = [[f"after task {len(row)}", *row] for row in accuracy]
     header = ["", *map(str, range(1, len(accuracy[-1]) + 1))]

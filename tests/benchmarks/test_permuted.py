@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._driver.config import default_workdir, get_config
+from jaxcl._driver.config import default_workdir, get_config, scale_of
 from jaxcl._driver.preparation import prepare_run
 from jaxcl.benchmarks.paper_streams import permuted_stream
 from jaxcl.benchmarks.presets import PRESETS
-from jaxcl.benchmarks.protocols import BENCHMARKS
+from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
 from jaxcl.benchmarks.scenario import Keys
+from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
 from tests.common import KEY
 from tests.made_up import write_dataset
@@ -57,6 +59,8 @@ def test_pmnist_is_the_published_protocol(tmp_path):
             "epochs": 5,
             "batch_size": 10,
             "learning_rate": 0.01,
+            "optimizer": "sgd",
+            "weight_decay": 0.0,
             "evaluate_on": "test",
         },
         "method": {"energy": (0.95, 0.99, 0.99), "energy_step": 0.0, "samples": (300,)},
@@ -84,3 +88,33 @@ def test_the_default_folder_depends_on_every_setting(tmp_path):
     assert folders[0] == folders[1]
     assert len(set(folders)) == 3
     assert folders[0].match("demo-gpm-????????/seed3")
+
+
+@pytest.mark.parametrize("name", [*BENCHMARKS, *SCENARIOS.values()])
+def test_another_optimizer_or_decay_gives_another_folder_and_a_custom_scale(name):
+    scenarios = {protocol: scenario for scenario, protocol in SCENARIOS.items()}
+    chosen = [f"--benchmark={name}"]
+    if name in scenarios:
+        chosen = ["--dataset=data.npz", f"--scenario={scenarios[name]}"]
+    default = get_config(name, "lmsp").protocol
+    others = sorted({"sgd", "momentum", "adam", "adamw"} - {default.optimizer})
+    changes = [
+        *(f"optimizer={default.optimizer}", f"weight_decay={default.weight_decay}"),
+        *(f"optimizer={other}" for other in others),
+        "weight_decay=0.1",
+    ]
+    configs = [parse_run([*chosen, f"--config.protocol.{change}"]).config for change in changes]
+    folders = [default_workdir(Path(), name, "lmsp", config, 0) for config in configs]
+    assert [scale_of(name, "lmsp", config) for config in configs] == ["full"] * 2 + ["custom"] * 4
+    assert folders[0] == folders[1]
+    assert len(set(folders)) == 5
+
+
+@pytest.mark.parametrize("is_official", [True, False])
+def test_a_run_records_whether_its_data_has_the_official_size(is_official, tmp_path, monkeypatch):
+    write_dataset("mnist", tmp_path, train_per_class=2, test_per_class=1)
+    entry = CATALOG["mnist"]
+    spec = entry.spec._replace(counts=(20, 10 if is_official else 11))
+    monkeypatch.setitem(CATALOG, "mnist", entry._replace(spec=spec))
+    run = prepare_run("pmnist", "gpm", get_config("pmnist", "gpm"), seed=0, data_dir=tmp_path)
+    assert run.identity["unofficial_size"] is not is_official

@@ -122,6 +122,7 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
         "running" if "batch_stats" in run.stream.params else "batch"
     )
     assert "not the official" in run.identity["data_source"]
+    assert run.identity["unofficial_size"]
     task = run.stream.tasks[-1]().train.take(jnp.arange(2))
     for other, preset in itertools.product(methods.METHODS, PRESETS):
         options = get_config(benchmark, other, preset=preset).method.to_dict()

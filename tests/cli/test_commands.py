@@ -50,7 +50,7 @@ def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
     results = json.loads(content)
     (first,), (then, second) = results["accuracy"]
     assert (results["acc"], results["bwt"]) == pytest.approx(((then + second) / 2, then - first))
-    assert (results["format_version"], results["benchmark"], results["seed"]) == (1, "demo", 0)
+    assert (results["format_version"], results["benchmark"], results["seed"]) == (2, "demo", 0)
     assert (results["steps"], results["needs_task_id"]) == (2 * 360, False)
     assert results["config"]["protocol"]["epochs"] == 1
     assert results["bytes"]["model"] == 4 * 89_400
@@ -64,6 +64,14 @@ def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
     assert cli.main([*SHORT, "--config.method.energy=0.9"]) == 1
     assert "method.energy is [0.95, 0.99, 0.99] there and 0.9 here" in capsys.readouterr().err
     assert Path("out/results.json").read_text() == content
+
+
+def test_the_optimizer_and_its_decay_reach_the_schedule(monkeypatch):
+    schedules = []
+    monkeypatch.setattr(Run, "execute", lambda run, *_: sys.exit(schedules.append(run.schedule)))
+    with pytest.raises(SystemExit):
+        cli.main([*SHORT, "--config.protocol.optimizer=adam", "--config.protocol.weight_decay=0.1"])
+    assert (schedules[0].optimizer, schedules[0].weight_decay) == ("adam", 0.1)
 
 
 def test_settings_can_be_overridden():
@@ -106,6 +114,8 @@ def test_settings_can_be_overridden():
         ("run --method=gpm --config.method.energy=1.5", "energy must be"),
         ("run --config.protocol.learning_rate=nan", "learning_rate"),
         ("run --config.protocol.evaluate_on=train", "evaluate_on"),
+        ("run --config.protocol.optimizer=lion", "Unknown optimizer 'lion'"),
+        ("run --config.protocol.weight_decay=-1", "weight_decay must be"),
         ("run --config.method.rank=None", "rank"),
         ("run --checkpoint_interval=-1", "checkpoint_interval must be"),
         ("run --scenario=permute", "needs --dataset"),

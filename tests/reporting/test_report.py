@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 
 from jaxcl import cli
+from jaxcl._driver.results import read_results
 from jaxcl.reporting.cells import Mean, Table
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import accuracy_matrix, results_table
 
 STORED = Path(__file__).parents[2] / "experiments" / "results"
 GPM = json.loads((STORED / "pmnist-gpm-0aadb332/seed2/results.json").read_text())
+FORMAT_2 = Path(__file__).parents[1] / "stored" / "results_v2"
 NAME = r"=<script>&|_$\frac{%#~^[*" + "\x1b"
 
 
@@ -91,6 +93,7 @@ def test_a_copy_of_a_run_counts_once():
         {"scale": "custom", "protocol": {"epochs": 1}},
         {"protocol": {"epochs": 1}},  # A file from before results had a scale.
         {"protocol": {"evaluate_on": "validation"}},
+        {"protocol": {"optimizer": "adam"}},
         {"data_source": "IDX; 10 images, not the official 60,000", "data_checksum": "few"},
     ],
 )
@@ -100,6 +103,44 @@ def test_a_reduced_run_stands_apart_and_beside_no_published_figure(changes):
     published = [row.get("Published") for table in tables() for row in table.values()]
     assert sorted(published, key=str) == ["93.91 / -3", None]
     assert len(tables()) == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "is_unofficial"),
+    [
+        ("MNIST IDX files", False),
+        ("MNIST .npz file", False),
+        (
+            "MNIST IDX files (20 training and 10 test images, not the official 60,000 and 10,000)",
+            True,
+        ),
+    ],
+)
+def test_format_1_is_read_as_format_2_whatever_the_datas_layout(source, is_unofficial):
+    write("old", data_source=source, data_checksum="in another order")
+    run = read_results(Path("old"))
+    assert (run["format_version"], run["scale"], run["unofficial_size"]) == (
+        2,
+        "full",
+        is_unofficial,
+    )
+    assert run["config"]["protocol"] == read_results(FORMAT_2)["config"]["protocol"]
+    assert ("Published" in tables()[0]["gpm"]) is not is_unofficial
+
+
+@pytest.mark.parametrize("is_unofficial", [True, False])
+def test_format_2_is_judged_by_its_key_and_not_by_its_text(is_unofficial):
+    stored = read_results(FORMAT_2)
+    assert stored == json.loads((FORMAT_2 / "results.json").read_text())
+    source = "MNIST" if is_unofficial else stored["data_source"]
+    write("new", **stored | {"unofficial_size": is_unofficial, "data_source": source})
+    assert ("Published" in tables()[0]["gpm"]) is not is_unofficial
+
+
+def test_runs_of_both_formats_share_a_row():
+    write("old", seed=0)
+    write("new", **read_results(Path("old")) | {"seed": 1})
+    assert {name: row["Seeds"] for name, row in tables()[0].items()} == {"gpm": "2"}
 
 
 def test_names_from_users_stay_text(capsys):
@@ -167,7 +208,7 @@ def test_what_cannot_be_reported_is_named(arguments, cause, capsys):
     write("good")
     write("cut", bytes={})
     write("ragged", accuracy=[[1.0], [1.0]])
-    write("newer", format_version=2)
+    write("newer", format_version=3)
     assert cli.main(["report", *arguments]) == 1
     assert cause in capsys.readouterr().err
     assert not Path("report.html").exists()
