@@ -2,12 +2,14 @@
 
 from jaxcl.subspaces.basis import Subspace, project_off, project_onto, union
 from jaxcl.subspaces.energy import Moment, accumulate, cover_energy
-from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
-from jaxcl.subspaces.kernels import kernel_weights
 from jaxcl.subspaces.local_models import (
     LocalFit,
+    LocalModel,
+    altmin,
     fit_local_models,
+    kernel_weights,
     local_bases,
+    local_basis,
     reconstruct,
     reconstruction_error,
 )

@@ -1,30 +1,202 @@
-"""Local low-rank models of a representation matrix (LMSP, Section 4.1).
+"""Local low-rank models of a layer's inputs: Section 4.1 of the LMSP paper.
 
-From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space Projection".
+The paper is "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
+Projection". The representation matrix R (width, samples) holds one input of the layer per column.
+An anchor is a row and a column of R. Its kernel matrix is K = u vᵀ, where u weights the rows of R
+and v the columns by their distance from the anchor. Each anchor gets its own model R ≈ A Bᵀ.
 """
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable, Mapping
 
 import chex
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.devices import parallel_map
-from jaxcl.subspaces.anchors import ANCHOR_RULES
-from jaxcl.subspaces.factorization import LocalModel, altmin, local_basis
-from jaxcl.subspaces.kernels import DISTANCES, KERNELS, kernel_weights, unit_vectors
-from jaxcl.subspaces.linalg import divide_or_zero, einsum, matmul
+from jaxcl.subspaces.linalg import (
+    GRAM_NOISE_FLOOR,
+    divide_or_zero,
+    eigh,
+    einsum,
+    left_svd,
+    matmul,
+    qr,
+)
 
-# The local bases of a layer that is 1,000 wide then take 260 MB for every task.
+_LLOYD_ITERATIONS = 10
+# At this limit, the local bases of a layer with 1,000 inputs take 260 MB per task.
 _MAX_DIRECTIONS = 2**16
+
+
+# The smoothing kernels K_h (Appendix C).
+def _silverman(z: Array) -> Array:
+    # Negative weights would make the objective unbounded, so the kernel ends at its first zero.
+    phase = z / math.sqrt(2) + math.pi / 4
+    wave = math.sqrt(2) * jnp.exp(-z / math.sqrt(2)) * jnp.sin(phase)
+    return jnp.where(phase < math.pi, wave, 0)
+
+
+# Functions of z = distance / bandwidth ≥ 0. The paper gives them up to a factor; here K(0) = 1.
+KERNELS: Mapping[str, Callable[[Array], Array]] = {
+    "uniform": lambda z: jnp.where(z < 1, 1.0, 0.0),
+    "logistic": lambda z: 4 / (jnp.exp(z) + 2 + jnp.exp(-z)),
+    "gaussian": lambda z: jnp.exp(-(z**2) / 2),
+    "triangular": lambda z: jnp.where(z < 1, 1 - z, 0),
+    "cosine": lambda z: jnp.where(z < 1, jnp.cos(math.pi * z / 2), 0),
+    "epanechnikov": lambda z: jnp.where(z < 1, 1 - z**2, 0),
+    "silverman": _silverman,
+}
+
+
+def _unit_vectors(vectors: Array) -> Array:
+    """Scales each row to length 1. Zero rows stay zero."""
+    return divide_or_zero(vectors, jnp.linalg.norm(vectors, axis=-1, keepdims=True))
+
+
+def _squared_distances(anchors: Array, vectors: Array) -> Array:
+    """Returns ‖a − v‖², (m, n), between the rows of `anchors` (m, k) and of `vectors` (n, k)."""
+    squares = jnp.sum(anchors**2, axis=1)[:, None] + jnp.sum(vectors**2, axis=1)
+    return jnp.maximum(squares - 2 * matmul(anchors, vectors.T), 0)
+
+
+def _angular(anchors: Array, vectors: Array) -> Array:
+    """Returns angles in radians. A zero vector counts as orthogonal to every vector."""
+    return jnp.arccos(jnp.clip(matmul(_unit_vectors(anchors), _unit_vectors(vectors).T), -1, 1))
+
+
+def _euclidean(anchors: Array, vectors: Array) -> Array:
+    """Returns distances in units of the vectors' RMS length, so one bandwidth suits all layers."""
+    mean_square = jnp.mean(jnp.sum(vectors**2, axis=1))
+    return jnp.sqrt(divide_or_zero(_squared_distances(anchors, vectors), mean_square))
+
+
+DISTANCES: Mapping[str, Callable[[Array, Array], Array]] = {
+    "angular": _angular,
+    "euclidean": _euclidean,
+}
+
+
+def kernel_weights(
+    anchors: Array, vectors: Array, *, kernel: str, distance: str, bandwidth: float
+) -> Array:
+    """Returns the weights K(d(a, v) / h), (m, n), of `vectors` (n, k) around `anchors` (m, k)."""
+    return jnp.clip(KERNELS[kernel](DISTANCES[distance](anchors, vectors) / bandwidth), 0, 1)
+
+
+# Algorithm 1, line 4: sample m anchor points. A rule runs once on rows and once on columns.
+def random_anchors(key: Array, vectors: Array, count: int) -> Array:
+    """Draws `count` rows of `vectors` (n, k) uniformly, without replacement while rows remain.
+
+    Zero rows, such as dead units, are never drawn, because they have no neighbourhood.
+    """
+    is_zero = jnp.all(vectors == 0, axis=1)
+    order = jnp.argsort(jax.random.uniform(key, is_zero.shape) + 2 * is_zero)
+    return vectors[order[jnp.arange(count) % jnp.maximum(jnp.sum(~is_zero), 1)]]
+
+
+def kmeans_anchors(key: Array, vectors: Array, count: int) -> Array:
+    """Returns k-means centres (count, k) of the non-zero rows of `vectors` (n, k)."""
+    is_used = jnp.any(vectors != 0, axis=1)
+
+    def move_centres(_: int, centres: Array) -> Array:
+        nearest = jnp.argmin(_squared_distances(centres, vectors), axis=0)
+        members = (nearest == jnp.arange(count)[:, None]) & is_used
+        sizes = jnp.sum(members, axis=1, keepdims=True)
+        return jnp.where(sizes > 0, divide_or_zero(matmul(members, vectors), sizes), centres)
+
+    return jax.lax.fori_loop(
+        0, _LLOYD_ITERATIONS, move_centres, random_anchors(key, vectors, count)
+    )
+
+
+ANCHOR_RULES: Mapping[str, Callable[[Array, Array, int], Array]] = {
+    "random": random_anchors,
+    "kmeans": kmeans_anchors,
+}
+
+
+# Eq. 4 in its parallel form, which is one problem per anchor, solved by AltMin.
+class LocalModel(struct.PyTreeNode):
+    """A low-rank model R ≈ A Bᵀ around one anchor. Several are stacked on a leading axis.
+
+    Attributes:
+        left: A, (rows, rank).
+        right: B, (columns, rank).
+        row_weights: u, (rows,).
+        column_weights: v, (columns,).
+    """
+
+    left: Array
+    right: Array
+    row_weights: Array
+    column_weights: Array
+
+
+def _solve_rows(
+    matrix: Array, fixed: Array, row_weights: Array, column_weights: Array, ridge: float
+) -> Array:
+    """Solves (uᵢ G + λI) aᵢ = uᵢ Bᵀ diag(v) Rᵢ for all rows i, with G = Bᵀ diag(v) B.
+
+    One eigendecomposition of G serves every row. Where the system is singular, as for a row of
+    weight zero or an anchor with fewer neighbours than the rank, the solution has minimum norm.
+    """
+    weighted = column_weights[:, None] * fixed
+    values, vectors = eigh(matmul(fixed.T, weighted))
+    is_signal = values > 2 * GRAM_NOISE_FLOOR * values[0]
+    # Dividing through by uᵢ keeps tiny weights from underflowing.
+    gains = divide_or_zero(1.0, values + divide_or_zero(ridge, row_weights)[:, None])
+    gains = jnp.where(is_signal & (row_weights[:, None] > 0), gains, 0)
+    return matmul(gains * matmul(matrix, matmul(weighted, vectors)), vectors.T)
+
+
+def altmin(
+    key: Array,
+    matrix: Array,
+    row_weights: Array,
+    column_weights: Array,
+    *,
+    rank: int,
+    sweeps: int,
+    ridge: float,
+) -> LocalModel:
+    """Fits a low-rank model to a kernel-weighted matrix by alternating minimisation (AltMin).
+
+    It minimises Σᵢⱼ uᵢ vⱼ ([A Bᵀ]ᵢⱼ − Rᵢⱼ)² + λ (‖A‖² + ‖B‖²), the per-anchor form of LMSP's Eq. 4,
+    exactly over A and then over B in each sweep. The kernel matrix u vᵀ is never built. At λ = 0,
+    diag(√u) A Bᵀ diag(√v) converges to the truncated SVD of diag(√u) R diag(√v).
+
+    Args:
+        key: The random key for the initial B.
+        matrix: R, (rows, columns).
+        row_weights: u ≥ 0, (rows,).
+        column_weights: v ≥ 0, (columns,).
+        rank: The number of columns of A and B. Static under `jit`.
+        sweeps: The number of sweeps.
+        ridge: λ.
+    """
+
+    def sweep(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
+        left = _solve_rows(matrix, factors[1], row_weights, column_weights, ridge)
+        return left, _solve_rows(matrix.T, left, column_weights, row_weights, ridge)
+
+    rows, columns = matrix.shape
+    chex.assert_shape([row_weights, column_weights], [(rows,), (columns,)])
+    # A start with diag(√v) B Gaussian is as well conditioned for narrow kernels as for wide ones.
+    noise = jax.random.normal(key, (columns, rank), jnp.float32)
+    start = divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])
+    left, right = jax.lax.fori_loop(0, sweeps, sweep, (jnp.zeros((rows, rank), jnp.float32), start))
+    return LocalModel(left, right, row_weights, column_weights)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalFit:
-    """How local models are fitted.
+    """Hyperparameters for fitting local low-rank models.
 
     Attributes:
         anchors: m, the number of local models.
@@ -65,9 +237,9 @@ class LocalFit:
 
 @functools.partial(jax.jit, static_argnames="fit")
 def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
-    """Places anchors in R (width, samples) and fits a model at each, in parallel.
+    """Samples anchors in the matrix R (width, samples), and fits a low-rank model around each.
 
-    Under a mesh with an Auto axis named "data", its devices share the anchors.
+    Under a mesh with an Auto axis named "data", the anchors are sharded across its devices.
 
     Returns:
         The models, stacked on a leading axis of length `fit.anchors`.
@@ -75,14 +247,14 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
     chex.assert_rank(matrix, 2)
     row_key, column_key, start_key = jax.random.split(key, 3)
     matrix = matrix.astype(jnp.float32)
-    # A fixed scale gives the ridge one meaning in all layers, and keeps squares within float32.
+    # Normalising R makes the ridge comparable across layers, and keeps squares within float32.
     peak = jnp.max(jnp.abs(matrix))
     scale = peak * jnp.sqrt(jnp.mean(divide_or_zero(matrix, peak) ** 2))
     matrix = divide_or_zero(matrix, scale)
 
     def weights(key: Array, vectors: Array) -> Array:
         if fit.distance == "angular":
-            vectors = unit_vectors(vectors)  # So that k-means clusters by angle too.
+            vectors = _unit_vectors(vectors)  # So that k-means clusters by angle too.
         anchors = ANCHOR_RULES[fit.anchor_rule](key, vectors, fit.anchors)
         return kernel_weights(
             anchors, vectors, kernel=fit.kernel, distance=fit.distance, bandwidth=fit.bandwidth
@@ -95,17 +267,33 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
     return models.replace(left=scale * models.left)
 
 
+# Algorithm 1, line 5: extract the basis S of each local model space.
+def local_basis(model: LocalModel) -> Array:
+    """Returns the basis S (rows, rank) of one local model: the left singular vectors of A Bᵀ.
+
+    With the QR decompositions A = Û Ω_A and B = V̂ Ω_B, and the SVD Ω_A Ω_Bᵀ = U_Ω Σ V_Ωᵀ, it is
+    S = Û U_Ω, by descending singular value. Columns beyond the numerical rank are zero.
+    """
+    left, left_triangle = qr(model.left)
+    _, right_triangle = qr(model.right)
+    rotation, values = left_svd(matmul(left_triangle, right_triangle.T))
+    basis = matmul(left, rotation) * (values > GRAM_NOISE_FLOOR**0.5 * values[0])
+    return jnp.pad(basis, ((0, 0), (0, model.left.shape[1] - basis.shape[1])))
+
+
 @jax.jit
 def local_bases(models: LocalModel) -> Array:
-    """The bases (anchors, width, rank) of stacked models."""
+    """Returns the orthonormal bases (anchors, width, rank) of stacked local models."""
     return parallel_map(local_basis, models)
 
 
+# Eq. 3: the local models together approximate R. Training does not use it.
 @jax.jit
 def reconstruct(models: LocalModel) -> Array:
-    """Eq. 3, the Nadaraya-Watson estimate R̂ = Σ_q K_q ⊙ A_q B_qᵀ / Σ_q K_q, (width, samples).
+    """Returns the kernel-weighted mean of stacked local models, of shape (width, samples).
 
-    An entry outside every anchor's kernel is estimated as zero.
+    This is the Nadaraya-Watson estimate R̂ = Σ_q K_q ⊙ A_q B_qᵀ / Σ_q K_q of LMSP's Eq. 3. An entry
+    outside every anchor's kernel is estimated as zero.
     """
     weighted_sum = einsum(
         "qir,qjr->ij",
@@ -117,5 +305,5 @@ def reconstruct(models: LocalModel) -> Array:
 
 @jax.jit
 def reconstruction_error(models: LocalModel, matrix: Array) -> Array:
-    """‖R̂ − R‖ / ‖R‖ in the Frobenius norm, or zero if R is zero."""
+    """Returns the relative Frobenius error ‖R̂ − R‖ / ‖R‖ of `reconstruct`, or 0 if R is zero."""
     return divide_or_zero(jnp.linalg.norm(reconstruct(models) - matrix), jnp.linalg.norm(matrix))

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from jaxcl import subspaces
 from jaxcl.subspaces import LocalFit, LocalModel, altmin, kernel_weights, local_basis
-from jaxcl.subspaces.anchors import kmeans_anchors, random_anchors
-from jaxcl.subspaces.kernels import DISTANCES, KERNELS
+from jaxcl.subspaces.local_models import DISTANCES, KERNELS, kmeans_anchors, random_anchors
 from jaxcl.testing import assert_orthonormal
 from tests.common import (
     KEY,
