@@ -1,8 +1,8 @@
-"""Metrics on an accuracy matrix.
+"""Continual-learning metrics, computed from an accuracy matrix A.
 
 Row i of the matrix lists the accuracy on tasks 0..i after learning task i. Entries to the right of
 the diagonal may be present and are ignored. A single row holds all tasks, learnt at once.
-Results are in the matrix's own unit.
+Results have the unit of the matrix, such as percent.
 """
 
 from collections.abc import Sequence
@@ -23,21 +23,22 @@ def _lower_triangle(accuracy: AccuracyMatrix) -> list[list[float]]:
 
 
 def average_accuracy(accuracy: AccuracyMatrix) -> float:
-    """ACC: the mean over tasks j of A[T, j], with T the last task."""
+    """Returns the final average accuracy (ACC): the mean over j of A[T, j], for the last task T."""
     rows = _lower_triangle(accuracy)
     return fmean(rows[-1] if len(rows) > 1 else accuracy[0])
 
 
 def backward_transfer(accuracy: AccuracyMatrix) -> float | None:
-    """BWT: the mean over j < T of A[T, j] − A[j, j], or None for a single task."""
+    """Returns backward transfer (BWT): the mean over j < T of A[T, j] − A[j, j]; None if T = 0."""
     *earlier, last = _lower_triangle(accuracy)
     return fmean(last[j] - row[j] for j, row in enumerate(earlier)) if earlier else None
 
 
 def forgetting(accuracy: AccuracyMatrix) -> float | None:
-    """The mean over j < T of max_{j ≤ i < T} A[i, j] − A[T, j], or None for a single task.
+    """Returns the mean drop of the earlier tasks from their best accuracy, or None for one task.
 
-    It equals −BWT only if every task was at its best just after it was learnt.
+    This is the mean over j < T of max_{j ≤ i < T} A[i, j] − A[T, j]. It equals −BWT only if every
+    task was at its best just after it was learnt.
     """
     *earlier, last = _lower_triangle(accuracy)
     peaks = [max(row[j] for row in earlier[j:]) for j in range(len(earlier))]
@@ -45,7 +46,7 @@ def forgetting(accuracy: AccuracyMatrix) -> float | None:
 
 
 def forward_transfer(accuracy: AccuracyMatrix, *, baseline: AccuracyMatrix) -> float:
-    """FWT: the mean over tasks j of A[j, j] − baseline[j, j].
+    """Returns forward transfer (FWT): the mean over tasks j of A[j, j] − baseline[j, j].
 
     The CUBER and LMSP papers take GPM on the same tasks as the baseline.
     """

@@ -1,4 +1,4 @@
-"""Assertions for your own tests, in the manner of chex. They take values, not tracers."""
+"""Chex-style assertions for your own tests. They need concrete arrays, so call them outside jit."""
 
 import sys
 from typing import Any
@@ -18,14 +18,14 @@ __all__ = ["assert_orthogonal", "assert_orthonormal", "assert_outputs_unchanged"
 
 
 def _assert_small(errors: dict[str, Any], tolerance: float, claim: str) -> None:
-    # Written so that NaN fails.
+    # `not <=` makes NaN fail too.
     if failed := {name: error for name, error in errors.items() if not error <= tolerance}:
         listed = ", ".join(f"{name}: {error:.3g}" for name, error in failed.items())
         raise AssertionError(f"[jaxcl] {claim} by more than {tolerance:g} ({listed}).")
 
 
 def assert_orthonormal(basis: jax.Array | Subspace | Subspaces, *, atol: float = 1e-5) -> None:
-    """Checks that UᵀU = I, but for the padding of a `Subspace`, which must be zero.
+    """Checks that a basis is orthonormal (UᵀU = I), and that any padding columns are zero.
 
     Args:
         basis: Columns (..., width, rank), a `Subspace`, or `Subspaces` for all of its layers.
@@ -43,23 +43,23 @@ def assert_orthonormal(basis: jax.Array | Subspace | Subspaces, *, atol: float =
 
     spaces = basis.layers if isinstance(basis, Subspaces) else {"basis": basis}
     errors = {name: error(space) for name, space in spaces.items()}
-    _assert_small(errors, atol, "A basis is off from orthonormal")
+    _assert_small(errors, atol, "A basis deviates from orthonormality")
 
 
 def assert_orthogonal(
     updates: PyTree, subspaces: Subspaces | NullSpaces, *, rtol: float = 1e-4, free: Selector = None
 ) -> None:
-    """Checks that a step stays out of what is protected, and leaves frozen parameters alone.
+    """Checks that an update is orthogonal to the protected subspaces, and zero where frozen.
 
     Args:
-        updates: A step, or the difference of two sets of parameters.
-        subspaces: The memory.
-        rtol: The largest share of a parameter's step, by norm, that may lie in the memory.
-        free: As given to `project_gradients`.
+        updates: An optimizer's update, or the difference of two sets of parameters.
+        subspaces: The protected subspaces, or the null spaces that updates must stay in.
+        rtol: The largest fraction of a parameter's update, by norm, in protected directions.
+        free: The parameters that are left unprotected, as given to `project_gradients`.
     """
     leaves = diagnose(subspaces, updates=updates, free=free)
     errors = {path: leaf.update_removed for path, leaf in leaves.items()}
-    _assert_small(errors, rtol, "A step reaches into the protected space")
+    _assert_small(errors, rtol, "An update overlaps the protected subspace")
 
 
 def assert_outputs_unchanged(
@@ -72,7 +72,7 @@ def assert_outputs_unchanged(
 
     def change(path: str) -> float:
         before, after = np.asarray(old[path], complex), np.asarray(new[path], complex)
-        # A masked logit is −∞ both times.
+        # A masked logit is −∞ before and after, and the difference would be NaN.
         is_masked = np.isinf(before) & (before == after)
         before, after = before[~is_masked], after[~is_masked]
         distance, size = float(np.linalg.norm(after - before)), float(np.linalg.norm(before))

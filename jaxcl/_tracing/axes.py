@@ -1,4 +1,4 @@
-"""Follows the axes of one array, such as a weight, into the results of an operation."""
+"""Tracks the axes of one array, such as a weight, through the operations of a jaxpr."""
 
 import collections
 import itertools
@@ -10,9 +10,9 @@ from jaxcl._tracing.program import Operation
 
 
 class Part(NamedTuple):
-    """An index that runs along `axis` of the followed array in steps of `stride`.
+    """A factor of an axis: `size` steps of length `stride` along `axis` of the tracked array.
 
-    An index of unknown origin has the axis None.
+    A part of unknown origin has the axis None.
     """
 
     axis: int | None
@@ -21,21 +21,21 @@ class Part(NamedTuple):
     flipped: bool = False
 
 
-# An axis is the parts that were flattened into it, slowest first. One of size 1 has none.
+# An axis lists the parts that were flattened into it, major to minor. An axis of size 1 has none.
 Axis: TypeAlias = tuple[Part, ...]
 Axes: TypeAlias = tuple[Axis, ...]
 
-# The result has the operand's elements, or some of them, in other places.
+# Primitives that move or select the operand's elements without changing them.
 REARRANGING = frozenset({
     "transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "slice", "split", "unstack",
     "concatenate", "stack", "pad", "tile",
 })  # fmt: skip
-# The result has the operand's value.
+# Primitives that return the operand's value.
 COPYING = frozenset({
     "convert_element_type", "copy", "copy_p", "name", "stop_gradient", "reduce_precision",
     "device_put", "sharding_constraint", "reshard", "mesh_cast",
 })  # fmt: skip
-# An element of the result belongs to the same element of the operand.
+# Primitives that keep each element at its position.
 _ELEMENTWISE = frozenset({
     "add", "add_any", "sub", "neg", "mul", "div", "rem", "max", "min", "abs", "sign", "clamp",
     "pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p",
@@ -49,24 +49,24 @@ _REDUCING = frozenset({
 
 
 def own_axes(shape: Sequence[int]) -> Axes:
-    """The axes of the followed array itself."""
+    """Returns the axes of the tracked array itself."""
     return tuple((Part(axis, size),) if size != 1 else () for axis, size in enumerate(shape))
 
 
 def unknown_axes(shape: Iterable[int]) -> Axes:
-    """The axes of an array that has nothing to do with the followed one."""
+    """Returns the axes of an array that is unrelated to the tracked one."""
     return tuple((Part(None, size),) if size != 1 else () for size in shape)
 
 
 def flatten(axes: Iterable[Axis]) -> Axis:
-    """The one axis that `axes` are flattened into."""
+    """Returns the single axis that results from flattening `axes`."""
     return tuple(itertools.chain.from_iterable(axes))
 
 
 def reshape(axes: Axes, shape: Sequence[int]) -> Axes:
-    """Splits and regroups the parts. Those that `shape` cuts unevenly become unknown.
+    """Returns the axes after a reshape. Parts that `shape` splits unevenly become unknown.
 
-    `shape` may be only the start of the new shape.
+    `shape` may be a prefix of the new shape.
     """
     if 0 in shape:
         return unknown_axes(shape)
@@ -90,7 +90,7 @@ def reshape(axes: Axes, shape: Sequence[int]) -> Axes:
 
 
 def moved(operation: Operation, position: int, axes: Axes) -> list[Axes] | None:
-    """The axes of each result, given those of one operand. None if the operation is not known."""
+    """Returns the axes of each result, given one operand's, or None for an unknown primitive."""
     options = operation.options
     if operation.name == "reshape":
         order = options["dimensions"] or range(len(axes))
@@ -117,7 +117,7 @@ def moved(operation: Operation, position: int, axes: Axes) -> list[Axes] | None:
 
 
 def _origins(operation: Operation, position: int) -> Sequence[int | None] | None:
-    """For each axis of the result, the operand's axis that it is, provided that its size is."""
+    """Returns the operand axis that each result axis comes from. The caller compares sizes."""
     name, options = operation.name, operation.options
     if name in COPYING and len(operation.results) > 1:
         return None
@@ -166,7 +166,7 @@ def _dot_origins(operation: Operation, position: int) -> list[int | None]:
 
 
 def convolution_origins(operation: Operation, position: int = 0) -> list[int | None]:
-    """The input's batch axis, and the spatial axes along which the output keeps its grid."""
+    """Maps output axes to input axes, for the batch axis and spatial axes with the same grid."""
     options, result_shape = operation.options, operation.result_type().shape
     numbers, shape = options["dimension_numbers"], operation.operand_type(0).shape
     origins: list[int | None] = [None] * len(result_shape)

@@ -1,4 +1,4 @@
-"""What may happen to each parameter of a model, and how its weights are read as matrices."""
+"""Describes how each parameter of a model is protected, and how a weight is read as a matrix."""
 
 import dataclasses
 import enum
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Policy(enum.IntEnum):
-    """How far a parameter may change after a task, from loosest to tightest."""
+    """How a parameter may change after a task, ordered from least to most restrictive."""
 
     FREE = 0
     PROJECTED = 1
@@ -30,18 +30,19 @@ class Policy(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One parameter array. A projected one is multiplied, looked up, or both (a tied embedding).
+    """Describes one parameter array: its policy, and the axes along which the model uses it.
 
     Attributes:
         path: Its keys in the parameter tree, joined by "/".
         shape: Its shape.
-        policy: What may happen to it.
-        reason: Why.
-        input_axes: If it is multiplied, the axes longer than 1 that meet the layer's input, in
-            ascending order. Flattened, they are the input's features.
-        group_axes: (axis, count) for each axis that falls into `count` equal blocks with inputs of
-            their own: the groups of a convolution, experts, or the layers of a `scan`.
-        lookup_axis: If it is indexed like an embedding, the axis that is indexed.
+        policy: Whether it is free, projected or frozen.
+        reason: Why it has that policy, as a phrase such as "reaches no output".
+        input_axes: If it is multiplied, the axes longer than 1 that are contracted with the
+            layer's input, in ascending order. Flattened, they are the input's features.
+        group_axes: (axis, count) for each axis that splits into `count` equal blocks with separate
+            inputs: the groups of a convolution, experts, or the layers of a `scan`.
+        lookup_axis: If it is indexed like an embedding, the indexed axis. A tied embedding has
+            both this and `input_axes`.
     """
 
     path: str
@@ -69,7 +70,7 @@ class Leaf:
 
     @property
     def table_rows(self) -> int:
-        """The number of entries that can be looked up."""
+        """The number of rows of an embedding table, or 0 for any other parameter."""
         return 0 if self.lookup_axis is None else self.shape[self.lookup_axis]
 
     @property
@@ -82,7 +83,7 @@ class Leaf:
         return jax.vmap(function) if self.group_axes else function
 
     def _matrix_order(self) -> tuple[list[int], list[int]]:
-        """The shape with group axes split in two, and its axes as (groups, inputs, outputs)."""
+        """Returns the shape with group axes split, and its order as (groups, inputs, outputs)."""
         counts, axes = dict(self.group_axes), []
         for axis, size in enumerate(self.shape):
             if axis in counts:
@@ -91,23 +92,23 @@ class Leaf:
         return [size for _, size in axes], sorted(range(len(axes)), key=lambda i: axes[i][0])
 
     def to_matrix(self, array: Array) -> Array:
-        """Reads an array of this leaf's shape as (*stack, width, outputs)."""
+        """Rearranges an array of this leaf's shape into a matrix (*stack, width, outputs)."""
         shape, order = self._matrix_order()
         return jnp.transpose(array.reshape(shape), order).reshape(*self.stack, self.width, -1)
 
     def from_matrix(self, matrix: Array) -> Array:
-        """The inverse of `to_matrix`."""
+        """Rearranges a matrix (*stack, width, outputs) back into this leaf's shape."""
         shape, order = self._matrix_order()
         unflattened = matrix.reshape([shape[axis] for axis in order])
         return jnp.transpose(unflattened, np.argsort(order).tolist()).reshape(self.shape)
 
     def frozen(self, reason: str) -> "Leaf":
-        """This leaf, held still."""
+        """Returns this leaf with the policy `FROZEN` and the given reason."""
         return Leaf(self.path, self.shape, Policy.FROZEN, reason)
 
 
 def tighter(old: Leaf, new: Leaf) -> Leaf:
-    """Combines two uses of one parameter, so that both stay protected."""
+    """Combines two uses of one parameter into a leaf whose policy protects both."""
     if old.shape != new.shape:
         raise ValueError(
             f"Parameter {old.path!r} has shape {new.shape}, but had {old.shape} when the earlier "
@@ -118,7 +119,7 @@ def tighter(old: Leaf, new: Leaf) -> Leaf:
     products = {(u.input_axes, u.group_axes) for u in (old, new) if u.input_axes is not None}
     lookups = {use.lookup_axis for use in (old, new) if use.lookup_axis is not None}
     multiplied = old if old.input_axes is not None else new
-    # Holding rows and projecting inputs commute only if they act on different axes.
+    # Freezing rows and projecting inputs commute only if they act on different axes.
     if len(products) > 1 or len(lookups) > 1 or lookups.intersection(multiplied.input_axes or ()):
         return old.frozen("is read along different axes")
     if products and lookups:
@@ -130,44 +131,44 @@ def tighter(old: Leaf, new: Leaf) -> Leaf:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Every parameter of a model, in the order in which the model first uses them."""
+    """The policies of all parameters of a model, in the order in which it first uses them."""
 
     leaves: tuple[Leaf, ...]
 
     @property
     def by_path(self) -> dict[str, Leaf]:
-        """All leaves."""
+        """All leaves, keyed by path."""
         return {leaf.path: leaf for leaf in self.leaves}
 
     @property
     def layers(self) -> dict[str, Leaf]:
-        """The projected leaves that multiply an input."""
+        """The weights of dense and convolutional layers that are projected, keyed by path."""
         return {leaf.path: leaf for leaf in self.leaves if leaf.input_axes is not None}
 
     @property
     def tables(self) -> dict[str, Leaf]:
-        """The projected leaves that are looked up."""
+        """The embedding tables that are projected, keyed by path."""
         return {leaf.path: leaf for leaf in self.leaves if leaf.lookup_axis is not None}
 
     def tightened(self, uses: Iterable[Leaf]) -> "Layout":
-        """Adds further uses, such as a later task's. No policy is ever loosened."""
+        """Returns the layout with further uses added, such as a later task's. No policy loosens."""
         leaves = self.by_path
         for use in uses:
             leaves[use.path] = tighter(leaves.get(use.path, use), use)
         return Layout(tuple(leaves.values()))
 
     def check_widths(self) -> None:
-        """Raises for a layer whose covariance, with the work on it, cannot fit in memory."""
+        """Raises if a layer's covariance and its eigendecomposition do not fit on the device."""
         for path, leaf in self.layers.items():
             check_fits(
                 f"The covariance of layer {path!r}, which has {leaf.width:,} inputs,",
                 _WORKING_MATRICES * 4 * leaf.groups * leaf.width**2,
                 on_device=True,
-                advice="Give the layer fewer inputs, as by pooling or by smaller images.",
+                advice="Give the layer fewer inputs, for example by pooling or with smaller images.",
             )
 
     def per_layer(self, name: str, value: PerLayer[Any]) -> dict[str, Any]:
-        """Spreads the option `name` over the projected layers."""
+        """Expands the per-layer option `name` to a dictionary {layer path: value}."""
         paths = list(self.layers)
         if isinstance(value, Mapping):
             if set(value) != set(paths):

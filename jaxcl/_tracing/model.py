@@ -19,20 +19,20 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path
 
 ApplyFn = Callable[[PyTree, PyTree], PyTree]
 
-# A frozen matrix of this many numbers probably is a layer that the user expects to go on learning.
+# A frozen matrix of at least this size is probably a layer that the user expects to keep training.
 _LARGE_MATRIX = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedModel:
-    """A model's program, with the policy of each parameter and the uses of the projected ones.
+    """A traced model: its operations, each parameter's policy, and where weights are used.
 
     Attributes:
         program: A function of the leaves of `(params, inputs)`.
-        output_structure: The tree that its outputs form.
+        output_structure: The pytree structure of its outputs.
         layout: The policy of every parameter.
         sites: {path: its sites, in the order in which they run}, for each of the layout's layers.
-        lookups: The lookups of the layout's tables.
+        lookups: The places where the layout's embedding tables are indexed.
     """
 
     program: Program
@@ -43,7 +43,7 @@ class TracedModel:
 
     @property
     def plain_layers(self) -> list[str]:
-        """The layers whose every use is `rows @ leaf.to_matrix(weight)`."""
+        """The paths of the layers whose every use computes `rows @ leaf.to_matrix(weight)`."""
         tables = self.layout.tables
         return [
             path
@@ -52,15 +52,15 @@ class TracedModel:
         ]
 
     def signature(self, path: str) -> Hashable:
-        """Equal for layers that have the same input rows."""
+        """Returns a key that is equal for layers with the same input rows."""
         return tuple(site.signature for site in self.sites[path])
 
     def run(
         self, params: PyTree, inputs: PyTree, layer_fn: Callable[[Site, Array], Array | None]
     ) -> PyTree:
-        """Evaluates the model, and shows `layer_fn` the rows (n, width) of the plain layers' sites.
+        """Evaluates the model, and calls `layer_fn` on the input rows of each plain layer's site.
 
-        `layer_fn` returns the site's output rows (n, outputs), or None to leave them as they are.
+        `layer_fn` maps rows (n, width) to (n, outputs), or returns None to keep the layer's result.
         """
         sites = {s.operand.route[0]: s for path in self.plain_layers for s in self.sites[path]}
 
@@ -75,7 +75,7 @@ class TracedModel:
         return jax.tree.unflatten(self.output_structure, outputs)
 
     def record(self, params: PyTree, inputs: PyTree) -> dict[Site | Lookup, Array]:
-        """The activations at every site, and the indices of every lookup."""
+        """Runs the model, and returns the activations at each site and each lookup's indices."""
         uses: list[Site | Lookup] = [site for sites in self.sites.values() for site in sites]
         uses += self.lookups
         arguments = jax.tree.leaves((params, inputs))
@@ -105,9 +105,9 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
             "protected. Does it use parameters that it closes over, instead of its first argument?"
         )
     layout = Layout(()).tightened([*uses.leaves, *unused])
-    # JAX holds a NumPy constant as a view of it.
+    # JAX stores a NumPy constant as a view, whose `base` is the original array.
     constants = {
-        id(c) for held in program.constants.values() for c in (held, getattr(held, "base", None))
+        id(c) for value in program.constants.values() for c in (value, getattr(value, "base", None))
     }
     for leaf in layout.leaves:
         if leaf.policy != Policy.FROZEN and leaf.shape and id(values[leaf.path]) in constants:
@@ -130,7 +130,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
 
 
 def join_layouts(old: Layout, new: Layout) -> Layout:
-    """`old.tightened(new.leaves)`, with a warning for a large layer that this freezes."""
+    """Merges the layouts of two tasks, and warns if that freezes a large projected layer."""
     if old.leaves and not old.by_path.keys() & new.by_path.keys():
         raise ValueError(
             f"The earlier tasks' parameters, such as {old.leaves[0].path!r}, are not among the new "
@@ -144,7 +144,7 @@ def join_layouts(old: Layout, new: Layout) -> Layout:
 
 
 def _warn_if_missed(leaf: Leaf) -> None:
-    """Warns of a large matrix that is frozen because its use is not understood."""
+    """Warns if a large matrix is frozen only because its use was not recognised as a layer."""
     is_large = sum(size > 1 for size in leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
     if is_large and leaf.policy == Policy.FROZEN and leaf.reason not in (ADDED, JOINED):
         warnings.warn(

@@ -1,11 +1,11 @@
-"""Carries a mask of real tokens from a model's inputs to the rows of its layers.
+"""Propagates a padding mask from a model's inputs to the input rows of its layers.
 
-The mask's axes are followed through the program. Where they are lost, all rows count, so that a
-mask never removes a row by a chance likeness of shapes.
+The mask's axes are tracked through the program. Where tracking fails, all rows count, so that a
+mask never removes a row just because two shapes happen to match.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,24 +21,24 @@ MaskFn = Callable[[PyTree], PyTree]
 
 @dataclasses.dataclass(frozen=True)
 class TokenMask:
-    """One mask, and where its axes are in the program.
+    """A padding mask, with the positions of its axes throughout the program.
 
     Attributes:
         is_real: True for the tokens that count.
         operands: The axes of every operand of every operation, in terms of the mask's.
-        loops: The same for the axis along which each loop runs.
+        loops: The axis that each loop scans, in the same terms.
     """
 
     is_real: Array
-    operands: Mapping[Operation, Sequence[Axes]]
-    loops: Mapping[Operation, Axis]
+    operands: dict[Operation, Sequence[Axes]] = dataclasses.field(default_factory=dict)
+    loops: dict[Operation, Axis] = dataclasses.field(default_factory=dict)
 
     def spread(
         self, operand: Operand, origins: Sequence[int | None], shape: Sequence[int]
     ) -> Array | None:
-        """The mask over the loops around `operand` and over `shape`, or None if it is lost there.
+        """Broadcasts the mask to (*operand.loop_shape, *shape), or returns None if it is lost.
 
-        `origins` gives, for each axis of `shape`, the operand's axis that it runs along.
+        `origins` gives, for each axis of `shape`, the operand's axis that it comes from.
         """
         *calls, operation = operand.route
         known = self.operands[operation][operand.position]
@@ -46,10 +46,10 @@ class TokenMask:
         for origin, unknown in zip(origins, unknown_axes(shape), strict=True):
             axes.append(unknown if origin is None else known[origin])
         parts, wanted = flatten(axes), flatten(own_axes(self.is_real.shape))
-        upright = [part._replace(flipped=False) for part in parts]
-        if any(upright.count(part) != 1 for part in wanted):
+        unflipped = [part._replace(flipped=False) for part in parts]
+        if any(unflipped.count(part) != 1 for part in wanted):
             return None
-        places = [upright.index(part) for part in wanted]
+        places = [unflipped.index(part) for part in wanted]
         order = sorted(range(len(places)), key=places.__getitem__)
         mask = self.is_real.squeeze().transpose(order)
         mask = jax.lax.broadcast_in_dim(mask, [part.size for part in parts], sorted(places))
@@ -60,7 +60,7 @@ class TokenMask:
 def follow_masks(
     program: Program, params: PyTree, inputs: PyTree, masks: PyTree
 ) -> list[TokenMask]:
-    """Follows each mask from the inputs that it covers.
+    """Tracks the axes of each mask through a program, from the inputs that the mask covers.
 
     Args:
         program: A function of `params` and `inputs`.
@@ -92,25 +92,24 @@ def follow_masks(
         covered = [i for i in range(start, end) if shapes[i][: mask.ndim] == mask.shape]
         if not covered:
             raise ValueError(
-                f"input_mask gave the shape {mask.shape}, which starts none of {shapes[start:end]}."
+                f"input_mask gave the shape {mask.shape}, which is not a prefix of any input's "
+                f"shape: {shapes[start:end]}."
             )
         if len(covered) > 1 and mask.ndim > 1:
             raise ValueError(
-                f"input_mask gave the shape {mask.shape}, which starts {len(covered)} of the "
+                f"input_mask gave the shape {mask.shape}, which matches {len(covered)} of the "
                 "inputs, perhaps by chance. Return a tree like them, with a mask or None for each."
             )
         arguments = [unknown_axes(shape) for shape in shapes]
         for index in covered:
             arguments[index] = own_axes(mask.shape) + arguments[index][mask.ndim :]
-        operands: dict[Operation, Sequence[Axes]] = {}
-        loops: dict[Operation, Axis] = {}
-        _follow(program, arguments, operands, loops)
-        followed.append(TokenMask(mask, operands, loops))
+        followed.append(TokenMask(mask))
+        _follow(program, arguments, followed[-1])
     return followed
 
 
 def _agree(shape: Sequence[int], candidates: Sequence[Axes | None]) -> Axes:
-    """For each axis, what the candidates that know anything of it all say."""
+    """Returns for each axis the value on which all informed candidates agree, or else unknown."""
     axes = []
     for index, unknown in enumerate(unknown_axes(shape)):
         said = {candidate[index] for candidate in candidates if candidate is not None}
@@ -119,24 +118,19 @@ def _agree(shape: Sequence[int], candidates: Sequence[Axes | None]) -> Axes:
     return tuple(axes)
 
 
-def _follow(
-    program: Program,
-    arguments: Sequence[Axes],
-    operand_axes: dict[Operation, Sequence[Axes]],
-    loop_axes: dict[Operation, Axis],
-) -> list[Axes | None]:
-    """Fills the two dictionaries, and returns the axes of the outputs. A constant has None."""
+def _follow(program: Program, arguments: Sequence[Axes], mask: TokenMask) -> list[Axes | None]:
+    """Records the axes of all operands in `mask`, and returns the outputs' (None if constant)."""
     slots = dict(enumerate(arguments))
     for operation in program.operations:
-        operands = operand_axes[operation] = [
+        operands = mask.operands[operation] = [
             slots[slot] if slot in slots else unknown_axes(_shape(operation.operand_type(position)))
             for position, slot in enumerate(operation.operands)
         ]
         candidates: list[Sequence[Axes | None]]
         if operation.loop:
-            candidates = [_follow_loop(operation, operands, operand_axes, loop_axes)]
+            candidates = [_follow_loop(operation, operands, mask)]
         elif operation.body:
-            candidates = [_follow(operation.body, operands, operand_axes, loop_axes)]
+            candidates = [_follow(operation.body, operands, mask)]
         else:
             moves = (moved(operation, position, axes) for position, axes in enumerate(operands))
             candidates = [results for results in moves if results is not None]
@@ -146,26 +140,21 @@ def _follow(
     return [slots.get(slot) for slot in program.outputs]
 
 
-def _follow_loop(
-    scan: Operation,
-    operands: Sequence[Axes],
-    operand_axes: dict[Operation, Sequence[Axes]],
-    loop_axes: dict[Operation, Axis],
-) -> list[Axes | None]:
+def _follow_loop(scan: Operation, operands: Sequence[Axes], mask: TokenMask) -> list[Axes | None]:
     body, loop = scan.body, scan.loop
     assert body is not None
     assert loop is not None
     first_stack = loop.constants + loop.carries
     starts, stacks = operands[loop.constants : first_stack], operands[first_stack:]
-    (loop_axes[scan],) = _agree([loop.length], [axes[:1] for axes in stacks])
+    (mask.loops[scan],) = _agree([loop.length], [axes[:1] for axes in stacks])
     shapes = [_shape(scan.result_type(index)) for index in range(loop.carries)]
 
     def step(carries: Sequence[Axes]) -> list[Axes | None]:
         arguments = [*operands[: loop.constants], *carries, *(axes[1:] for axes in stacks)]
-        return _follow(body, arguments, operand_axes, loop_axes)
+        return _follow(body, arguments, mask)
 
-    # A state that starts as zeros shows its batch axis only after one step. From that guess, every
-    # axis that a step does not return as it came is forgotten, until none is left.
+    # A carry that starts as zeros reveals its batch axis only after one step. Iterate from that
+    # guess to a fixed point, marking as unknown every axis that a step changes.
     guess = [
         _agree(shape, pair) for shape, *pair in zip(shapes, starts, step(starts), strict=False)
     ]
@@ -177,7 +166,7 @@ def _follow_loop(
             for shape, before, after in zip(shapes, carries, outputs, strict=False)
         ]
     stacked = [
-        None if axes is None else (loop_axes[scan], *axes) for axes in outputs[loop.carries :]
+        None if axes is None else (mask.loops[scan], *axes) for axes in outputs[loop.carries :]
     ]
     return [*guess, *stacked]
 
@@ -189,4 +178,4 @@ def _unchanged(shape: Sequence[int], before: Axes, after: Axes | None) -> Axes:
 
 
 def _shape(value_type: object) -> tuple[int, ...]:
-    return getattr(value_type, "shape", ())  # An effect's token has none.
+    return getattr(value_type, "shape", ())  # An effect's token has no shape.

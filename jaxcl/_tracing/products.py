@@ -1,4 +1,4 @@
-"""Dense and convolutional operations, read as rows times a matrix; and lookups in a table."""
+"""Describes dense layers and convolutions as `rows @ matrix`, and recognises embedding lookups."""
 
 import dataclasses
 import functools
@@ -15,18 +15,18 @@ from jaxcl._tracing.program import Operation
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """An operation that is linear in one weight operand. Axes are those of its operands.
+    """A `dot_general` or convolution, described as input rows times a weight matrix.
 
     Attributes:
-        feature_axes: The weight's axes that meet the input, in the order of the rows' features.
+        feature_axes: The weight's contracted axes, in the order of the rows' features.
         output_axes: The weight's other axes.
-        groups: (axis, count) for each of those that is cut into blocks with inputs of their own.
-        shape: The number of blocks along each of them, and then the shape that rows are laid in.
-        origins: For each axis of `shape`, the input's axis that it runs along, if any.
+        groups: (axis, count) for each output axis that splits into blocks with separate inputs.
+        shape: The block counts of `groups`, followed by the batch shape of the rows.
+        origins: For each axis of `shape`, the input axis that it comes from, or None.
         to_rows: Turns the input into rows (*shape, width).
         result_axes: Without groups, the result's axis for each of `shape` and `output_axes`.
-        example_axis: If rows are much larger than the input, an axis of `shape` to take in parts.
-        geometry: Equal for two products that make the same rows from one input.
+        example_axis: If rows are much larger than the input, the axis of `shape` to chunk.
+        geometry: A key that is equal for products that build the same rows from one input.
     """
 
     feature_axes: tuple[int, ...]
@@ -41,7 +41,7 @@ class Product:
 
 
 def read_product(operation: Operation, position: int) -> Product | None:
-    """Reads an operation whose operand `position` is a weight. None if it is no product."""
+    """Describes an operation with a weight at `position` as a product, or returns None."""
     if operation.name not in ("dot_general", "conv_general_dilated"):
         return None
     if not jnp.issubdtype(operation.operand_type(position).dtype, jnp.floating):
@@ -82,7 +82,7 @@ def _dense(operation: Operation, position: int) -> Product:
 
 
 class _Window(NamedTuple):
-    """How a kernel moves along one spatial axis."""
+    """The geometry of a convolution's kernel along one spatial axis."""
 
     size: int
     dilation: int
@@ -94,9 +94,9 @@ class _Window(NamedTuple):
 def _patches(
     inputs: Array, *, order: tuple[int, ...], windows: tuple[_Window, ...], groups: int
 ) -> Array:
-    """Patches (groups, batch, *positions, features), with the features as (*window, channels).
+    """Extracts patches (groups, batch, *positions, features); features are (*window, channels).
 
-    Slices are exact on every device, and on a CPU much faster than a convolution that copies.
+    Slicing is exact on every device, and on a CPU much faster than an identity convolution.
     """
     inputs = jnp.transpose(inputs, order)
     padding = [(0, 0, 0), *(window.padding for window in windows), (0, 0, 0)]
@@ -140,12 +140,12 @@ def _convolution(operation: Operation) -> Product:
 
 
 class Index(NamedTuple):
-    """Picks single entries along `axis` of an operation's first operand.
+    """The indices with which an operation selects single entries of its first operand.
 
     Attributes:
-        axis: That axis.
+        axis: The indexed axis of the first operand.
         position: Which operand holds the indices.
-        column: Where they are on that operand's last axis, or None if it is one scalar.
+        column: Their position on that operand's last axis, or None for a scalar index.
     """
 
     axis: int
@@ -154,7 +154,7 @@ class Index(NamedTuple):
 
 
 def read_indices(operation: Operation) -> list[Index]:
-    """The axes along which an operation looks up its first operand."""
+    """Returns an `Index` for each axis along which an operation looks up its first operand."""
     if operation.name == "gather":
         axes = operation.options["dimension_numbers"].start_index_map
         indices = [Index(axis, 1, column) for column, axis in enumerate(axes)]
@@ -166,7 +166,7 @@ def read_indices(operation: Operation) -> list[Index]:
 
 
 def is_channels_last(convolution: Operation) -> bool:
-    """Whether a convolution reads NHWC images and an HWIO kernel, in any number of dimensions."""
+    """Returns whether a convolution has NHWC inputs and an HWIO kernel, in any dimension."""
     rank = convolution.result_type().ndim
     images, kernel = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
     return tuple(convolution.options["dimension_numbers"]) == (images, kernel, images)

@@ -1,7 +1,6 @@
-"""A traced function as a list of operations.
+"""Converts a jaxpr to a flat list of operations, and evaluates it.
 
-With `axes.py`, `products.py`, `weights.py` and `padding.py`, which read single operations, this is
-all that finding layers needs to know of jaxprs.
+Only this module, `axes.py`, `products.py`, `weights.py` and `padding.py` depend on jaxpr details.
 """
 
 import dataclasses
@@ -13,21 +12,21 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-# Calls whose body can stand in for them.
+# Calls that are inlined, with the parameter that holds their body.
 _TRANSPARENT_CALLS = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
     "remat2": "jaxpr",
     "checkpoint": "jaxpr",
 }
-# Calls that can be looked into, but must stay as they are to loop or to be differentiated.
+# Calls whose body is analysed but not inlined, which would lose the loop or the custom derivative.
 _NESTED_CALLS = {"scan": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-# Layers that read one input often prepare it apart. Doing that once shows that they share it.
-_PREPARATIONS = {"convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze"}
+# Layers often cast or reshape one input separately. Merging the repeats shows that they share it.
+_DEDUPLICATED = {"convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze"}
 
 
 class Loop(NamedTuple):
-    """A `scan`. Its operands are constants, carries and stacks; its results, carries and stacks."""
+    """A `scan`'s length and its numbers of constants and carries. Other operands are scanned."""
 
     length: int
     constants: int
@@ -36,7 +35,7 @@ class Loop(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
-    """One primitive. Its operands and results are numbered slots."""
+    """One equation of a jaxpr. Its operands and results are variables, numbered as slots."""
 
     equation: Any
     operands: tuple[int, ...]
@@ -53,25 +52,25 @@ class Operation:
         return self.equation.params
 
     def operand_type(self, position: int) -> Any:
-        """The shape and dtype of an operand."""
+        """Returns the abstract value (shape and dtype) of an operand."""
         return self.equation.invars[position].aval
 
     def result_type(self, position: int = 0) -> Any:
-        """The shape and dtype of a result."""
+        """Returns the abstract value (shape and dtype) of a result."""
         return self.equation.outvars[position].aval
 
     @functools.cached_property
     def body(self) -> "Program | None":
-        """What a `scan` or a function with a custom derivative computes."""
+        """The body of a `scan` or of a function with a custom derivative, and otherwise None."""
         name = _NESTED_CALLS.get(self.name)
         return _read_jaxpr(self.options[name]) if name else None
 
     @property
     def loop(self) -> Loop | None:
-        """The form of a `scan`, from the ranks inside and outside: JAX's own record varies."""
+        """A `scan`'s structure, inferred from ranks because its params vary with JAX's version."""
         if self.name != "scan":
             return None
-        inner = _open(self.options["jaxpr"])
+        inner = _open_jaxpr(self.options["jaxpr"])
 
         def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             pairs = zip(outer, inner, strict=True)
@@ -91,14 +90,14 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """The operations that reach a function's outputs. Its arguments fill the first slots."""
+    """The operations that a function's outputs depend on. Its arguments are the first slots."""
 
     operations: tuple[Operation, ...]
     constants: Mapping[int, Any]
     outputs: tuple[int, ...]
 
     def find(self, primitive: str) -> list[Operation]:
-        """The operations of this name, those in loops and calls included."""
+        """Returns the operations of the named primitive, including those in loops and calls."""
         found = [operation for operation in self.operations if operation.name == primitive]
         bodies = filter(None, (operation.body for operation in self.operations))
         return found + [operation for body in bodies for operation in body.find(primitive)]
@@ -136,18 +135,18 @@ class Program:
 
 
 class Operand(NamedTuple):
-    """An operand of the last operation of `route`, which lies in the bodies of the others."""
+    """Locates an operand of `route[-1]`, an operation nested in the calls `route[:-1]`."""
 
     route: tuple[Operation, ...]
     position: int
 
     def inside(self) -> "Operand":
-        """The same operand, as seen from the outermost of those bodies."""
+        """Returns the same operand, located relative to the body of the outermost call."""
         return Operand(self.route[1:], self.position)
 
     @property
     def loop_shape(self) -> tuple[int, ...]:
-        """The lengths of the loops around it, outermost first."""
+        """The lengths of the enclosing loops, outermost first."""
         return tuple(call.loop.length for call in self.route[:-1] if call.loop)
 
 
@@ -176,20 +175,20 @@ def _record_inside(
 
 def trace_program(function: Callable[..., Any], *arguments: Any) -> tuple[Program, Any]:
     """Traces `function` on the shapes of `arguments`. Also returns its outputs' tree structure."""
-    # A new wrapper defeats JAX's cache, which would miss a change in what `function` closes over.
+    # A new wrapper bypasses JAX's cache, which would miss a change in what `function` closes over.
     traced, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
     return _read_jaxpr(traced), jax.tree.structure(shapes)
 
 
-def _open(body: Any) -> Any:
+def _open_jaxpr(body: Any) -> Any:
     return body.jaxpr if isinstance(body, core.ClosedJaxpr) else body
 
 
 def _read_jaxpr(traced: Any) -> Program:
     operations: list[Operation] = []
     constants: dict[int, Any] = {}
-    prepared: dict[Any, tuple[int, ...]] = {}
-    argument_count = len(_open(traced).invars)
+    first_results: dict[Any, tuple[int, ...]] = {}
+    argument_count = len(_open_jaxpr(traced).invars)
     unused_slots = itertools.count(argument_count)
 
     def constant(value: Any) -> int:
@@ -199,13 +198,13 @@ def _read_jaxpr(traced: Any) -> Program:
     def add(equation: Any, operands: tuple[int, ...]) -> tuple[int, ...]:
         results = tuple(next(unused_slots) for _ in equation.outvars)
         operations.append(Operation(equation, operands, results))
-        if equation.primitive.name in _PREPARATIONS:
+        if equation.primitive.name in _DEDUPLICATED:
             work = (equation.primitive, operands, repr(equation.params))
-            return prepared.setdefault(work, results)
+            return first_results.setdefault(work, results)
         return results
 
     def inline(body: Any, operands: Sequence[int]) -> tuple[int, ...]:
-        jaxpr = _open(body)
+        jaxpr = _open_jaxpr(body)
         slots = dict(zip(jaxpr.invars, operands, strict=True))
         slots.update(zip(jaxpr.constvars, map(constant, getattr(body, "consts", ())), strict=True))
 
@@ -224,13 +223,13 @@ def _read_jaxpr(traced: Any) -> Program:
         return read(jaxpr.outvars)
 
     outputs = inline(traced, range(argument_count))
-    return Program(_reaching(operations, outputs), constants, outputs)
+    return Program(_drop_unused(operations, outputs), constants, outputs)
 
 
-def _reaching(operations: Sequence[Operation], outputs: Sequence[int]) -> tuple[Operation, ...]:
+def _drop_unused(operations: Sequence[Operation], outputs: Sequence[int]) -> tuple[Operation, ...]:
     needed, kept = set(outputs), []
     for operation in reversed(operations):
-        # A write to a mutable array can reach the outputs without a result that does.
+        # A write to a mutable array can affect the outputs although none of its results is used.
         if operation.equation.effects or needed.intersection(operation.results):
             needed.update(operation.operands)
             kept.append(operation)

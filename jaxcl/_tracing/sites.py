@@ -1,4 +1,4 @@
-"""The places where a projected parameter meets data, and the rows that it meets there."""
+"""Describes each place where a model uses a projected weight, and extracts its input rows."""
 
 import dataclasses
 import functools
@@ -18,18 +18,18 @@ from jaxcl._tracing.program import Operand, Operation
 
 State = TypeVar("State")
 
-# A convolution's patches are made in parts of about this many numbers.
+# A convolution's patches are extracted in chunks of about this many elements.
 _MAX_PATCH_NUMBERS = 2**23
 
 
 class View(NamedTuple):
-    """How a value in the program depends on a parameter. It is linear in it.
+    """Describes an intermediate value that is linear in a parameter, such as its transpose.
 
     Attributes:
         leaf: The parameter.
-        axes: The value's axes, in terms of the parameter's. Along a known part, all elements of
-            the value are made from their own elements of the parameter in the same way.
-        loops: The same for each loop around the value, outermost first.
+        axes: The value's axes, in terms of the parameter's. Along a known part, each element
+            is the same function of the corresponding element of the parameter.
+        loops: The axis that each enclosing loop scans, in the same terms, outermost first.
         picks: (axis, index) for each of the parameter's axes of which one entry was taken.
         is_plain: Whether the value is the parameter itself, at most transposed and cast.
     """
@@ -41,7 +41,7 @@ class View(NamedTuple):
     is_plain: bool = True
 
     def whole_axis(self, axis: Axis) -> int | None:
-        """The parameter's axis that `axis` is, if it is exactly one."""
+        """Returns the parameter axis that `axis` equals, or None if it is not one whole axis."""
         if len(axis) != 1 or (own := axis[0].axis) is None:
             return None
         return own if axis[0] == Part(own, self.leaf.shape[own]) else None
@@ -49,14 +49,14 @@ class View(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """One place where a leaf multiplies activations. A shared layer has several.
+    """One place where a weight multiplies activations. A shared layer has several sites.
 
     Attributes:
-        leaf: The weight, as this use alone would protect it.
+        leaf: The weight, with the policy that this use alone would give it.
         view: How the operation's weight operand depends on it.
-        product: How the operation reads as a matrix product.
-        operand: The activations.
-        grouped: The axes of `shape` that tell the leaf's groups apart.
+        product: The operation, described as a matrix product.
+        operand: The location of the activations in the program.
+        grouped: The axes of `shape` that index the leaf's groups.
         groups: The leaf's group for each index into those axes, flattened.
         reads_examples: Whether row i is just the model's input example i, flattened.
     """
@@ -71,7 +71,7 @@ class Site:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape that the rows are laid in: the loops, and then the product's."""
+        """The batch shape of the rows: the enclosing loops' lengths, then `product.shape`."""
         return self.operand.loop_shape + self.product.shape
 
     @property
@@ -96,7 +96,7 @@ class Site:
 
     @property
     def signature(self) -> Hashable:
-        """Equal for two sites that have the same rows."""
+        """A key that is equal for sites with the same input rows."""
         *calls, operation = self.operand.route
         features = tuple((part.size, part.flipped) for part in self._features)
         return (
@@ -106,12 +106,12 @@ class Site:
         )
 
     def _by_group(self, array: Array) -> Array:
-        """From (*shape, ...) to (len(groups), row_count, ...)."""
+        """Rearranges an array from (*shape, ...) to (len(groups), row_count, ...)."""
         moved = jnp.moveaxis(array, self.grouped, range(len(self.grouped)))
         return moved.reshape(len(self.groups), -1, *array.shape[len(self.shape) :])
 
     def rows(self, activations: Array) -> Array:
-        """The rows (len(groups), row_count, width) in float32, from the recorded operand."""
+        """Converts the recorded activations to float32 rows (len(groups), row_count, width)."""
         to_rows = self.product.to_rows
         for _ in self.operand.loop_shape:
             to_rows = jax.vmap(to_rows)
@@ -128,46 +128,46 @@ class Site:
         activations: Array,
         is_real: Array,
     ) -> State:
-        """Calls `add(state, rows, is_real)` on all rows, a bounded number at a time.
+        """Folds `add(state, rows, is_real)` over all input rows, in chunks of bounded size.
 
         Args:
-            add: Takes rows (len(groups), n, width) and a mask (len(groups), n) of those that count.
-                The others are zero.
-            state: What it adds to.
+            add: Takes rows (len(groups), n, width) and a mask (len(groups), n) of the real ones.
+                Masked rows are zero.
+            state: The initial state.
             activations: The recorded operand.
-            is_real: A mask of `shape`.
+            is_real: A mask of shape `shape`, which is False for padding.
         """
 
         def add_rows(state: State, activations: Array, is_real: Array) -> State:
             is_real = self._by_group(is_real)
             return add(state, jnp.where(is_real[..., None], self.rows(activations), 0), is_real)
 
-        parts = math.ceil(math.prod(self.shape) * self.leaf.width / _MAX_PATCH_NUMBERS)
-        if self.product.example_axis is None or parts == 1:
+        chunks = math.ceil(math.prod(self.shape) * self.leaf.width / _MAX_PATCH_NUMBERS)
+        if self.product.example_axis is None or chunks == 1:
             return add_rows(state, activations, is_real)
         loops = len(self.operand.loop_shape)
         axis, origin = self.product.example_axis, self.product.origins[self.product.example_axis]
         assert origin is not None
         examples = self.product.shape[axis]
-        size = math.ceil(examples / parts)
+        size = math.ceil(examples / chunks)
 
-        def add_part(index: Array, state: State) -> State:
-            # The last part is moved back to fit, and so repeats examples that must not count.
+        def add_chunk(index: Array, state: State) -> State:
+            # The last chunk is shifted back to fit, so the examples that it repeats are masked.
             start = jnp.minimum(index * size, examples - size)
-            part = functools.partial(
+            take = functools.partial(
                 jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size
             )
             is_new = jax.lax.broadcasted_iota(jnp.int32, self.shape, loops + axis) >= index * size
             return add_rows(
                 state,
-                part(activations, axis=loops + origin),
-                part(is_real & is_new, axis=loops + axis),
+                take(activations, axis=loops + origin),
+                take(is_real & is_new, axis=loops + axis),
             )
 
-        return jax.lax.fori_loop(0, math.ceil(examples / size), add_part, state)
+        return jax.lax.fori_loop(0, math.ceil(examples / size), add_chunk, state)
 
     def mean_rows(self, activations: Array) -> Array:
-        """The rows of the mean example, which is taken along the first axis that holds rows."""
+        """Returns the input rows of the activations' mean over their first batch axis."""
         axes = self.product.origins[len(self.product.groups) :][:1]
         loops = len(self.operand.loop_shape)
         mean = jnp.mean(
@@ -176,7 +176,7 @@ class Site:
         return self.rows(mean)
 
     def result(self, outputs: Array) -> Array:
-        """The result of a plain site's operation, from its output rows (row_count, outputs)."""
+        """Rearranges a plain site's output rows (row_count, outputs) into the layer's result."""
         rows = len(self.product.result_axes) - len(self.product.output_axes)
         own_axes = [self.view.whole_axis(self.view.axes[a]) or 0 for a in self.product.output_axes]
         order = [*range(rows), *(rows + np.argsort(own_axes, kind="stable"))]
@@ -187,7 +187,7 @@ class Site:
 
 
 def make_site(view: View, product: Product, operand: Operand) -> Site | None:
-    """The site of a product, or None unless the input meets whole axes of the leaf."""
+    """Returns the site of a product, or None unless it contracts whole axes of the parameter."""
     shape = view.leaf.shape
     features = flatten(view.axes[axis] for axis in product.feature_axes)
     input_axes = sorted({part.axis for part in features if part.axis is not None})
@@ -217,7 +217,7 @@ def make_site(view: View, product: Product, operand: Operand) -> Site | None:
 
 
 def _is_leading(part: Part, shape: tuple[int, ...]) -> bool:
-    """Whether a part counts through equal consecutive blocks of one of the leaf's axes."""
+    """Returns whether a part indexes equal consecutive blocks of one axis of the parameter."""
     return (
         part.axis is not None and not part.flipped and part.size * part.stride == shape[part.axis]
     )
@@ -225,12 +225,12 @@ def _is_leading(part: Part, shape: tuple[int, ...]) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lookup:
-    """One place where rows of a leaf are picked by index.
+    """One place where rows of an embedding table are selected by index.
 
     Attributes:
-        leaf: The table, as this use alone would protect it.
-        operand: The indices.
-        column: Where they are on that operand's last axis, or None if it is one scalar.
+        leaf: The table, with the policy that this use alone would give it.
+        operand: The location of the indices in the program.
+        column: Their position on that operand's last axis, or None for a scalar index.
     """
 
     leaf: Leaf
@@ -238,20 +238,17 @@ class Lookup:
     column: int | None
 
     def counts(self, indices: Array, is_real: Array) -> Array:
-        """How often each row is read, in float32, from the recorded operand and a mask of it."""
+        """Counts how often each row is read, in float32. Masked indices do not count."""
         if self.column is not None:
             indices, is_real = indices[..., self.column], is_real[..., self.column]
         rows = self.leaf.table_rows
         # An index out of range reads the nearest row or none.
-        return (
-            jnp.zeros(rows, jnp.float32)
-            .at[jnp.clip(indices.astype(jnp.int32), 0, rows - 1)]
-            .add(is_real)
-        )
+        indices = jnp.clip(indices.astype(jnp.int32), 0, rows - 1)
+        return jnp.zeros(rows, jnp.float32).at[indices].add(is_real)
 
 
 def make_lookup(view: View, index: Index, route: tuple[Operation, ...]) -> Lookup | None:
-    """The lookup along one axis, or None unless that is a whole axis of the leaf."""
+    """Returns the lookup along one axis, or None unless that is a whole axis of the parameter."""
     if (axis := view.whole_axis(view.axes[index.axis])) is None:
         return None
     reason = "is looked up, as an embedding is"

@@ -1,8 +1,8 @@
-"""Follows each parameter through a program, to all of its uses.
+"""Finds all uses of each parameter in a traced model.
 
-The old outputs stay as they are if every operation's result does, but for those that only prepare
-a weight. So a parameter is followed through linear preparations until it meets data in a product
-or a lookup, and is frozen if it ends anywhere else.
+Old outputs are unchanged if every operation on data keeps its result. So each parameter is tracked
+through linear operations on weights alone, such as casts and transposes, until it is multiplied
+with data or indexed. Any other use freezes it.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jaxcl._tracing.products import read_indices, read_product
 from jaxcl._tracing.program import Operand, Operation, Program
 from jaxcl._tracing.sites import Lookup, Site, View, make_lookup, make_site
 
-# A frozen parameter with one of these reasons is no layer that was missed.
+# A parameter that is frozen for one of these reasons is not a missed layer, and draws no warning.
 ADDED = "is added to activations, as a bias is"
 JOINED = "is joined to activations, as a class token or a first state is"
 _REASONS = {
@@ -30,7 +30,7 @@ _SUMS = {"add", "add_any", "sub", "neg"}
 
 
 class _Value(NamedTuple):
-    """What is known of a slot.
+    """What the analysis knows about one variable of the program.
 
     Attributes:
         views: The parameters that it is linear in.
@@ -48,8 +48,8 @@ class Uses(NamedTuple):
 
     Attributes:
         leaves: For each use, the leaf with the policy that this use alone would give.
-        sites: The uses in products.
-        lookups: The uses as a table.
+        sites: The uses as the weight of a dense layer or a convolution.
+        lookups: The uses as an embedding table.
         pairs: For each product without data, one factor's leaf and the other factor's leaves.
     """
 
@@ -70,8 +70,8 @@ def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int
             walk.freeze(output, "is an output")
         return walk.uses
 
-    # A product without data may prepare a weight (A @ B in merged LoRA), or be a layer's work on a
-    # constant (a cell's first state). The second reading is for layers that the first would freeze.
+    # A product without data either builds a weight (A @ B in merged LoRA) or applies a layer to a
+    # constant (an RNN's initial state). Assume the first, and retry for the layers that it freezes.
     uses = follow(())
     frozen = {use.path for use in uses.leaves if use.policy == Policy.FROZEN}
     layers = frozen.intersection(site.leaf.path for site in uses.sites)
@@ -85,7 +85,7 @@ def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int
 
 @dataclasses.dataclass(frozen=True)
 class _Walk:
-    """A pass over one body, inside `calls`, that appends to `uses`."""
+    """One pass over a program nested in `calls`, which appends what it finds to `uses`."""
 
     uses: Uses
     layers: Collection[str]
@@ -104,13 +104,10 @@ class _Walk:
         return [values.get(slot, _Value()) for slot in program.outputs]
 
     def _call(self, call: Operation, operands: Sequence[_Value]) -> list[_Value]:
-        inside, body, loop = (
-            dataclasses.replace(self, calls=(*self.calls, call)),
-            call.body,
-            call.loop,
-        )
+        inside = dataclasses.replace(self, calls=(*self.calls, call))
+        body, loop = call.body, call.loop
         assert body is not None
-        # A custom derivative may change the weight's gradient, so it is no longer plain.
+        # A custom derivative may change the weight's gradient, so this use is not plain.
         operands = [
             value._replace(views=tuple(view._replace(is_plain=False) for view in value.views))
             for value in operands
@@ -120,7 +117,7 @@ class _Walk:
 
         (unknown,) = unknown_axes([loop.length])
         state = _Value(is_data=any(operand.is_data for operand in operands))
-        # A carry that the body returns as it is, is a constant.
+        # A carry that the body returns unchanged is a constant.
         changes = [body.outputs[i] != loop.constants + i for i in range(loop.carries)]
         arguments = []
         for position, value in enumerate(operands):
@@ -139,7 +136,7 @@ class _Walk:
         results = []
         for index, value in enumerate(inside.through(body, arguments)):
             if index >= loop.carries:
-                # Steps may have scaled the weight apart, so the axis of steps is none of its own.
+                # Each step may scale the weight differently, so the stacked axis is unknown.
                 views = [
                     v._replace(axes=(unknown, *v.axes), loops=v.loops[:-1]) for v in value.views
                 ]
@@ -156,7 +153,7 @@ class _Walk:
         results: list[list[View]] = [[] for _ in operation.results]
         for position, operand in enumerate(operands):
             for view in operand.views:
-                if self._meet(operation, operands, position, view):
+                if self._record_use(operation, operands, position, view):
                     continue
                 if not is_data and (views := _prepare(operation, position, view)):
                     for result, prepared in zip(results, views, strict=True):
@@ -169,10 +166,10 @@ class _Walk:
         # Without dropping repeats, w + w applied n times would leave 2ⁿ views.
         return [_Value(tuple(dict.fromkeys(views)), is_data, is_examples) for views in results]
 
-    def _meet(
+    def _record_use(
         self, operation: Operation, operands: Sequence[_Value], position: int, view: View
     ) -> bool:
-        """Records a use as a table or in a product, if this is one."""
+        """Records the operation if it is a lookup or a layer's product. Returns whether it is."""
         route = (*self.calls, operation)
         for index in read_indices(operation) if position == 0 else ():
             if lookup := make_lookup(view, index, route):
@@ -184,9 +181,9 @@ class _Walk:
         other = operands[1 - position]
         if not other.is_data:
             self.uses.pairs.append((view.leaf, [factor.leaf for factor in other.views]))
-        # Two weights that both move would change their product by ΔA ΔB.
-        is_steady = not any(factor.leaf.path in self.layers for factor in other.views)
-        if not (other.is_data or (is_steady and view.leaf.path in self.layers)):
+        # Two weights that are both updated would change their product by ΔA ΔB.
+        is_other_fixed = not any(factor.leaf.path in self.layers for factor in other.views)
+        if not (other.is_data or (is_other_fixed and view.leaf.path in self.layers)):
             return False
         if not (site := make_site(view, product, Operand(route, 1 - position))):
             return False
@@ -197,7 +194,7 @@ class _Walk:
 
 
 def _prepare(operation: Operation, position: int, view: View) -> list[View] | None:
-    """The view in each result of an operation without data, or None unless it is linear in it."""
+    """Returns the view in each result of an operation on weights, or None if it is not linear."""
     name = operation.name
     is_scaling = name == "mul" or (name, position) == ("div", 0)
     if not (is_scaling or name in {*REARRANGING, *COPYING, *_SUMS, "dot_general"}):
@@ -207,7 +204,7 @@ def _prepare(operation: Operation, position: int, view: View) -> list[View] | No
     if results is None or not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
         return None
 
-    # Where the other factor varies, the elements are no longer all made in the same way.
+    # Along an axis where the other factor varies, the weight is not scaled uniformly.
     varying: Collection[int] = ()
     if is_scaling:
         shape = operation.operand_type(1 - position).shape
@@ -225,7 +222,7 @@ def _prepare(operation: Operation, position: int, view: View) -> list[View] | No
 
 
 def _picks(operation: Operation, result: int, view: View) -> tuple[tuple[int, int], ...]:
-    """(the leaf's axis, index) wherever a result is one entry of a stack, as `weights[i]` is."""
+    """Returns (parameter axis, index) for each axis that is indexed statically, as in `w[i]`."""
     options = operation.options
     if operation.name == "unstack":
         entries = {options["axis"]: result}
@@ -234,8 +231,8 @@ def _picks(operation: Operation, result: int, view: View) -> tuple[tuple[int, in
         entries = {axis: options["start_indices"][axis] for axis, size in sizes if size == 1}
     else:
         return ()
-    own_axes = {axis: view.whole_axis(view.axes[axis]) for axis in entries}
-    return tuple((own, int(entries[axis])) for axis, own in own_axes.items() if own is not None)
+    origins = {axis: view.whole_axis(view.axes[axis]) for axis in entries}
+    return tuple((own, int(entries[axis])) for axis, own in origins.items() if own is not None)
 
 
 def _keeps_examples(operation: Operation) -> bool:

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of continual learning: pytrees, checks, devices and files."""
+"""General utilities for pytrees, argument checks, devices, memory and files."""

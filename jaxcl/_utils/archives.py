@@ -1,4 +1,4 @@
-"""Reads the arrays of an `.npz` file without trusting their headers."""
+"""Reads the arrays of an `.npz` file, and validates each header before allocating memory."""
 
 import math
 import zipfile
@@ -11,7 +11,7 @@ from jaxcl._utils.memory import check_fits
 
 
 class Archive(Mapping[str, np.ndarray]):
-    """The arrays in an open file, each read when it is asked for. Pickles are refused."""
+    """A lazy mapping of the arrays in an open `.npz` file. Pickled objects are refused."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._zip = zipfile.ZipFile(file)
@@ -31,8 +31,8 @@ class Archive(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         member, npy = self._members[name], np.lib.format
         with self._zip.open(member) as file:
-            is_first = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            is_v1 = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
             shape, _, dtype = read_header(file)
             if dtype.hasobject:
                 raise ValueError(
@@ -40,7 +40,7 @@ class Archive(Mapping[str, np.ndarray]):
                 )
             nbytes = math.prod(shape) * dtype.itemsize
             if nbytes != member.file_size - file.tell():
-                raise ValueError(f"{name} claims the shape {shape}, which is not what it holds")
+                raise ValueError(f"{name} claims the shape {shape}, but its data has another size")
             check_fits(name, nbytes)
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)

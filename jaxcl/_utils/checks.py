@@ -1,4 +1,4 @@
-"""Checks of options, with errors that name the option."""
+"""Validates arguments, with error messages that name the argument."""
 
 import math
 import numbers
@@ -14,7 +14,7 @@ PerLayer: TypeAlias = T | Sequence[T] | Mapping[str, T]
 
 
 def option_values(value: PerLayer[Any]) -> list[Any]:
-    """The values that a per-layer option holds, to check them before the layers are known."""
+    """Returns the values of a per-layer option as a list, without needing to know the layers."""
     if isinstance(value, Mapping):
         return list(value.values())
     return list(value) if isinstance(value, Sequence) or np.ndim(value) == 1 else [value]

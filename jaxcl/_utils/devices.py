@@ -1,6 +1,6 @@
-"""Shares work among the devices along the "data" axis of the mesh from `jax.set_mesh`.
+"""Shards computations across the "data" axis of the mesh that `jax.set_mesh` has set.
 
-Without such an axis, of type Auto, nothing here has any effect. Arrays are moved only under `jit`.
+Without such an axis of type Auto, these functions do nothing. Arrays move only under `jit`.
 """
 
 from collections.abc import Callable
@@ -16,33 +16,33 @@ AXIS = "data"
 
 
 def device_count() -> int:
-    """The number of devices that share the work."""
+    """Returns the size of the mesh's "data" axis, or 1 if it has no such axis of type Auto."""
     mesh = jax.sharding.get_abstract_mesh()
     types = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
     return mesh.shape[AXIS] if types.get(AXIS) == AxisType.Auto else 1
 
 
 def sharded(tree: T, *, axis: int = 0) -> T:
-    """Deals out an axis of every array. It need not divide evenly."""
+    """Shards one axis of each array across the mesh. Its size need not divide evenly."""
     if device_count() == 1:
         return tree
 
-    def deal(array: jax.Array) -> jax.Array:
+    def shard(array: jax.Array) -> jax.Array:
         spec = PartitionSpec(*[None] * (axis % array.ndim), AXIS)
         return jax.lax.with_sharding_constraint(array, spec)
 
-    return jax.tree.map(deal, tree)
+    return jax.tree.map(shard, tree)
 
 
 def replicated(tree: T) -> T:
-    """Gives every device all of every array, so that any process can read it."""
+    """Replicates each array on all devices, so that every process can read it."""
     return tree if device_count() == 1 else jax.lax.with_sharding_constraint(tree, PartitionSpec())
 
 
 def parallel_map(function: Callable[..., T], *stacks: Any) -> T:
-    """`jax.vmap(function)(*stacks)`, with each device taking its part of the leading axis.
+    """Computes `jax.vmap(function)(*stacks)`, with the leading axis sharded across the mesh.
 
-    Left to itself, the compiler would repeat every decomposition on all devices.
+    Without `shard_map`, the compiler would repeat every decomposition on all devices.
     """
     if (devices := device_count()) == 1:
         return jax.vmap(function)(*stacks)

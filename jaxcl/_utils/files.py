@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes files atomically, so that an interrupted write leaves the old file intact."""
 
 import contextlib
 import os
@@ -10,20 +10,20 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a draft, which takes the place of `path` once it is all on the disk."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    """Yields a temporary file, which atomically replaces `path` once it is flushed to disk."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Writes UTF-8 whole or not at all, into a folder that is made if need be."""
+    """Writes UTF-8 text atomically, and creates the parent folders if they are missing."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

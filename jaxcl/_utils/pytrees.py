@@ -29,16 +29,16 @@ def leaves_by_path(
 
 
 def replace_leaves(tree: PyTree, replacements: Mapping[str, Any]) -> PyTree:
-    """A copy of `tree` with new values at the given paths."""
+    """Returns a copy of `tree` with new values at the given paths."""
     leaves = [replacements.get(path, leaf) for path, leaf in leaves_by_path(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def tree_nbytes(tree: PyTree) -> int:
-    """The size of all its arrays."""
+    """Returns the total size in bytes of the arrays in a tree."""
     return sum(array.nbytes for array in jax.tree.leaves(tree))
 
 
 def within(grown: Array, old: Array) -> Array:
-    """The old values, in the corner of an array that may have grown."""
+    """Returns `grown` with its leading corner overwritten by `old`, which may be smaller."""
     return jax.lax.dynamic_update_slice(grown, jnp.asarray(old), (0,) * grown.ndim)

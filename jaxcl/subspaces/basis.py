@@ -1,4 +1,4 @@
-"""A subspace of fixed shape and variable rank, and what can be done with one."""
+"""Subspaces stored as zero-padded orthonormal bases, with projections and set operations."""
 
 import functools
 from typing import Self
@@ -13,7 +13,7 @@ from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
 
 _WIDE_CAPACITY = 1024
 
-# The sine of the angle below which two directions count as one that was computed twice.
+# The sine of the angle below which two directions are equal up to round-off.
 SAME_DIRECTION = 1e-4
 
 
@@ -31,7 +31,7 @@ class Subspace(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, width: int, *, stack: tuple[int, ...] = ()) -> Self:
-        """The zero subspace of a layer with `width` inputs, or a stack of them."""
+        """Returns the zero subspace of a layer with `width` inputs, or a stack of them."""
         return cls(jnp.zeros((*stack, width, 0), jnp.float32), jnp.zeros(stack, jnp.int32))
 
     @property
@@ -41,12 +41,12 @@ class Subspace(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        """The largest rank that this shape can hold."""
+        """The number of columns of the padded basis, which is the largest rank that it can hold."""
         return self.basis.shape[-1]
 
 
 class Complement(struct.PyTreeNode):
-    """A subspace that is held as what it leaves free, because that basis is the thinner one."""
+    """A subspace stored as its orthogonal complement `free`, whose basis has fewer columns."""
 
     free: Subspace
 
@@ -83,24 +83,24 @@ def resize(subspace: Subspace, *, capacity: int) -> Subspace:
 
 
 def widen(subspace: Subspace) -> Subspace:
-    """Pads generously, for work that is done once per task and costs less than compiling it."""
+    """Pads a basis to a large fixed capacity, so that work done once per task compiles once."""
     return resize(subspace, capacity=min(subspace.width, max(subspace.capacity, _WIDE_CAPACITY)))
 
 
 def shrink_to_bucket(subspace: Subspace) -> Subspace:
-    """Drops spare padding. Under `jit` the rank is unknown, and the shape stays as it is."""
+    """Drops the padding beyond the rank's bucket. Under `jit` the shape is left unchanged."""
     if isinstance(subspace.rank, jax.core.Tracer):
         return subspace
     return resize(subspace, capacity=bucket(int(np.max(subspace.rank)), subspace.capacity))
 
 
 def project_onto(subspace: Subspace, vectors: Array) -> Array:
-    """U Uᵀ V, for column vectors V of shape (..., width, n)."""
+    """Projects column vectors V (..., width, n) onto a subspace with basis U: U Uᵀ V."""
     return matmul(subspace.basis, matmul(subspace.basis.mT, vectors))
 
 
 def project_off(subspace: Subspace | Complement, vectors: Array) -> Array:
-    """V − U Uᵀ V, for column vectors V (..., width, n); exactly zero if U spans everything."""
+    """Removes from V (..., width, n) its part in a subspace: V − U Uᵀ V, exactly 0 at full rank."""
     if isinstance(subspace, Complement):
         return project_onto(subspace.free, vectors)
     has_room = jnp.expand_dims(subspace.rank < subspace.width, (-2, -1))
@@ -108,10 +108,10 @@ def project_off(subspace: Subspace | Complement, vectors: Array) -> Array:
 
 
 def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
-    """Appends directions to a basis, whose own columns stay as they are.
+    """Appends orthonormalised directions to a basis, and leaves its existing columns unchanged.
 
     Args:
-        subspace: The subspace so far.
+        subspace: The subspace to extend.
         directions: (width, n) with n ≤ width, most important first.
         count: How many of them to append. They must be independent of `subspace`.
 
@@ -138,23 +138,23 @@ def take_columns(matrix: Array, indices: Array) -> Array:
 
 
 def complete(subspace: Subspace) -> Array:
-    """An orthogonal matrix (width, width) whose first `rank` columns are the basis, up to sign."""
+    """Extends a basis to an orthogonal matrix (width, width). Its columns may change sign."""
     square = resize(subspace, capacity=subspace.width).basis
     return qr(square)[0]
 
 
 @jax.jit
 def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
-    """Adds overlapping spaces to a subspace.
+    """Extends a subspace by the union of several spaces, which may overlap.
 
     LMSP's Eq. 7 subtracts one projection per local space, which multiplies a direction shared by
     n spaces by 1 − n. Projecting once, off this union, does not.
 
     Args:
-        subspace: What is covered already.
+        subspace: The subspace to extend.
         bases: (spaces, width, rank). Each has orthonormal or zero columns.
-        cut: The bases are stacked, and what `subspace` covers is removed. Directions whose
-            singular value then exceeds `cut` are kept. One that a single space holds has value 1.
+        cut: The bases are concatenated and projected off `subspace`. Directions whose singular
+            value then exceeds `cut` are kept. A direction in exactly one space has the value 1.
 
     Returns:
         The extended subspace, with the most widely shared new directions first.
@@ -170,7 +170,7 @@ def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
 
 @jax.jit
 def span(subspace: Subspace, other: Subspace) -> Subspace:
-    """The smallest subspace that holds both. Unlike `union`, it keeps even slight differences."""
+    """Returns the smallest subspace that contains both, keeping even nearly parallel directions."""
     if other.capacity == 0:
         return subspace
     directions, sines = left_svd(project_off(subspace, other.basis))
@@ -196,7 +196,7 @@ def contain(subspace: Subspace, bases: Array) -> Array:
 
 
 def _leading_part(subspace: Subspace, symmetric: Array, rank: Array) -> Subspace:
-    """The `rank` leading eigenvectors of a matrix in basis coordinates, with spectrum in [0, 1]."""
+    """Returns the top `rank` eigenvectors of a matrix in basis coordinates, with 0 ≤ λ ≤ 1."""
     columns = jnp.arange(subspace.capacity)
     # Padding gets eigenvalue −1, so that it cannot mix with real directions of eigenvalue 0.
     _, vectors = eigh(symmetric - jnp.diag(columns >= subspace.rank))
@@ -205,7 +205,7 @@ def _leading_part(subspace: Subspace, symmetric: Array, rank: Array) -> Subspace
 
 @jax.jit
 def difference(subspace: Subspace, part: Subspace) -> Subspace:
-    """The directions of `subspace` that are orthogonal to `part`, which lies inside it."""
+    """Returns the orthogonal complement of `part` within `subspace`, which must contain it."""
     overlap = matmul(subspace.basis.T, part.basis)
     inside = jnp.diag(jnp.arange(subspace.capacity) < subspace.rank)
     return _leading_part(subspace, inside - matmul(overlap, overlap.T), subspace.rank - part.rank)
@@ -213,7 +213,7 @@ def difference(subspace: Subspace, part: Subspace) -> Subspace:
 
 @functools.partial(jax.jit, static_argnames="rank")
 def strongest(subspace: Subspace, rows: Array, *, rank: int) -> Subspace:
-    """The at most `rank` directions of `subspace` that hold most energy of `rows` (n, width)."""
+    """Returns up to `rank` directions of `subspace` with the most energy of `rows` (n, width)."""
     coordinates = matmul(rows, subspace.basis)
     gram = matmul(coordinates.T, coordinates)
     shares = divide_or_zero(gram, jnp.trace(gram))

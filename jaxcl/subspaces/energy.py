@@ -1,4 +1,4 @@
-"""Streaming second moments, and the rules that pick directions by their energy."""
+"""Streaming second moments, and rules that select directions by energy (squared norm)."""
 
 from typing import Self
 
@@ -25,32 +25,32 @@ class Moment(struct.PyTreeNode):
 
     @classmethod
     def zero(cls, width: int, *, stack: tuple[int, ...] = ()) -> Self:
-        """The moment of no rows, or a stack of them."""
+        """Returns the moment of zero rows, or a stack of such moments."""
         return cls(jnp.zeros((*stack, width, width), jnp.float32), jnp.zeros(stack, jnp.float32))
 
 
 @jax.jit
 def accumulate(moment: Moment, rows: Array) -> Moment:
-    """Adds rows (..., n, width) to a moment. The devices of a "data" axis each sum their part."""
+    """Adds rows (..., n, width) to a moment. The sum is sharded over a mesh's "data" axis."""
     rows = sharded(rows, axis=-2)
     return Moment(moment.gram + replicated(matmul(rows.mT, rows)), moment.count + rows.shape[-2])
 
 
 @jax.jit
 def moment_of(rows: Array) -> Moment:
-    """The moment of rows (..., n, width)."""
+    """Returns the second moment of rows (..., n, width)."""
     return accumulate(Moment.zero(rows.shape[-1], stack=rows.shape[:-2]), rows)
 
 
 @jax.jit
 def energy_kept(subspace: Subspace, rows: Array) -> Array:
-    """‖XU‖² / ‖X‖² for rows X (..., n, width), or 1 if they are zero."""
+    """Returns the fraction ‖XU‖² / ‖X‖² of rows X (..., n, width) in a subspace; 1 if X = 0."""
     rows = divide_or_zero(rows, jnp.max(jnp.abs(rows)))
     return 1 - divide_or_zero(jnp.sum(project_off(subspace, rows.mT) ** 2), jnp.sum(rows**2))
 
 
 def _largest_eigenvalue(gram: Array) -> Array:
-    """A rough value by power iteration, which is all that a noise floor needs."""
+    """Estimates the largest eigenvalue by power iteration, well enough for a noise floor."""
 
     def iterate(_: int, vector: Array) -> Array:
         return matmul(gram, divide_or_zero(vector, jnp.linalg.norm(vector)))
@@ -59,10 +59,10 @@ def _largest_eigenvalue(gram: Array) -> Array:
 
 
 def _spectrum(subspace: Subspace, gram: Array) -> tuple[Array, Array, Array]:
-    """Shares of the energy in each basis column, and in the eigenvectors of what is left.
+    """Splits the energy among the basis columns and the eigenvectors of the residual Gram matrix.
 
     Returns:
-        Shares (capacity,) and (width,), zero below the noise floor, and the eigenvectors.
+        Fractions (capacity,) and (width,), zero below the noise floor, and the eigenvectors.
     """
     gram = divide_or_zero(gram, jnp.max(jnp.diag(gram)))  # The trace alone could overflow.
     gram = divide_or_zero(gram, jnp.trace(gram))
@@ -73,22 +73,22 @@ def _spectrum(subspace: Subspace, gram: Array) -> tuple[Array, Array, Array]:
 
 
 def _needed(shares: Array, energy: float) -> Array:
-    """Marks the fewest of the descending `shares` that leave out at most 1 − `energy`."""
+    """Marks the shortest prefix of the descending `shares` that leaves out at most 1 − `energy`."""
     # Summing from the small end keeps the comparison exact at energy = 1.
     return jnp.cumsum(shares[::-1])[::-1] > 1 - energy
 
 
 @jax.jit
 def cover_energy(subspace: Subspace, gram: Array, *, energy: float) -> Subspace:
-    """GPM's rule: appends the fewest directions with which U keeps ‖XU‖² ≥ energy · ‖X‖².
+    """Extends a subspace U by the fewest directions that give ‖XU‖² ≥ energy · ‖X‖² (GPM's rule).
 
     From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021). Directions
     whose singular value is below about 8e-4 of the largest are round-off and are never added.
 
     Args:
-        subspace: What earlier tasks protect.
+        subspace: The protected subspace of the earlier tasks.
         gram: XᵀX, (width, width), at any scale.
-        energy: The share to keep, in (0, 1].
+        energy: The fraction of the energy to keep, in (0, 1].
 
     Returns:
         The extended subspace, of capacity `width`.
@@ -99,15 +99,15 @@ def cover_energy(subspace: Subspace, gram: Array, *, energy: float) -> Subspace:
 
 @jax.jit
 def pick_task_columns(subspace: Subspace, gram: Array, *, energy: float) -> tuple[Subspace, Array]:
-    """TRGP's rule: old and new directions compete by their energy to form the task's own basis.
+    """Selects a task's basis from old and new directions, ranked by energy (TRGP's rule).
 
     From Lin et al., "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
-    Every new direction that is picked also joins the subspace.
+    Every selected new direction is also added to the subspace.
 
     Args:
-        subspace: What earlier tasks protect.
+        subspace: The protected subspace of the earlier tasks.
         gram: XᵀX, (width, width), at any scale.
-        energy: The share that the task's basis keeps, in (0, 1].
+        energy: The fraction of the energy that the task's basis keeps, in (0, 1].
 
     Returns:
         The extended subspace, of capacity `width`, and a mask (width,) of the task's columns.

@@ -20,20 +20,20 @@ GRAM_NOISE_FLOOR = 6e-7
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
-    """`jnp.einsum` in float32 at full precision."""
+    """Computes `jnp.einsum` in float32 at full precision."""
     return jnp.einsum(subscripts, *(x.astype(jnp.float32) for x in operands), precision=PRECISION)
 
 
 def matmul(left: Array, right: Array) -> Array:
-    """`left @ right` in float32 at full precision."""
+    """Computes `left @ right` in float32 at full precision."""
     return jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision=PRECISION)
 
 
 def _decompose(decomposition: Callable[[Array], Any], matrix: Array) -> tuple[Array, ...]:
-    """Decomposes one matrix. Under `vmap` on a CPU, the matrices are taken one after another.
+    """Decomposes one matrix. Under `vmap` on a CPU, the matrices are decomposed sequentially.
 
-    A batched LAPACK call waits for helpers from the thread pool that it runs in. As many such
-    calls at once as there are cores hang for ever (seen with jaxlib 0.10.2 on two cores).
+    A batched LAPACK call waits for workers of the thread pool that it runs in, so one such call
+    per core deadlocks (seen with jaxlib 0.10.2 on two cores).
     """
 
     def decompose(matrix: Array) -> tuple[Array, ...]:
@@ -50,25 +50,25 @@ def eigh(symmetric: Array) -> tuple[Array, Array]:
 
 
 def qr(matrix: Array) -> tuple[Array, Array]:
-    """The thin QR decomposition of one matrix."""
+    """Returns the thin QR decomposition of one matrix."""
     orthonormal, triangle = _decompose(jnp.linalg.qr, matrix)
     return orthonormal, triangle
 
 
 def left_svd(matrix: Array) -> tuple[Array, Array]:
-    """The left singular vectors and the singular values of one matrix, largest first."""
+    """Returns the left singular vectors and the singular values of one matrix, largest first."""
     vectors, values, _ = _decompose(functools.partial(jnp.linalg.svd, full_matrices=False), matrix)
     return vectors, values
 
 
 def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:
-    """Divides where the denominator is positive, and gives zero elsewhere."""
+    """Divides where the denominator is positive, and returns zero elsewhere."""
     positive = denominator > 0
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
 
 
 def frobenius_norms(matrices: Array) -> Array:
-    """Norms (...) of matrices (..., m, n), with the zero subgradient at zero instead of NaN."""
+    """Returns the Frobenius norms of matrices (..., m, n). The gradient at zero is 0, not NaN."""
     squares = jnp.sum(jnp.square(matrices), axis=(-2, -1))
     is_zero = squares == 0
     return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squares)))

@@ -84,7 +84,7 @@ def test_each_sequence_may_have_its_own_mask():
     assert counts(apply_fn, inputs, lambda _: {"source": IS_REAL, "target": ~IS_REAL}) == [10, 6]
     assert counts(apply_fn, inputs, lambda _: {"source": IS_REAL, "target": None}) == [10, 16]
     assert counts(apply_fn, inputs, lambda _: np.arange(4) < 3) == [12, 12]
-    with pytest.raises(ValueError, match="starts 2 of the inputs, perhaps by chance"):
+    with pytest.raises(ValueError, match="matches 2 of the inputs, perhaps by chance"):
         counts(apply_fn, inputs, lambda _: IS_REAL)
 
 
