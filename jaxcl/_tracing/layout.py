@@ -164,7 +164,7 @@ class Layout:
                 f"The covariance of layer {path!r}, which has {leaf.width:,} inputs,",
                 _WORKING_MATRICES * 4 * leaf.groups * leaf.width**2,
                 on_device=True,
-                advice="Give the layer fewer inputs, for example by pooling or with smaller images.",
+                advice="Give the layer fewer inputs, for example by pooling or smaller images.",
             )
 
     def per_layer(self, name: str, value: PerLayer[Any]) -> dict[str, Any]:
