@@ -65,8 +65,13 @@ def assert_orthogonal(
 def assert_outputs_unchanged(
     apply_fn: ApplyFn, old_params: PyTree, new_params: PyTree, inputs: PyTree, *, rtol: float = 1e-4
 ) -> None:
-    """Checks that ‖f(new) − f(old)‖ ≤ rtol ‖f(old)‖ for every output of `apply_fn` on `inputs`."""
-    old, new = (leaves_by_path(apply_fn(params, inputs)) for params in (old_params, new_params))
+    """Checks that ‖f(new) − f(old)‖ ≤ rtol ‖f(old)‖ for every output of `apply_fn` on `inputs`.
+
+    The model runs at full float32 precision. An accelerator's default precision rounds the old and
+    the new weights differently, which would fail the check even if the protection were exact.
+    """
+    with jax.default_matmul_precision("highest"):
+        old, new = (leaves_by_path(apply_fn(params, inputs)) for params in (old_params, new_params))
     if not any(np.size(output) for output in old.values()):
         raise AssertionError("[jaxcl] apply_fn has no outputs to compare.")
 
