@@ -1,4 +1,5 @@
 import gc
+import os
 from pathlib import Path
 
 import hypothesis
@@ -7,6 +8,10 @@ import pytest
 
 # Compiling takes most of the tests' time, and their programs are too small to need optimising.
 jax.config.update("jax_disable_most_optimizations", True)
+_XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):  # XLA's older code generator is three times as fast.
+    _XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 # The same examples on every run, so that a failure repeats tomorrow.
 hypothesis.settings.register_profile(

@@ -1,4 +1,5 @@
 import ast
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,19 @@ def test_imports_point_down():
         own = path.relative_to(ROOT / "jaxcl").parts[0].removesuffix(".py")
         for part in imported_parts(path):
             assert PARTS.index(part) <= PARTS.index(own), f"{path} imports {part}"
+
+
+def test_no_two_modules_have_names_that_differ_only_by_an_ending():
+    paths = (ROOT / "jaxcl").rglob("*.py")
+    names = [path.parent.name if path.stem == "__init__" else path.stem for path in paths]
+    endings = ("", "s", "es", "e", "ed", "er", "ing", "ner", "ning", "ion", "ions", "time")
+    stems = [
+        (name, {name.strip("_").removesuffix(e) for e in endings if name.endswith(e)})
+        for name in names
+        if name != "er"
+    ]
+    pairs = itertools.combinations(stems, 2)
+    assert [(one, other) for (one, these), (other, those) in pairs if these & those] == []
 
 
 def test_importing_jaxcl_loads_no_data_plotting_or_checkpoint_library():

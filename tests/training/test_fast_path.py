@@ -10,7 +10,7 @@ from jaxcl import methods, training
 from jaxcl._tracing.model import trace_model
 from jaxcl.methods import Step, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release, identity_scalings
-from jaxcl.training.fast_path import reduced_problem as fast_path
+from jaxcl.training.fast_path import reduced_problem
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
 from tests.common import (
@@ -72,7 +72,7 @@ def one_epoch(problem, batch_size=BATCH):
 
 
 def assert_fast_equals_plain(problem, *, reduced, bulk, batch_size=BATCH):
-    fast = fast_path.speed_up(problem, batch_size=batch_size)
+    fast = reduced_problem.speed_up(problem, batch_size=batch_size)
     assert (set(fast.plan.layers), set(fast.task.inputs[1])) == (reduced, bulk)
     with jax.default_matmul_precision("highest"):
         (fast, fast_loss), (plain, plain_loss) = (
@@ -128,14 +128,14 @@ def test_with_a_short_last_batch_and_a_layer_left_plain():
 
 
 def test_data_too_large_for_bulk_is_multiplied_step_by_step(monkeypatch):
-    monkeypatch.setattr(fast_path, "_MAX_BULK_BYTES", 100)
+    monkeypatch.setattr(reduced_problem, "_MAX_BULK_BYTES", 100)
     assert_fast_equals_plain(problem_of(), reduced={"hidden", "head"}, bulk=set())
 
 
 def test_a_wide_layer_of_low_rank_keeps_its_thin_basis(monkeypatch):
-    monkeypatch.setattr(fast_path, "_MAX_FREE_RANK", 4)
+    monkeypatch.setattr(reduced_problem, "_MAX_FREE_RANK", 4)
     problem = problem_of(rank=2)
-    assert fast_path.speed_up(problem, batch_size=BATCH) is problem
+    assert reduced_problem.speed_up(problem, batch_size=BATCH) is problem
 
 
 def test_inputs_that_depend_on_the_batch_are_not_done_in_bulk():
@@ -162,11 +162,11 @@ def test_with_a_convolution_a_bias_a_shared_layer_and_a_free_head():
 
 def test_a_changed_rule_is_never_bypassed():
     problem = problem_of().replace(rule=CONSTRAINED_STEP._replace(penalty=lambda *_: 1.0))
-    assert fast_path.speed_up(problem, batch_size=BATCH) is problem
+    assert reduced_problem.speed_up(problem, batch_size=BATCH) is problem
 
 
 def test_the_fast_step_pins_its_products():
-    fast = fast_path.speed_up(problem_of(scaling="full", release=True), batch_size=BATCH)
+    fast = reduced_problem.speed_up(problem_of(scaling="full", release=True), batch_size=BATCH)
     step = Step(KEY, fast.task.take(jnp.arange(BATCH)))
     assert_full_precision(
         lambda variables: fast.rule.take_step(

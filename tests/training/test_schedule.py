@@ -1,14 +1,16 @@
+import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from jaxcl import methods
+from jaxcl import methods, testing
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from jaxcl.training.evaluation import evaluate
 from jaxcl.training.optimizers import OptimizerSettings, Rates, parameter_group
 from jaxcl.training.schedule import Plateau
-from tests.common import CLASSES, KEY, WIDTH, init_params, make_task
+from tests.common import CLASSES, KEY, WIDTH, init_params, linear_net, make_task
 
 TASK = make_task(0, np.eye(WIDTH, dtype=np.float32))
 
@@ -35,6 +37,70 @@ def test_each_kind_of_parameter_has_its_rate_and_heads_have_no_decay():
     assert updates == {"conv": -1.5, "norm": -150, "head": -10}
     ours, adam = OptimizerSettings("adam").at(Rates(0.1, 0.1, 0.1)), optax.adam(0.1)
     assert ours.update(params, ours.init(params))[0] == adam.update(params, adam.init(params))[0]
+
+
+def _injected_adam(rate):
+    return optax.inject_hyperparams(optax.adam)(rate)
+
+
+def _decayed(params):
+    return {"hidden": True, "head": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "equivalent"),
+    [
+        ({"optimizer": "momentum"}, lambda rate: optax.sgd(rate, momentum=0.9)),
+        (
+            {"optimizer": "adamw", "weight_decay": 0.5},
+            lambda rate: optax.adamw(rate, weight_decay=0.5, mask=_decayed),
+        ),
+        ({"optimizer": optax.rmsprop}, optax.rmsprop),
+        ({"optimizer": _injected_adam}, optax.adam),
+    ],
+    ids=["momentum", "adamw", "function", "injected"],
+)
+def test_a_schedule_takes_the_steps_of_its_optax_optimizer(settings, equivalent):
+    schedule = Schedule(
+        epochs=4, batch_size=TASK.size, learning_rate=0.02, milestones=(2,), **settings
+    )
+    tasks, params = [lambda: TaskData(TASK, TASK)], init_params()
+    outcome = learn_tasks(KEY, methods.finetune(), params, tasks, schedule=schedule)
+
+    optimizer = equivalent(optax.piecewise_constant_schedule(0.02, {2: 0.5}))
+
+    @jax.jit
+    def step(params, state):
+        updates, state = optimizer.update(jax.grad(TASK.loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = optimizer.init(params)
+    for _ in range(4):
+        params, state = step(params, state)
+    chex.assert_trees_all_close(outcome.params, params, atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adamw", optax.lion])
+@pytest.mark.parametrize("name", ["gpm", "trgp", "adam_nscl"])
+def test_old_outputs_stay_under_any_optimizer(name, optimizer):
+    method, basis = methods.METHODS[name](energy=1.0), np.eye(WIDTH, dtype=np.float32)
+    old, new = (make_task(i, basis[:, 3 * i : 3 * i + 4], apply_fn=linear_net) for i in range(2))
+    schedule = Schedule(
+        epochs=2, batch_size=16, learning_rate=0.01, optimizer=optimizer, weight_decay=0.1
+    )
+    tasks = [lambda: TaskData(old, old), lambda: TaskData(new, new)]
+    first, both = (
+        learn_tasks(KEY, method, init_params(), tasks[:count], schedule=schedule)
+        for count in (1, 2)
+    )
+    before, after = (method.task_params(run.state, run.params, 0) for run in (first, both))
+    testing.assert_outputs_unchanged(linear_net, before, after, old.inputs)
+    assert new.loss(method.task_params(both.state, both.params, 1)) < new.loss(before)
+
+
+def test_an_optimizer_that_already_has_its_rate_is_refused():
+    with pytest.raises(ValueError, match="function of the learning rate"):
+        Schedule(epochs=1, batch_size=1, learning_rate=0.1, optimizer=optax.adam(1e-3))
 
 
 def test_the_patience_is_refilled_by_a_new_low_and_by_a_plateau():
