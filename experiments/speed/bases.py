@@ -72,18 +72,22 @@ def excess_objective(matrix: Array) -> float:
     return max(excesses)
 
 
-def time_bases(widths: Sequence[int], anchors: Sequence[int]) -> Mapping[str, Any]:
-    """All three ways at each width, and AltMin with each number of anchors at the last but one."""
+def time_widths(widths: Sequence[int]) -> list[Mapping[str, Any]]:
+    """Times AltMin, the SVD and the Gram matrix's `eigh` at each width."""
     ways: dict[str, Callable[[Array], Any]] = {
         "altmin": functools.partial(_altmin, anchors=LocalFit.anchors),
         "svd": left_svd,
         "eigh": lambda matrix: eigh(matmul(matrix, matrix.T)),
     }
-    by_width = [
+    return [
         {"width": len(matrix), **{name: _measure(way, matrix) for name, way in ways.items()}}
         for matrix in map(activations, widths)
     ]
-    matrix = activations(widths[-2])
+
+
+def time_bases(widths: Sequence[int], anchors: Sequence[int]) -> Mapping[str, Any]:
+    """All three ways at each width, and AltMin with each number of anchors at the last but one."""
+    by_width, matrix = time_widths(widths), activations(widths[-2])
     by_anchors = [
         {"anchors": count, **_measure(functools.partial(_altmin, anchors=count), matrix)}
         for count in anchors

@@ -41,8 +41,8 @@ def _cost(measured: Mapping[str, float]) -> str:
     return f"{_rounded(measured['seconds'])} s, {measured['megabytes']:,.0f} MB"
 
 
-def _bases(bases: Mapping[str, Any]) -> str:
-    lines = bases["by_width"]
+def widths_table(lines: Sequence[Mapping[str, Any]]) -> str:
+    """Lays out the cost of each way to a basis, and how its time grows with the width."""
     rows = [
         [
             str(line["width"]),
@@ -51,14 +51,19 @@ def _bases(bases: Mapping[str, Any]) -> str:
         ]
         for line in lines
     ]
-    for part in (lines, lines[-3:]):
+    for part in (lines, lines[-3:]) if len(lines) > 3 else (lines,):
         widths = [line["width"] for line in part]
         columns = ([line[way]["seconds"] for line in part] for way in _WAYS)
         exponents = (f"{growth_exponent(widths, column):.2f}" for column in columns)
         rows.append([f"Exponent from {widths[0]}", *exponents, ""])
+    return markdown_table(["Width", *_WAYS.values(), "SVD / AltMin"], rows)
+
+
+def _bases(bases: Mapping[str, Any]) -> str:
+    lines = bases["by_width"]
     counts, times = zip(*((a["anchors"], a["seconds"]) for a in bases["by_anchors"]), strict=True)
     return (
-        f"{markdown_table(['Width', *_WAYS.values(), 'SVD / AltMin'], rows)}\n\n"
+        f"{widths_table(lines)}\n\n"
         f"At width {lines[-2]['width']}, AltMin's objective is at most "
         f"{bases['excess_objective']:.2%} above the optimum.\nIt takes "
         f"{_cost(bases['by_anchors'][0])} for {counts[0]} and {_cost(bases['by_anchors'][-1])} for "

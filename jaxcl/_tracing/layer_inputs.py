@@ -136,7 +136,9 @@ def read_layer_inputs(
 ) -> LayerInputs:
     """Traces and evaluates `apply_fn(params, inputs)`, with the options of `collect_moments`."""
     (apply_fn, params), inputs = traceable_model(apply_fn, params), traceable_inputs(inputs)
-    model = trace_model(apply_fn, params, inputs)
+    # An accelerator's default rounding would add false directions to every later layer's inputs.
+    with jax.default_matmul_precision("highest"):
+        model = trace_model(apply_fn, params, inputs)
     masks = []
     if input_mask is not None:
         masks = follow_masks(
