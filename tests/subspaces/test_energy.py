@@ -1,7 +1,6 @@
-import chex
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcl.subspaces import Moment, accumulate, cover_energy
@@ -9,61 +8,70 @@ from jaxcl.subspaces.energy import pick_task_columns
 from jaxcl.testing import assert_orthonormal
 from tests.common import (
     WIDTH,
-    low_rank_rows,
     normal,
     orthonormal,
     padded_subspace,
     projector,
     seeds,
 )
+from tests.subspaces.strategies import widths, with_rank
+from tests.variants import VariantsTest, both_variants
 
 EYE = np.eye(WIDTH, dtype=np.float32)
 EMPTY = padded_subspace(EYE[:, :0])
 GRAM = np.diag(np.array([50, 30, 15, 4, 1] + [0] * 11, np.float32))
 
 
-class EnergyRuleTest(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True)
+class EnergyRuleTest(VariantsTest):
+    @both_variants
     def test_takes_the_fewest_directions_that_reach_the_share(self):
         # The authors' code stops one short: it would give 0, 1, 2 and 3.
         for energy, rank in [(0.4, 1), (0.7, 2), (0.9, 3), (0.97, 4), (1.0, 5)]:
-            result = self.variant(cover_energy)(EMPTY, GRAM, energy=energy)
+            result = self.call(cover_energy, EMPTY, GRAM, energy=energy)
             np.testing.assert_allclose(projector(result.basis), projector(EYE[:, :rank]), atol=1e-6)
 
-    @chex.variants(with_jit=True, without_jit=True)
+    @both_variants
     def test_counts_what_is_protected_already(self):
         old = padded_subspace(EYE[:, [1, 9]])
-        assert self.variant(cover_energy)(old, GRAM, energy=0.25).rank == 2
-        result = self.variant(cover_energy)(old, GRAM, energy=0.7)
+        assert self.call(cover_energy, old, GRAM, energy=0.25).rank == 2
+        result = self.call(cover_energy, old, GRAM, energy=0.7)
         np.testing.assert_allclose(projector(result.basis), projector(EYE[:, [0, 1, 9]]), atol=1e-6)
 
-    @chex.variants(with_jit=True, without_jit=True)
+    @both_variants
     def test_streaming_equals_one_product(self):
         rows, moment = normal(np.random.default_rng(0), 30, WIDTH), Moment.zero(WIDTH)
         for part in np.split(rows, 3):
-            moment = self.variant(accumulate)(moment, part)
+            moment = self.call(accumulate, moment, part)
         np.testing.assert_allclose(moment.gram, rows.T @ rows, atol=1e-4)
         assert moment.count == 30
 
 
-@given(seeds, st.integers(0, WIDTH), st.floats(0.05, 0.999))
-def test_matches_a_float64_svd(seed, old_rank, energy):
-    rng = np.random.default_rng(seed)
-    old = orthonormal(rng, WIDTH, old_rank)
-    rows = normal(rng, 40, WIDTH) * np.geomspace(1, 0.05, WIDTH, dtype=np.float32)
+# (rows, width). Only the width reaches compiled code.
+shapes = st.tuples(st.sampled_from([40, 16, 3, 1]), widths)
+
+
+@settings(max_examples=100)
+@given(seeds, with_rank(shapes, lambda shape: shape[1]), st.floats(0.05, 0.999))
+def test_matches_a_float64_svd(seed, size, energy):
+    rng, ((count, width), old_rank) = np.random.default_rng(seed), size
+    old = orthonormal(rng, width, old_rank)
+    rows = normal(rng, count, width) * np.geomspace(1, 0.05, width, dtype=np.float32)
     squares = np.linalg.svd(rows - rows @ projector(old), compute_uv=False) ** 2
     left_out = np.cumsum(squares[::-1])[::-1] / np.sum(rows.astype(np.float64) ** 2)
     result = cover_energy(padded_subspace(old), rows.T @ rows, energy=energy)
     assert_orthonormal(result)
     assert result.rank == old_rank + np.sum(left_out > 1 - energy)
-    assert np.sum((rows @ result.basis) ** 2) >= (energy - 1e-5) * np.sum(rows**2)
+    assert np.sum((rows @ np.asarray(result.basis)) ** 2) >= (energy - 1e-5) * np.sum(rows**2)
 
 
-@given(seeds, st.integers(1, 8), st.sampled_from([1e-12, 1.0, 1e12]))
-def test_full_energy_finds_the_true_rank_at_any_scale_and_only_once(seed, rank, scale):
-    rng = np.random.default_rng(seed)
-    rows = np.float32(scale) * low_rank_rows(rng, 64, orthonormal(rng, WIDTH, rank))
-    first = cover_energy(EMPTY, rows.T @ rows, energy=1.0)
+@settings(max_examples=100)
+@given(seeds, with_rank(shapes, min), st.sampled_from([1e-12, 1.0, 1e12]))
+def test_full_energy_finds_the_true_rank_at_any_scale_and_only_once(seed, size, scale):
+    rng, ((count, width), rank) = np.random.default_rng(seed), size
+    # A square Gaussian matrix can have singular values below the noise floor, so these are set.
+    values = np.float32(scale * 10 ** rng.uniform(-1, 1, rank))
+    rows = orthonormal(rng, count, rank) * values @ orthonormal(rng, width, rank).T
+    first = cover_energy(padded_subspace(np.zeros((width, 0))), rows.T @ rows, energy=1.0)
     assert first.rank == rank
     assert cover_energy(first, 10 * rows.T @ rows, energy=1.0).rank == rank
 

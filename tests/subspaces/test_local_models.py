@@ -5,7 +5,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxcl import subspaces
@@ -21,17 +21,23 @@ from tests.common import (
     projector,
     seeds,
 )
+from tests.subspaces.strategies import ranks
+from tests.variants import VariantsTest, both_variants
 
 ROWS, COLUMNS, RANK = 12, 20, 3
 FIT = LocalFit(anchors=4, rank=RANK)
-fit_one = jax.jit(functools.partial(altmin, rank=RANK))
+fit_one = jax.jit(altmin, static_argnames="rank")
+basis_of = jax.jit(local_basis)
+
+# (rows, columns, the model's rank): fewer rows than columns, more, and ranks from 1 to full.
+sizes = st.sampled_from([(ROWS, COLUMNS, RANK), (COLUMNS, 6, 1), (RANK, COLUMNS, RANK)])
 
 
-def weighted_problem(seed):
-    rng = np.random.default_rng(seed)
-    spectrum = np.array([9, 7, 5, 1, 0.5, 0.2], np.float32)
-    matrix = orthonormal(rng, ROWS, 6) * spectrum @ orthonormal(rng, COLUMNS, 6).T
-    return matrix, *(rng.uniform(0.1, 1, size).astype(np.float32) for size in (ROWS, COLUMNS))
+def weighted_problem(seed, rows=ROWS, columns=COLUMNS, spectrum=(9, 7, 5, 1, 0.5, 0.2)):
+    rng, rank = np.random.default_rng(seed), min(rows, columns, len(spectrum))
+    left, right = orthonormal(rng, rows, rank), orthonormal(rng, columns, rank)
+    matrix = left * np.float32(spectrum[:rank]) @ right.T
+    return matrix, *(rng.uniform(0.1, 1, size).astype(np.float32) for size in (rows, columns))
 
 
 def objective(model, matrix, ridge):
@@ -61,14 +67,15 @@ def objective(model, matrix, ridge):
 def test_kernels_are_the_papers_up_to_a_factor(kernel, paper, compact):
     angles = np.array([0, 0.2, 0.45, 0.6, 1.5], np.float32)
     vectors = 7 * np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    weights = kernel_weights(vectors[:1], vectors, kernel=kernel, distance="angular", bandwidth=0.5)
+    weigh = functools.partial(kernel_weights, kernel=kernel, distance="angular", bandwidth=0.5)
+    weights = np.asarray(jax.jit(weigh)(vectors[:1], vectors))
     expected = [0 if compact and z >= 1 else paper(z) / paper(0) for z in angles / 0.5]
     np.testing.assert_allclose(weights[0], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernels_never_rise_or_go_negative(kernel):
-    values = np.asarray(KERNELS[kernel](np.linspace(0, 200, 4001, dtype=np.float32)))
+    values = np.asarray(jax.jit(KERNELS[kernel])(np.linspace(0, 200, 4001, dtype=np.float32)))
     assert np.all(values >= 0)
     assert np.all(np.diff(values) <= 1e-7)
 
@@ -76,50 +83,60 @@ def test_kernels_never_rise_or_go_negative(kernel):
 def test_distances():
     vectors = np.array([[3, 0], [0, 4], [0, 0], [-5, 0]], np.float32)
     right = math.pi / 2
-    angles = DISTANCES["angular"](vectors[:1], vectors)
-    np.testing.assert_allclose(angles[0], [0, right, right, math.pi], atol=1e-3)
-    lengths = DISTANCES["euclidean"](vectors[:1], vectors)
-    np.testing.assert_allclose(lengths[0], np.array([0, 5, 3, 8]) / math.sqrt(12.5), atol=1e-5)
+    angles = jax.jit(DISTANCES["angular"])(vectors[:1], vectors)
+    np.testing.assert_allclose(angles, [[0, right, right, math.pi]], atol=1e-3)
+    lengths = jax.jit(DISTANCES["euclidean"])(vectors[:1], vectors)
+    np.testing.assert_allclose(lengths, np.array([[0, 5, 3, 8]]) / math.sqrt(12.5), atol=1e-5)
 
 
 def test_random_anchors_skip_zero_rows_and_repeat_only_when_they_must():
     vectors = np.array([[0], [1], [0], [2], [3]], np.float32)
-    assert sorted(random_anchors(KEY, vectors, 3).ravel()) == [1, 2, 3]
-    assert sorted(random_anchors(KEY, vectors, 6).ravel()) == [1, 1, 2, 2, 3, 3]
+    draw = jax.jit(random_anchors, static_argnums=2)
+    assert sorted(np.asarray(draw(KEY, vectors, 3)).ravel()) == [1, 2, 3]
+    assert sorted(np.asarray(draw(KEY, vectors, 6)).ravel()) == [1, 1, 2, 2, 3, 3]
 
 
 def test_kmeans_anchors_are_cluster_centres():
     vectors = np.array([[1], [2], [3], [0], [101], [103]], np.float32)
-    np.testing.assert_allclose(np.sort(kmeans_anchors(KEY, vectors, 2).ravel()), [2, 102])
+    centres = jax.jit(kmeans_anchors, static_argnums=2)(KEY, vectors, 2)
+    np.testing.assert_allclose(np.sort(np.asarray(centres).ravel()), [2, 102])
 
 
-@given(seeds, st.sampled_from([0.0, 0.01, 1.0]))
-def test_the_objective_never_rises(seed, ridge):
-    problem = weighted_problem(seed)
-    models = [fit_one(KEY, *problem, sweeps=sweeps, ridge=ridge) for sweeps in range(9)]
+@settings(max_examples=40)
+@given(seeds, sizes, st.sampled_from([0.0, 0.01, 1.0]))
+def test_the_objective_never_rises(seed, size, ridge):
+    problem, rank = weighted_problem(seed, *size[:2]), size[2]
+    models = [fit_one(KEY, *problem, rank=rank, sweeps=sweeps, ridge=ridge) for sweeps in range(9)]
     values = np.array([objective(model, problem[0], ridge) for model in models])
-    assert np.all(np.diff(values) <= 1e-5 * values[:-1])
-    assert values[-1] < values[1] < values[0]
+    if ridge == 0 and rank == min(size[:2]):
+        assert np.all(values[2:] < 1e-9 * values[0])  # The fit is exact, and round-off is left.
+    else:
+        assert np.all(np.diff(values) <= 1e-5 * values[:-1])
+        assert values[-1] < values[1] < values[0]
 
 
-@given(seeds)
-def test_altmin_reaches_the_weighted_svd(seed):
-    matrix, rows, columns = weighted_problem(seed)
+@settings(max_examples=40)
+@given(seeds, sizes, ranks(6))
+@example(0, (ROWS, COLUMNS, RANK), 6)
+def test_altmin_reaches_the_weighted_svd(seed, size, data_rank):
+    rank = size[2]
+    # The sweeps converge by the gap after the model's last singular value.
+    spectrum = [*(9, 7, 5)[:rank], 1, 0.5, 0.2][:data_rank]
+    matrix, rows, columns = weighted_problem(seed, *size[:2], spectrum)
     roots = np.sqrt(np.outer(rows, columns), dtype=np.float64)
     left, values, right = np.linalg.svd(roots * matrix)
-    optimum = left[:, :RANK] * values[:RANK] @ right[:RANK] / roots
-    model = fit_one(KEY, matrix, rows, columns, sweeps=20, ridge=0.0)
-    assert objective(model, matrix, 0) == pytest.approx(np.sum(values[RANK:] ** 2), rel=1e-4)
+    optimum = left[:, :rank] * values[:rank] @ right[:rank] / roots
+    model = jax.device_get(fit_one(KEY, matrix, rows, columns, rank=rank, sweeps=20, ridge=0.0))
+    least = pytest.approx(np.sum(values[rank:] ** 2), rel=1e-4, abs=1e-8)
+    assert objective(model, matrix, 0) == least
     np.testing.assert_allclose(model.left @ model.right.T, optimum, atol=1e-3)
-    singular_vectors = np.linalg.svd(optimum)[0][:, :RANK]
-    np.testing.assert_allclose(
-        abs(local_basis(model).T @ singular_vectors), np.eye(RANK), atol=1e-2
-    )
+    overlaps = np.asarray(basis_of(model)).T @ np.linalg.svd(optimum)[0][:, :rank]
+    np.testing.assert_allclose(abs(overlaps), np.diag(np.arange(rank) < data_rank), atol=1e-2)
 
 
 def test_a_half_step_solves_each_rows_ridge_problem():
     matrix, rows, columns = weighted_problem(0)
-    model = fit_one(KEY, matrix, rows, columns, sweeps=1, ridge=0.3)
+    model = jax.device_get(fit_one(KEY, matrix, rows, columns, rank=RANK, sweeps=1, ridge=0.3))
     left = np.float64(model.left)
     for j, weight in enumerate(columns):
         system = weight * left.T * rows @ left + 0.3 * np.eye(RANK)
@@ -127,8 +144,8 @@ def test_a_half_step_solves_each_rows_ridge_problem():
         np.testing.assert_allclose(model.right[j], expected, atol=1e-4)
 
 
-class VmapTest(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True)
+class VmapTest(VariantsTest):
+    @both_variants
     def test_vmap_equals_a_loop_over_anchors(self):
         matrix = weighted_problem(0)[0]
         rows, columns = map(
@@ -136,10 +153,10 @@ class VmapTest(chex.TestCase):
         )
 
         def fit(rows, columns):
-            model = fit_one(KEY, matrix, rows, columns, sweeps=4, ridge=0.01)
-            return model, local_basis(model)
+            model = fit_one(KEY, matrix, rows, columns, rank=RANK, sweeps=4, ridge=0.01)
+            return model, basis_of(model)
 
-        models, bases = self.variant(jax.vmap(fit))(rows, columns)
+        models, bases = jax.device_get(self.call(jax.vmap(fit), rows, columns))
         for q in range(4):
             model, basis = fit(rows[q], columns[q])
             chex.assert_trees_all_close(jax.tree.map(lambda x, q=q: x[q], models), model, atol=1e-3)
@@ -150,7 +167,7 @@ def test_an_anchor_with_too_few_neighbours_gets_a_smaller_space():
     matrix, rows, columns = weighted_problem(0)
     for neighbours in range(RANK):
         few = columns * (np.arange(COLUMNS) < neighbours)
-        basis = local_basis(fit_one(KEY, matrix, rows, few, sweeps=8, ridge=0.0))
+        basis = basis_of(fit_one(KEY, matrix, rows, few, rank=RANK, sweeps=8, ridge=0.0))
         assert_orthonormal(subspaces.Subspace(basis, neighbours))
         np.testing.assert_allclose(
             projector(basis) @ matrix[:, :neighbours], matrix[:, :neighbours], atol=1e-3
@@ -174,11 +191,11 @@ def test_awkward_matrices_give_valid_bases(fit):
     for case in (0 * matrix, 0 * matrix + 1, holes, duplicated, 1e-15 * matrix, 1e15 * matrix):
         case = case.astype(np.float32)
         models = subspaces.fit_local_models(KEY, case, fit=fit)
-        ranks = []
+        found = []
         for basis in np.asarray(subspaces.local_bases(models)):
-            ranks.append(np.any(basis, axis=0).sum())
-            assert_orthonormal(subspaces.Subspace(basis, ranks[-1]))
-        assert (max(ranks) > 0) == bool(case.any())
+            found.append(np.any(basis, axis=0).sum())
+            assert_orthonormal(subspaces.Subspace(basis, found[-1]))
+        assert (max(found) > 0) == bool(case.any())
         assert np.isfinite(subspaces.reconstruction_error(models, case))
 
 
