@@ -1,5 +1,8 @@
 """One small model with every kind of protection: a tied table, shared inputs, groups and a bias."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,14 +28,21 @@ def apply_fn(params, tokens):
     return x @ params["embed"].T
 
 
+@functools.cache
+def _moments(*batches):
+    return jaxcl.collect_moments(apply_fn, PARAMS, map(np.array, batches))
+
+
 def moments(*batches):
-    return jaxcl.collect_moments(apply_fn, PARAMS, batches)
+    """Every call of a collector compiles anew, so tests share the results."""
+    return _moments(*map(tuple, batches))
 
 
 def subspaces(*batches, **options):
     return jaxcl.principal_subspaces(moments(*batches), energy=1.0, **options)
 
 
+@jax.jit
 def project(spaces, updates=PARAMS):
     projection = jaxcl.project_gradients(spaces)
     return projection.update(updates, projection.init(updates))[0]

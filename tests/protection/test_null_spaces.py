@@ -1,15 +1,18 @@
+import functools
+
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import jaxcl
 from jaxcl.testing import assert_orthogonal, assert_outputs_unchanged
 from tests import protected
 from tests.common import assert_full_precision, low_rank_rows, normal, orthonormal, projector, seeds
+from tests.subspaces.strategies import with_rank
 
 WIDTH = 64
 RNG = np.random.default_rng(0)
@@ -21,8 +24,14 @@ def linear(params, inputs):
     return inputs @ params["w"]
 
 
-def moments(*batches, **options):
-    return jaxcl.collect_moments(linear, PARAMS, batches, **options)
+@jax.jit
+def add_batch(collected, params, inputs):
+    """Compiles once for each shape, where `collect_moments` does so at every call."""
+    return jaxcl.update_moments(collected, linear, params, inputs)
+
+
+def moments(*batches, params=PARAMS):
+    return functools.reduce(lambda sums, batch: add_batch(sums, params, batch), batches, None)
 
 
 def size(*batches, **rule):
@@ -34,19 +43,30 @@ def project(null, updates=PARAMS, **options):
     return transform.update(updates, transform.init(updates))[0]
 
 
-@pytest.mark.parametrize("rank", [8, 56], ids=["a large null space", "a small one"])
-@given(seed=seeds)
-def test_the_plain_chain_is_stable_and_plastic(rank, seed):
-    """The two conditions of LRFR: C ΔW = 0, and ⟨−ΔW, G⟩ ≥ 0."""
-    rng = np.random.default_rng(seed)
-    old, gradients = low_rank_rows(rng, 256, BASIS[:, :rank]), {"w": normal(rng, WIDTH, 3)}
-    null = jaxcl.null_spaces(jaxcl.update_moments(None, linear, PARAMS, old), energy=1.0)
+@jax.jit
+def plain_step(null, gradients):
     optimizer = optax.chain(jaxcl.project_to_null_space(null), optax.sgd(0.1))
-    step = optimizer.update(gradients, optimizer.init(PARAMS))[0]["w"]
-    np.testing.assert_allclose(old.T @ old / 256 @ step, 0, atol=1e-6)
-    assert np.vdot(-step, gradients["w"]) > 0
-    np.testing.assert_allclose(step, -0.1 * projector(BASIS[:, rank:]) @ gradients["w"], atol=1e-5)
-    assert max(map(np.size, jax.tree.leaves(optimizer.init(PARAMS)))) <= WIDTH * WIDTH // 2
+    return optimizer.update(gradients, optimizer.init(gradients))
+
+
+@settings(max_examples=50)
+@given(seeds, with_rank(st.sampled_from([WIDTH, 1])), st.sampled_from([0, 1, 192]))
+@example(0, (WIDTH, 8), 248)
+@example(0, (WIDTH, 56), 200)
+def test_the_plain_chain_is_stable_and_plastic(seed, size, spare_rows):
+    """The two conditions of LRFR: C ΔW = 0, and ⟨−ΔW, G⟩ ≥ 0."""
+    rng, (width, rank) = np.random.default_rng(seed), size
+    basis, count = orthonormal(rng, width, width), rank + spare_rows
+    old = np.zeros((256, width), np.float32)  # Rows of zeros spare a compilation for each count.
+    old[:count] = count**0.5 * orthonormal(rng, count, rank) @ basis[:, :rank].T
+    gradients = {"w": normal(rng, width, 3)}
+    null = jaxcl.null_spaces(moments(old, params=gradients), energy=1.0, warn_if_full=False)
+    updates, state = jax.device_get(plain_step(null, gradients))
+    step = updates["w"]
+    np.testing.assert_allclose(old.T @ old / max(count, 1) @ step, 0, atol=1e-6)
+    assert np.vdot(-step, gradients["w"]) > 0 if rank < width else not step.any()
+    np.testing.assert_allclose(step, -0.1 * projector(basis[:, rank:]) @ gradients["w"], atol=1e-5)
+    assert max(map(np.size, jax.tree.leaves(state))) <= WIDTH * WIDTH // 2
 
 
 @pytest.mark.parametrize("rule", [{}, {"energy": 1.0}, {"factor": 10.0}])
@@ -114,10 +134,12 @@ def test_the_authors_scaling_is_a_quarter_in_16_dimensions_and_no_projection():
 def test_batch_means_miss_inputs_that_cancel():
     old = normal(RNG, 4, WIDTH)
     mean = old.mean(axis=0)
-    averaged = moments(old, batch_mean=True).layers["w"]
+    averaged = jaxcl.collect_moments(linear, PARAMS, [old], batch_mean=True).layers["w"]
     np.testing.assert_allclose(averaged.gram, np.outer(mean, mean), atol=1e-6)
     both = np.stack([old[0], -old[0]])
-    assert jaxcl.null_spaces(moments(both, batch_mean=True)).sizes == {"w": WIDTH}
+    assert jaxcl.null_spaces(
+        jaxcl.collect_moments(linear, PARAMS, [both], batch_mean=True)
+    ).sizes == {"w": WIDTH}
     assert size(both) == WIDTH - 1
 
 
@@ -125,7 +147,7 @@ def test_batch_means_of_a_convolution_are_the_patches_of_the_mean_image():
     def convolve(kernel, images):
         return jax.lax.conv(images, kernel, (1, 1), "SAME")
 
-    kernel, images = jnp.ones((2, 3, 2, 2)), normal(RNG, 5, 3, 4, 4)
+    kernel, images = np.ones((2, 3, 2, 2), "float32"), normal(RNG, 5, 3, 4, 4)
     chex.assert_trees_all_close(
         jaxcl.collect_moments(convolve, kernel, [images], batch_mean=True),
         jaxcl.collect_moments(convolve, kernel, [images.mean(axis=0, keepdims=True)]),
@@ -150,7 +172,7 @@ def test_misuse_raises():
         with pytest.raises(ValueError, match=next(iter(rule))):
             jaxcl.null_spaces(collected, **rule)
     with pytest.raises(ValueError, match="layer 'w'"):
-        jaxcl.null_spaces(jax.tree.map(lambda array: array * np.nan, collected))
+        jaxcl.null_spaces(jax.tree.map(lambda array: np.asarray(array) * np.nan, collected))
 
 
 @pytest.mark.parametrize(
@@ -158,9 +180,7 @@ def test_misuse_raises():
 )
 def test_a_task_that_is_drowned_out_by_a_larger_one_draws_a_warning(counts, whose):
     first, second = (
-        jaxcl.collect_moments(
-            lambda p, x: x @ p["w"], {"w": jnp.ones((4, 2))}, [np.tile(row, (count, 1))]
-        )
+        moments(np.tile(row, (count, 1)), params={"w": np.ones((4, 2), "float32")})
         for row, count in zip(np.eye(4, dtype=np.float32), counts, strict=False)
     )
     with pytest.warns(UserWarning, match=f"{whose} energy unprotected: {{'w': '100%'}}"):

@@ -1,3 +1,7 @@
+import functools
+import warnings
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +10,7 @@ from flax import nnx
 
 import jaxcl
 from jaxcl.testing import assert_orthonormal
+from tests import protected
 from tests.common import (
     KEY,
     WIDTH,
@@ -31,12 +36,25 @@ def samples(*batches, **options):
     return jaxcl.collect_samples(KEY, linear_net, PARAMS, batches, **options)
 
 
+# These compile once for each shape, where the collectors do so at every call.
+moments_of = jax.jit(functools.partial(jaxcl.update_moments, None, linear_net, PARAMS))
+samples_of = jax.jit(functools.partial(jaxcl.update_samples, KEY, None, linear_net, PARAMS))
+
+
 def principal(inputs, **options):
-    return jaxcl.principal_subspaces(moments(inputs), **{"energy": 1.0, **options})
+    return jaxcl.principal_subspaces(moments_of(inputs), **{"energy": 1.0, **options})
 
 
 def local(inputs, **options):
-    return jaxcl.local_subspaces(KEY, samples(inputs), anchors=3, rank=5, **options)
+    return jaxcl.local_subspaces(KEY, samples_of(inputs), **{"anchors": 3, "rank": 5, **options})
+
+
+def per_task(inputs, **options):
+    return jaxcl.task_subspaces(moments_of(inputs), **{"energy": 1.0, **options})[0]
+
+
+def null(inputs, **options):
+    return jaxcl.null_spaces(moments_of(inputs), energy=1.0, **options).protected
 
 
 def test_moments_do_not_depend_on_batching():
@@ -55,7 +73,7 @@ def test_samples_are_distinct_rows_from_all_batches():
     assert samples(numbered[:7]).layers["hidden"].shape == (7, WIDTH)
 
 
-@pytest.mark.parametrize("rule", [principal, local])
+@pytest.mark.parametrize("rule", [principal, local, per_task])
 def test_each_rule_covers_every_task_so_far(rule):
     first = rule(FIRST)
     both = rule(SECOND, previous=first)
@@ -100,10 +118,11 @@ def test_energy_per_layer_follows_the_order_of_use():
     assert principal(SECOND, energy={"head": 0.1, "hidden": 1.0}).ranks == expected
 
 
+@pytest.mark.parametrize("rule", [principal, per_task])
 @pytest.mark.parametrize("energy", [0, 1.5, np.nan, "all", (), (0.9, 0.9, 0.9), {"hidden": 0.9}])
-def test_a_bad_energy_is_named(energy):
+def test_a_bad_energy_is_named(rule, energy):
     with pytest.raises(ValueError, match="energy"):
-        principal(FIRST, energy=energy)
+        rule(FIRST, energy=energy)
 
 
 @pytest.mark.parametrize("collect", [moments, lambda *batches: samples(*batches, max_samples=1)])
@@ -121,12 +140,12 @@ def test_misuse_raises():
     with pytest.raises(TypeError, match=r"pass \[inputs\]"):
         jaxcl.collect_moments(linear_net, PARAMS, FIRST)
     with pytest.raises(TypeError, match="must be Moments"):
-        jaxcl.principal_subspaces(samples(FIRST))
+        jaxcl.principal_subspaces(samples_of(FIRST))
     with pytest.raises(TypeError, match="previous must be Subspaces"):
-        principal(FIRST, previous=moments(FIRST))
+        principal(FIRST, previous=moments_of(FIRST))
     with pytest.raises(ValueError, match="cut"):
         local(FIRST, cut=1.0)
-    wider = {**PARAMS, "head": jnp.ones((WIDTH, 9))}
+    wider = {**PARAMS, "head": np.ones((WIDTH, 9), "float32")}
     with pytest.raises(ValueError, match="'head' has shape"):
         jaxcl.principal_subspaces(
             jaxcl.collect_moments(linear_net, wider, [FIRST]), previous=principal(FIRST)
@@ -177,3 +196,117 @@ def test_a_parameter_that_is_closed_over_raises(params):
 def test_local_spaces_that_protect_little_draw_a_warning():
     with pytest.warns(UserWarning, match=r"only \d+% of the input energy.*bandwidth=0.01"):
         local(SECOND, kernel="uniform", bandwidth=0.01)
+
+
+@pytest.mark.parametrize("rule", [principal, local, per_task, null])
+def test_warn_if_full_changes_only_the_warning(rule):
+    inputs = 8 * orthonormal(np.random.default_rng(0), 64, WIDTH)
+    # Three local spaces of rank 5 cannot fill a layer alone.
+    options = (
+        {"previous": principal(inputs @ np.float32(projector(BASIS[:, 1:])))}
+        if rule is local
+        else {}
+    )
+    with pytest.warns(UserWarning, match=r"No room is left in \['hidden'") as caught:
+        loud = rule(inputs, **options)
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        quiet = rule(inputs, warn_if_full=False, **options)
+    assert quiet.ranks["hidden"] == WIDTH
+    jax.tree.map(np.testing.assert_array_equal, quiet, loud)
+
+
+def along(energies):
+    """64 inputs with these energies along the first columns of `BASIS`."""
+    rows = np.sqrt(energies, dtype=np.float32)[:, None] * BASIS.T[: len(energies)]
+    return np.pad(rows, ((0, 64 - len(rows)), (0, 0)))
+
+
+@pytest.mark.parametrize(
+    ("energy", "own", "all_tasks"),
+    [
+        (0.4, [1], [0, 1, 2]),
+        (0.7, [1, 3], [0, 1, 2, 3]),
+        (0.9, [1, 3, 4], [0, 1, 2, 3, 4]),  # GPM's rule counts direction 0, and stops before 4.
+        (0.95, [0, 1, 3, 4], [0, 1, 2, 3, 4]),
+        (1.0, [0, 1, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
+    ],
+)
+def test_a_tasks_basis_is_the_strongest_of_the_old_and_the_new_directions(energy, own, all_tasks):
+    previous, collected = per_task(along([3, 2, 1])), moments_of(along([6, 50, 0, 35, 8, 1]))
+    spaces, masks = jax.device_get(
+        jaxcl.task_subspaces(collected, energy={"hidden": energy, "head": 1.0}, previous=previous)
+    )
+    basis, mask = spaces.layers["hidden"].basis, masks["hidden"]
+    assert_orthonormal(spaces)
+    assert (spaces.task_count, spaces.ranks["head"], mask.shape) == (2, 6, (WIDTH,))
+    np.testing.assert_array_equal(basis[:, :3], np.asarray(previous.layers["hidden"].basis)[:, :3])
+    np.testing.assert_allclose(projector(basis[:, mask]), projector(BASIS[:, own]), atol=1e-5)
+    np.testing.assert_allclose(projector(basis), projector(BASIS[:, all_tasks]), atol=1e-5)
+
+
+def test_task_subspaces_protect_groups_and_tables_as_gpm_does():
+    spaces, masks = jaxcl.task_subspaces(protected.moments(protected.OLD), energy=1.0)
+    assert {
+        path: np.flatnonzero(mask).tolist() for path, mask in jax.device_get(masks).items()
+    } == {path: [0, 1] for path in ("embed", "left", "right")}
+    expected = protected.project(protected.subspaces(protected.OLD))
+    chex.assert_trees_all_close(protected.project(spaces), expected, atol=1e-5)
+
+
+def test_task_subspaces_refuse_other_types_and_bad_moments():
+    with pytest.raises(TypeError, match="must be Moments"):
+        jaxcl.task_subspaces(samples_of(FIRST))
+    with pytest.raises(TypeError, match=r"previous must be Subspaces.*not tuple"):
+        per_task(SECOND, previous=jaxcl.task_subspaces(moments_of(FIRST)))
+    with pytest.raises(ValueError, match="layer 'hidden'"):
+        per_task(np.nan * FIRST)
+
+
+def test_the_local_spaces_come_with_their_kernel_weights_and_the_energy_that_is_kept():
+    inputs = normal(np.random.default_rng(0), 64, WIDTH) * np.float32([*[1] * 5, *[0.05] * 11])
+    previous, rows = principal(FIRST), np.asarray(samples_of(inputs).layers["hidden"], float)
+    spaces, layers = jax.device_get(local(inputs, previous=previous, return_local_spaces=True))
+    jax.tree.map(np.testing.assert_array_equal, spaces, local(inputs, previous=previous))
+    assert layers.keys() == {"hidden", "head"}
+    found = layers["hidden"]
+    assert isinstance(found, jaxcl.LocalSpaces)
+    assert (found.bases.shape, found.sample_weights.shape) == ((3, WIDTH, 5), (3, 64))
+    assert_orthonormal(found.bases)
+
+    units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    angles = np.arccos(np.clip(units[found.sample_weights.argmax(axis=1)] @ units.T, -1, 1))
+    np.testing.assert_allclose(found.sample_weights, np.exp(-((angles / 0.5) ** 2) / 2), atol=1e-5)
+
+    inside = projector(spaces.layers["hidden"].basis)
+    kept = np.sum((rows @ inside) ** 2) / np.sum(rows**2)
+    assert found.energy_kept == pytest.approx(kept, abs=1e-5)
+    assert np.linalg.norm(found.bases - inside @ found.bases, 2, axis=(1, 2)).max() <= 0.25
+
+
+def test_with_one_wide_kernel_the_local_space_is_the_truncated_svd():
+    _, layers = local(
+        along([81, 25, 1]),
+        anchors=1,
+        rank=2,
+        kernel="uniform",
+        bandwidth=4.0,
+        return_local_spaces=True,
+    )
+    found, left_out = jax.device_get(layers["hidden"]), 1 / 107
+    np.testing.assert_allclose(projector(found.bases[0]), projector(BASIS[:, :2]), atol=1e-4)
+    np.testing.assert_array_equal(found.sample_weights, 1)
+    assert found.reconstruction_error == pytest.approx(left_out**0.5, abs=1e-4)
+    assert found.energy_kept == pytest.approx(1 - left_out, abs=1e-5)
+
+
+def test_layers_with_one_input_each_get_local_spaces_and_groups_get_none():
+    def rule():
+        drawn = jaxcl.update_samples(KEY, None, protected.apply_fn, protected.PARAMS, protected.OLD)
+        return jaxcl.local_subspaces(KEY, drawn, anchors=3, rank=5, return_local_spaces=True)
+
+    spaces, layers = jax.eval_shape(rule)
+    assert spaces.layers.keys() == {"embed", "left", "right", "experts"}
+    assert {path: found.bases.shape for path, found in layers.items()} == dict.fromkeys(
+        ("embed", "left", "right"), (3, 8, 5)
+    )

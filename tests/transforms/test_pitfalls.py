@@ -233,7 +233,7 @@ def compare_four_devices_with_one():
 
 def test_sharded_inputs_and_parameters_give_the_result_of_one_device():
     devices = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    script = "from tests import test_pitfalls; test_pitfalls.compare_four_devices_with_one()"
+    script = f"import {__name__} as test; test.compare_four_devices_with_one()"
     finished = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | devices, cwd=Path(__file__).parents[2]
     )

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -5,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxcl
 from jaxcl.testing import assert_outputs_unchanged
@@ -22,20 +25,31 @@ from tests.common import (
     relative_change,
     seeds,
 )
+from tests.subspaces.strategies import widths, with_rank
+from tests.variants import VariantsTest, both_variants
 
 RNG = np.random.default_rng(0)
 BASIS = orthonormal(RNG, WIDTH, WIDTH)
 OLD, NEW = low_rank_rows(RNG, 64, BASIS[:, :4]), normal(RNG, 64, WIDTH)
-PARAMS = {**init_params(), "bias": jnp.ones(4), "new_head": jnp.ones((WIDTH, 2))}
+PARAMS = {
+    **init_params(),
+    "bias": np.ones(4, "float32"),
+    "new_head": np.ones((WIDTH, 2), "float32"),
+}
 
 
 def biased_net(params, inputs):
     return linear_net(params, inputs) + params["bias"]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def moments(apply_fn, params, inputs):
+    """Compiles once for each shape, where `collect_moments` does so at every call."""
+    return jaxcl.update_moments(None, apply_fn, params, inputs)
+
+
 def protect(apply_fn, params, inputs, **options):
-    moments = jaxcl.collect_moments(apply_fn, params, [inputs])
-    return jaxcl.principal_subspaces(moments, energy=1.0, **options)
+    return jaxcl.principal_subspaces(moments(apply_fn, params, inputs), energy=1.0, **options)
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +57,7 @@ def spaces():
     return protect(biased_net, PARAMS, OLD)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def train(optimizer, apply_fn, params, inputs):
     """100 steps towards other outputs. Returns the parameters and how much of the loss is left."""
     targets = apply_fn(jax.tree.map(lambda leaf: leaf[::-1], params), inputs)
@@ -63,11 +78,11 @@ def project(transform, gradients):
     return transform.update(gradients, transform.init(gradients))[0]
 
 
-class PoliciesTest(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True)
+class PoliciesTest(VariantsTest):
+    @both_variants
     def test_each_leaf_follows_its_policy(self):
         transform = jaxcl.project_gradients(protect(biased_net, PARAMS, OLD))
-        updates, _ = self.variant(transform.update)(PARAMS, transform.init(PARAMS))
+        updates, _ = self.call(transform.update, PARAMS, transform.init(PARAMS))
         np.testing.assert_allclose(
             updates["hidden"], projector(BASIS[:, 4:]) @ PARAMS["hidden"], atol=1e-5
         )
@@ -75,14 +90,40 @@ class PoliciesTest(chex.TestCase):
         np.testing.assert_array_equal(updates["new_head"], PARAMS["new_head"])
 
 
-@given(seed=seeds)
-def test_the_transformation_is_an_orthogonal_projection(spaces, seed):
-    rng, transform = np.random.default_rng(seed), jaxcl.project_gradients(spaces)
-    gradients = jax.tree.map(lambda leaf: normal(rng, *leaf.shape), PARAMS)
+def dense(params, inputs):
+    return inputs @ params["w"] + params["bias"]
+
+
+@jax.jit
+def project_twice(spaces, gradients):
+    transform = jaxcl.project_gradients(spaces)
     once = project(transform, gradients)
-    chex.assert_trees_all_close(project(transform, once), once, atol=1e-5)
-    assert abs(optax.tree.vdot(once, optax.tree.sub(gradients, once))) < 1e-4
-    np.testing.assert_allclose(OLD @ once["hidden"], 0, atol=1e-4)
+    return once, project(transform, once)
+
+
+@settings(max_examples=50)
+@given(seeds, with_rank(widths), st.sampled_from([0, 1, 48]))
+def test_the_transformation_is_an_orthogonal_projection(seed, size, spare_rows):
+    rng, (width, rank) = np.random.default_rng(seed), size
+    basis, count = orthonormal(rng, width, rank), rank + spare_rows
+    old = np.zeros((64, width), np.float32)  # Rows of zeros spare a compilation for each count.
+    old[:count] = count**0.5 * orthonormal(rng, count, rank) @ basis.T
+    gradients = {"w": normal(rng, width, 4), "bias": normal(rng, 4), "new": normal(rng, 2)}
+    spaces = protect(dense, gradients, old, warn_if_full=False)
+    once, twice = jax.device_get(project_twice(spaces, gradients))
+    chex.assert_trees_all_close(twice, once, atol=1e-5)
+    assert abs(sum(np.vdot(once[path], gradients[path] - once[path]) for path in once)) < 1e-4
+    np.testing.assert_allclose(old @ once["w"], 0, atol=1e-4)
+    np.testing.assert_allclose(
+        gradients["w"] - once["w"], projector(basis) @ gradients["w"], atol=1e-5
+    )
+
+
+def test_the_transforms_module_offers_the_main_transformations_too():
+    names = {"constrain", "project_gradients", "project_to_null_space", "replace_subspaces"}
+    names |= {"ConstrainState", "ProjectGradientsState", "ProjectToNullSpaceState"}
+    assert names <= set(jaxcl.transforms.__all__)
+    assert all(getattr(jaxcl.transforms, name) is getattr(jaxcl, name) for name in names)
 
 
 ADAMW = optax.adamw(1e-2, weight_decay=0.1)
@@ -117,7 +158,7 @@ def test_a_convolutional_network_keeps_its_outputs(rule):
         low_rank_rows(rng, 3 * 9, orthonormal(rng, 3, 1)).reshape(3, 3, 3, 3),
         normal(rng, 8, 3, 3, 3),
     )
-    params = model.init(KEY, old)
+    params = jax.jit(model.init)(KEY, old)
     if rule == "principal":
         spaces = protect(model.apply, params, old)
     else:
@@ -127,7 +168,7 @@ def test_a_convolutional_network_keeps_its_outputs(rule):
     trained, loss_left = train(
         jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW), model.apply, params, new
     )
-    assert_outputs_unchanged(model.apply, params, trained, old)
+    assert_outputs_unchanged(jax.jit(model.apply), params, trained, old)
     assert loss_left < 0.5
 
 
@@ -135,7 +176,7 @@ def test_a_layer_with_no_room_gets_exactly_zero():
     with pytest.warns(UserWarning, match=r"No room is left in \['hidden', 'head'\].*lower energy"):
         full = protect(biased_net, PARAMS, NEW)
     optimizer = jaxcl.constrain(jaxcl.project_gradients(full), ADAMW)
-    updates, _ = optimizer.update(PARAMS, optimizer.init(PARAMS), PARAMS)
+    updates, _ = jax.jit(optimizer.update)(PARAMS, optimizer.init(PARAMS), PARAMS)
     np.testing.assert_array_equal(updates["hidden"], 0)
 
 
@@ -143,7 +184,9 @@ def test_a_layer_with_no_room_gets_exactly_zero():
 def test_dtypes_are_kept_and_products_are_pinned(spaces):
     transform = jaxcl.project_gradients(spaces)
     halves = optax.tree.cast(PARAMS, jnp.bfloat16)
-    chex.assert_trees_all_equal_dtypes(project(transform, halves), halves)
+    chex.assert_trees_all_equal_dtypes(
+        jax.jit(functools.partial(project, transform))(halves), halves
+    )
     assert_full_precision(lambda gradients: project(transform, gradients), halves)
 
 
@@ -151,7 +194,7 @@ def test_overrides_take_globs_and_masks(spaces):
     mask = {"hidden": False, "head": True, "bias": False, "new_head": True}
     for frozen in ("*head", ["head", "new_*"], mask, lambda params: mask):
         updates = project(jaxcl.project_gradients(spaces, free="bias", frozen=frozen), PARAMS)
-        assert {path for path, update in updates.items() if not update.any()} == {
+        assert {path for path, update in updates.items() if not np.asarray(update).any()} == {
             "head",
             "new_head",
         }
@@ -159,7 +202,7 @@ def test_overrides_take_globs_and_masks(spaces):
 
 
 def test_a_leaf_that_was_not_traced_must_be_declared(spaces):
-    params = {**PARAMS, "adapter": jnp.ones(3)}
+    params = {**PARAMS, "adapter": np.ones(3, "float32")}
     with pytest.raises(ValueError, match="'adapter' was not there"):
         jaxcl.project_gradients(spaces).init(params)
     assert project(jaxcl.project_gradients(spaces, free="adapter"), params)["adapter"].all()
@@ -173,7 +216,7 @@ def test_misuse_raises(spaces):
     with pytest.raises(ValueError, match="protect 'hidden', which is not among"):
         jaxcl.project_gradients(spaces, free="*").init({"params": PARAMS})
     with pytest.raises(ValueError, match=r"'head' has shape \(16, 9\)"):
-        jaxcl.project_gradients(spaces).init({**PARAMS, "head": jnp.ones((WIDTH, 9))})
+        jaxcl.project_gradients(spaces).init({**PARAMS, "head": np.ones((WIDTH, 9))})
     with pytest.raises(TypeError, match="must be Subspaces"):
         jaxcl.project_gradients(jaxcl.collect_moments(biased_net, PARAMS, [OLD]))
     with pytest.raises(TypeError, match="true projection"):
