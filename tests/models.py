@@ -34,6 +34,16 @@ def randomized(shapes):
     return jax.tree.map(lambda leaf: normal(rng, *leaf.shape) / 5, shapes)
 
 
+def is_shape(leaf):
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def filled(module):
+    """An Equinox module from `filter_eval_shape`, with values in place of its shapes."""
+    shapes, static = eqx.partition(module, is_shape)
+    return eqx.combine(randomized(shapes), static)
+
+
 def linen(module, shape):
     def make():
         inputs = Model(None, None, shape).inputs(np.random.default_rng(0))
@@ -53,7 +63,9 @@ def compact(function, shape):
 
 def from_nnx(build, shape, call=lambda module, inputs: module(inputs)):
     def make():
-        graph, params, rest = nnx.split(build(nnx.Rngs(0)), nnx.Param, ...)
+        graph, params, _ = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Param, ...)
+        # The compiler drops the drawing of the parameters, which is slow to compile.
+        rest = jax.jit(lambda: nnx.state(build(nnx.Rngs(0)), nnx.Not(nnx.Param)))()
 
         def apply_fn(params, inputs):
             return call(nnx.merge(graph, params, rest, copy=True), inputs)
@@ -65,7 +77,7 @@ def from_nnx(build, shape, call=lambda module, inputs: module(inputs)):
 
 def equinox(build, shape, call=lambda module, example: module(example)):
     def make():
-        params, static = eqx.partition(build(), eqx.is_inexact_array)
+        params, static = eqx.partition(eqx.filter_eval_shape(build), is_shape)
 
         def apply_fn(params, inputs):
             return jax.vmap(lambda example: call(eqx.combine(params, static), example))(inputs)

@@ -2,7 +2,6 @@ import json
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import jaxcl
@@ -15,13 +14,17 @@ RNG = np.random.default_rng(0)
 STEP = jax.tree.map(lambda leaf: normal(RNG, *leaf.shape) / 50, PARAMS)
 
 
+def add(params, step):
+    return jax.tree.map(np.add, params, step)
+
+
 @pytest.fixture(scope="module")
 def spaces():
     return subspaces(OLD)
 
 
 def test_drift_is_the_change_of_each_layers_output_on_the_old_data():
-    new = optax.apply_updates(PARAMS, STEP)
+    new = add(PARAMS, STEP)
     measured, x = jaxcl.drift(moments(OLD), PARAMS, new), PARAMS["embed"][OLD]
     hidden = (np.tanh(x @ PARAMS["left"]) + x @ PARAMS["right"] + PARAMS["bias"]).reshape(-1, 2, 4)
     last = np.einsum("bei,eio->beo", hidden, PARAMS["experts"]).reshape(-1, 8)
@@ -40,7 +43,7 @@ def test_drift_is_the_change_of_each_layers_output_on_the_old_data():
 
 
 def test_a_projected_step_has_no_drift_and_a_nan_is_not_hidden(spaces):
-    new = optax.apply_updates(PARAMS, project(spaces, STEP))
+    new = add(PARAMS, project(spaces, STEP))
     measured = jaxcl.drift(moments(OLD), PARAMS, new)
     assert max(measured.layers.values()) < 1e-4
     assert measured.unmeasured == ()
@@ -119,11 +122,11 @@ def test_assert_orthonormal(spaces):
 @pytest.mark.parametrize("path", ["embed", "left", "experts", "bias"])
 @pytest.mark.parametrize("leak", [0.01, np.nan])
 def test_the_assertions_on_a_step_catch_a_leak_in_any_leaf(spaces, path, leak):
-    step = project(spaces, STEP)
+    step = jax.device_get(project(spaces, STEP))
     assert_orthogonal(step, spaces)
-    assert_outputs_unchanged(apply_fn, PARAMS, optax.apply_updates(PARAMS, step), OLD)
-    step[path] += leak * STEP[path]
+    assert_outputs_unchanged(jax.jit(apply_fn), PARAMS, add(PARAMS, step), OLD)
+    step[path] = step[path] + leak * STEP[path]
     with pytest.raises(AssertionError, match=path):
         assert_orthogonal(step, spaces)
     with pytest.raises(AssertionError, match="Old outputs have moved"):
-        assert_outputs_unchanged(apply_fn, PARAMS, optax.apply_updates(PARAMS, step), OLD)
+        assert_outputs_unchanged(jax.jit(apply_fn), PARAMS, add(PARAMS, step), OLD)

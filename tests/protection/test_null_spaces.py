@@ -12,7 +12,7 @@ import jaxcl
 from jaxcl.testing import assert_orthogonal, assert_outputs_unchanged
 from tests import protected
 from tests.common import assert_full_precision, low_rank_rows, normal, orthonormal, projector, seeds
-from tests.subspaces.strategies import with_rank
+from tests.subspaces.strategies import spanning_rows, with_rank
 
 WIDTH = 64
 RNG = np.random.default_rng(0)
@@ -38,6 +38,7 @@ def size(*batches, **rule):
     return jaxcl.null_spaces(moments(*batches), **rule).sizes["w"]
 
 
+@functools.partial(jax.jit, static_argnames=("normalize", "free"))
 def project(null, updates=PARAMS, **options):
     transform = jaxcl.project_to_null_space(null, **options)
     return transform.update(updates, transform.init(updates))[0]
@@ -57,8 +58,7 @@ def test_the_plain_chain_is_stable_and_plastic(seed, size, spare_rows):
     """The two conditions of LRFR: C ΔW = 0, and ⟨−ΔW, G⟩ ≥ 0."""
     rng, (width, rank) = np.random.default_rng(seed), size
     basis, count = orthonormal(rng, width, width), rank + spare_rows
-    old = np.zeros((256, width), np.float32)  # Rows of zeros spare a compilation for each count.
-    old[:count] = count**0.5 * orthonormal(rng, count, rank) @ basis[:, :rank].T
+    old = spanning_rows(rng, count, basis[:, :rank], padded_to=256)
     gradients = {"w": normal(rng, width, 3)}
     null = jaxcl.null_spaces(moments(old, params=gradients), energy=1.0, warn_if_full=False)
     updates, state = jax.device_get(plain_step(null, gradients))
@@ -84,7 +84,7 @@ def test_each_rule_frees_what_it_says():
     assert [size(old, factor=factor) - 58 for factor in (3.0, 10.0, 30.0)] == [1, 2, 3]
     null = jaxcl.null_spaces(moments(old), factor=10.0)
     assert (null.covariance_ranks["w"], null.energy_released["w"]) == (6, pytest.approx(0.5 / 1000))
-    np.testing.assert_allclose(project(null)["w"][:4], 0, atol=1e-6)
+    np.testing.assert_allclose(np.asarray(project(null)["w"])[:4], 0, atol=1e-6)
 
 
 def test_the_factor_rule_warns_where_it_releases_everything():

@@ -5,7 +5,6 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,7 +43,7 @@ def test_files_of_format_1_still_open_and_protect():
     assert (later.task_count, later.ranks) == (2, {"embed": 3, "left": 3, "right": 3, "experts": 6})
     for spaces in (later, jaxcl.principal_subspaces(loaded, energy=1.0)):
         assert_outputs_unchanged(
-            apply_fn, PARAMS, optax.apply_updates(PARAMS, project(spaces)), OLD
+            jax.jit(apply_fn), PARAMS, jax.tree.map(np.add, PARAMS, project(spaces)), OLD
         )
 
 
@@ -104,7 +103,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     path, old = tmp_path / "memory.npz", moments(OLD)
     jaxcl.save(path, old)
     with pytest.raises(ValueError, match="NaN"):
-        jaxcl.save(path, jax.tree.map(lambda array: array * np.nan, old))
+        jaxcl.save(path, jax.tree.map(lambda array: np.asarray(array) * np.nan, old))
     with pytest.raises(TypeError, match="not Samples"):
         jaxcl.save(path, jaxcl.collect_samples(KEY, apply_fn, PARAMS, [OLD]))
 

@@ -11,6 +11,7 @@ from jaxcl._utils.pytrees import leaves_by_path
 from jaxcl.testing import assert_orthonormal, assert_outputs_unchanged
 from tests.common import KEY, normal
 from tests.models import MODELS, D
+from tests.protected import project
 
 ADAMW = optax.adamw(1e-2, weight_decay=0.1)
 NOT_LAYERS = ("bias", "bias_n", "scale", "start")
@@ -57,6 +58,7 @@ def test_old_outputs_stay_while_new_tasks_are_learnt(name):
         targets = jax.tree.map(lambda y: np.asarray(y) + normal(rng, *y.shape) / 4, outputs)
         (unconstrained, _), _ = train(params, optimizer.init(params), inputs, targets)
         (params, opt_state), losses = train(params, opt_state, inputs, targets)
+        losses = np.asarray(losses)
         assert losses[-1] < 0.7 * losses[0]  # The heads alone cannot lower this loss.
         for old_params, old_inputs in history:
             assert_outputs_unchanged(apply_fn, old_params, params, old_inputs, rtol=1e-4)
@@ -80,9 +82,7 @@ def test_local_subspaces_protect_groups_and_tables_too(name):
     inputs = model.inputs(np.random.default_rng(0))
     samples = jaxcl.collect_samples(KEY, model.apply_fn, model.params, [inputs[:1], inputs[1:]])
     spaces = jaxcl.local_subspaces(KEY, samples, anchors=2, rank=8, bandwidth=2.0)
-    projection = jaxcl.project_gradients(spaces)
-    step, _ = projection.update(model.params, projection.init(model.params))
+    step = jax.device_get(project(spaces, model.params))
     assert all(np.any(leaves_by_path(step)[path]) for path in spaces.layers)
-    assert_outputs_unchanged(
-        model.apply_fn, model.params, optax.apply_updates(model.params, step), inputs
-    )
+    moved = jax.tree.map(np.add, model.params, step)
+    assert_outputs_unchanged(jax.jit(model.apply_fn), model.params, moved, inputs)

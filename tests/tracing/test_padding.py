@@ -54,7 +54,7 @@ def test_masked_batches_give_the_moments_of_unpadded_ones(name):
 
 
 X, IS_REAL = normal(np.random.default_rng(0), 4, 4, 4), TOKENS != 0
-PARAMS = {"a": jnp.ones((4, 2)), "b": jnp.ones((4, 2))}
+PARAMS = {name: np.ones((4, 2), np.float32) for name in "ab"}
 
 
 def counts(apply_fn, inputs, mask):

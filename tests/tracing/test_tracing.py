@@ -1,4 +1,5 @@
 import collections
+import functools
 
 import equinox as eqx
 import flax.linen as nn
@@ -17,13 +18,14 @@ from jaxcl._tracing.gradients import layer_gradients
 from jaxcl._tracing.model import trace_model
 from jaxcl._utils.pytrees import leaves_by_path
 from tests.common import KEY, normal
-from tests.models import MODELS
+from tests.models import MODELS, filled
 
 RNG = np.random.default_rng(0)
+ones = functools.partial(np.ones, dtype=np.float32)
 
 
 def flax_case(module, *shape):
-    shapes = jax.eval_shape(module.init, KEY, jnp.zeros(shape))
+    shapes = jax.eval_shape(module.init, KEY, np.zeros(shape, np.float32))
     return module.apply, jax.tree.map(lambda leaf: normal(RNG, *leaf.shape), shapes), shape
 
 
@@ -113,7 +115,7 @@ def test_the_moments_of_any_convolution_give_the_norm_of_each_output_channel(cas
     assume(outputs.size)
     moments = jaxcl.collect_moments(apply_fn, params, [inputs])
     ((path, leaf),) = moments.layout.layers.items()
-    matrix = np.asarray(leaf.to_matrix(params["params"]["kernel"]))
+    matrix = np.asarray(jax.jit(leaf.to_matrix)(params["params"]["kernel"]))
     squares = np.sum(matrix * (np.asarray(moments.layers[path].gram) @ matrix), axis=-2)
     expected = np.sum(outputs.reshape(-1, outputs.shape[-1]) ** 2, axis=0)
     np.testing.assert_allclose(squares.ravel(), expected, rtol=1e-3, atol=1e-4)
@@ -127,7 +129,9 @@ def test_patches_taken_in_parts_count_once(monkeypatch):
     parts = jaxcl.collect_moments(apply_fn, params, [inputs]).layers["params/kernel"]
     np.testing.assert_allclose(parts.gram, whole.gram, atol=1e-4)
     np.testing.assert_array_equal(parts.count, [63, 63])
-    rows = jaxcl.collect_samples(KEY, apply_fn, params, [inputs]).layers["params/kernel"]
+    rows = np.asarray(
+        jaxcl.collect_samples(KEY, apply_fn, params, [inputs]).layers["params/kernel"]
+    )
     np.testing.assert_allclose(rows.mT @ rows, whole.gram, atol=1e-4)
 
 
@@ -141,7 +145,7 @@ def test_each_layer_of_a_stack_has_its_own_moment():
     moments, model, inputs = collected("plain nested scans")
     for stage, stack in enumerate(model.params["w"]):
         for index in (2, 1, 0):
-            gram = moments.layers["w"].gram[3 * stage + index]
+            gram = np.asarray(moments.layers["w"].gram)[3 * stage + index]
             np.testing.assert_allclose(gram, 2 * inputs.T @ inputs, atol=2e-3)
             inputs = inputs + np.tanh(inputs @ stack[index])
 
@@ -165,7 +169,7 @@ def test_layers_that_read_one_input_share_its_moment_and_its_basis(name, layers,
 
 
 def test_an_input_is_shared_through_casts_and_only_while_it_is_the_same():
-    params = {"q": jnp.ones((4, 2)), "k": jnp.ones((4, 2))}
+    params = {"q": ones((4, 2)), "k": ones((4, 2))}
     first, second = np.eye(4, dtype=np.float32)[:2, None]
 
     def apply_fn(params, inputs):
@@ -197,7 +201,7 @@ def test_every_leaf_gets_a_policy_in_order_of_use():
             return old
 
     apply_fn, params, shape = flax_case(Model(), 5, 4)
-    assert list(policies(apply_fn, params, jnp.ones(shape)).items()) == [
+    assert list(policies(apply_fn, params, ones(shape)).items()) == [
         ("params/trunk/kernel", Policy.PROJECTED),
         ("params/trunk/bias", Policy.FROZEN),
         ("params/norm/scale", Policy.FROZEN),
@@ -233,17 +237,17 @@ def test_every_leaf_gets_a_policy_in_order_of_use():
 )
 def test_a_use_that_is_not_understood_freezes_the_leaf(function):
     apply_fn, params, shape = plain_case(function, (4, 4), 4, 4)
-    assert policies(apply_fn, params, jnp.ones(shape)) == {"w": Policy.FROZEN}
+    assert policies(apply_fn, params, ones(shape)) == {"w": Policy.FROZEN}
 
 
 def test_a_large_frozen_matrix_draws_a_warning():
     apply_fn, params, shape = flax_case(nn.WeightNorm(nn.Dense(32)), 1, 32)
     with pytest.warns(UserWarning, match="kernel.*frozen instead of projected"):
-        assert set(policies(apply_fn, params, jnp.ones(shape)).values()) == {Policy.FROZEN}
+        assert set(policies(apply_fn, params, ones(shape)).values()) == {Policy.FROZEN}
 
 
 def test_a_large_matrix_that_a_later_task_freezes_draws_a_warning():
-    params, batches = {"w": jnp.ones((32, 32))}, [jnp.ones((1, 32))]
+    params, batches = {"w": ones((32, 32))}, [ones((1, 32))]
     first = jaxcl.collect_moments(lambda p, x: x @ p["w"], params, batches)
     second = jaxcl.collect_moments(lambda p, x: x @ p["w"].T, params, batches)
     with pytest.warns(UserWarning, match="'w'.*different axes.*frozen"):
@@ -253,13 +257,13 @@ def test_a_large_matrix_that_a_later_task_freezes_draws_a_warning():
 @pytest.mark.filterwarnings("error")
 def test_a_table_of_positions_is_a_bias():
     apply_fn, params, shape = plain_case(lambda w, x: x + w[:, :5], (1, 64, 64), 2, 5, 64)
-    assert policies(apply_fn, params, jnp.ones(shape)) == {"w": Policy.FROZEN}
+    assert policies(apply_fn, params, ones(shape)) == {"w": Policy.FROZEN}
 
 
 def test_a_function_that_ignores_its_parameters_raises():
-    params = {"w": jnp.ones((4, 4))}
+    params = {"w": ones((4, 4))}
     with pytest.raises(ValueError, match="closes over"):
-        trace_model(lambda _, x: x @ params["w"], params, jnp.ones((2, 4)))
+        trace_model(lambda _, x: x @ params["w"], params, ones((2, 4)))
 
 
 def test_two_leaves_with_one_path_raise():
@@ -268,8 +272,8 @@ def test_two_leaves_with_one_path_raise():
 
 
 def test_inputs_may_be_any_tree_and_are_collected_in_float32():
-    params = {"heads": [jnp.ones((4, 2)), jnp.ones((4, 2))]}
-    inputs = {"x": jnp.ones((3, 4)), "gain": 2.0, "head": 1, "dtype": "bfloat16", "extra": None}
+    params = {"heads": [ones((4, 2)), ones((4, 2))]}
+    inputs = {"x": ones((3, 4)), "gain": 2.0, "head": 1, "dtype": "bfloat16", "extra": None}
 
     def apply_fn(params, inputs):
         x, w = inputs["gain"] * inputs["x"], params["heads"][inputs["head"]]
@@ -280,14 +284,16 @@ def test_inputs_may_be_any_tree_and_are_collected_in_float32():
 
 
 def test_a_whole_equinox_model_may_stand_for_its_parameters():
-    model = eqx.nn.Sequential([*eqx.nn.MLP(4, 2, 8, 1, key=KEY).layers, eqx.nn.Dropout(0.0)])
+    mlp = filled(eqx.filter_eval_shape(eqx.nn.MLP, 4, 2, 8, 1, key=KEY))
+    model = eqx.nn.Sequential([*mlp.layers, eqx.nn.Dropout(0.0)])
     moments = jaxcl.collect_moments(lambda m, x: jax.vmap(m)(x), model, [normal(RNG, 2, 4)])
-    projection = jaxcl.project_gradients(jaxcl.principal_subspaces(moments))
+    spaces = jaxcl.principal_subspaces(moments)
+    projection = jaxcl.project_gradients(spaces)
     params = eqx.filter(model, eqx.is_array)
-    updates, _ = projection.update(params, projection.init(params))
+    updates, _ = jax.device_get(jax.jit(projection.update)(params, projection.init(params)))
     assert updates.layers[0].weight.any()
     assert not updates.layers[0].bias.any()
-    assert len(jaxcl.diagnose(jaxcl.principal_subspaces(moments), model)) == 4
+    assert len(jaxcl.diagnose(spaces, model)) == 4
 
 
 def test_only_nnx_wrappers_lose_the_name_value():

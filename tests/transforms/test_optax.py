@@ -23,16 +23,22 @@ LABELS = {"hidden": "body", "head": "head", "bias": "head"}
 IS_BODY = {path: label == "body" for path, label in LABELS.items()}
 
 
+@jax.jit
 def apply_fn(params, inputs):
     return linear_net(params, inputs) + params["bias"]
 
 
+@jax.jit
 def loss(params, inputs):
     return jnp.mean((apply_fn(params, inputs) - inputs[:, :4]) ** 2)
 
 
+# This compiles once for each shape, where `collect_moments` does so at every call.
+update_moments = jax.jit(jaxcl.update_moments, static_argnums=1)
+
+
 def protect(params, inputs, previous=None, apply_fn=apply_fn):
-    moments = jaxcl.collect_moments(apply_fn, params, [inputs])
+    moments = update_moments(None, apply_fn, params, inputs)
     return jaxcl.principal_subspaces(moments, energy=1.0, previous=previous, max_rank=12)
 
 
@@ -106,17 +112,23 @@ def test_empty_subspaces_hold_only_what_the_user_freezes():
     chex.assert_trees_all_equal(updates, {**PARAMS, "head": 0 * PARAMS["head"]})
 
 
+def linear(rng, outputs):
+    """An NNX layer whose weights NumPy draws, because JAX would compile to draw them."""
+    kernel = jnp.asarray(normal(rng, WIDTH, outputs) / 4)
+    return nnx.Linear(WIDTH, outputs, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0))
+
+
 @pytest.mark.parametrize("own_heads", [False, True])
 def test_an_nnx_optimizer_takes_new_subspaces(own_heads):
     class Model(nnx.Module):
-        def __init__(self, rngs):
-            self.body = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
-            self.heads = nnx.List([nnx.Linear(WIDTH, 4, rngs=rngs) for _ in TASKS])
+        def __init__(self, rng):
+            self.body = linear(rng, WIDTH)
+            self.heads = nnx.List([linear(rng, 4) for _ in TASKS])
 
         def __call__(self, inputs, head):
             return self.heads[head](nnx.tanh(self.body(inputs)))
 
-    model, traces, history = Model(nnx.Rngs(0)), [], []
+    model, traces, history = Model(np.random.default_rng(0)), [], []
     spaces = jaxcl.empty_subspaces(lambda m, x: m(x, 0), model, TASKS[0], max_rank=12)
     optimizer = nnx.Optimizer(model, constrained(spaces), wrt=nnx.Param)
 
@@ -130,9 +142,10 @@ def test_an_nnx_optimizer_takes_new_subspaces(own_heads):
         before = model(inputs, head)
         for _ in range(20):
             step(model, optimizer, inputs, head)
-        assert jnp.linalg.norm(model(inputs, head)) < 0.7 * jnp.linalg.norm(before)
+        assert np.linalg.norm(model(inputs, head)) < 0.7 * np.linalg.norm(before)
         history.append((inputs, head, model(inputs, head)))
-        spaces = protect(model, inputs, spaces, lambda m, x, head=head: m(x, head))
+        moments = jaxcl.collect_moments(lambda m, x, head=head: m(x, head), model, [inputs])
+        spaces = jaxcl.principal_subspaces(moments, energy=1.0, previous=spaces, max_rank=12)
         jaxcl.replace_subspaces(optimizer, spaces)
     assert all(relative_change(model(x, head), outputs) < 1e-4 for x, head, outputs in history)
     assert traces == ([0, 1, 2] if own_heads else [0])
@@ -145,15 +158,14 @@ def spaces():
 
 def test_extra_arguments_reach_a_line_search(spaces):
     optimizer = optax.chain(jaxcl.project_gradients(spaces), constrained(spaces, optax.lbfgs()))
-    value, gradients = jax.value_and_grad(loss)(PARAMS, TASKS[1])
-    updates, _ = optimizer.update(
-        gradients,
-        optimizer.init(PARAMS),
-        PARAMS,
-        value=value,
-        grad=gradients,
-        value_fn=lambda params: loss(params, TASKS[1]),
-    )
+
+    @jax.jit
+    def search(params, state):
+        value, gradients = jax.value_and_grad(loss)(params, TASKS[1])
+        extra = {"value": value, "grad": gradients, "value_fn": lambda p: loss(p, TASKS[1])}
+        return value, optimizer.update(gradients, state, params, **extra)[0]
+
+    value, updates = search(PARAMS, jax.jit(optimizer.init)(PARAMS))
     assert_orthogonal(updates, spaces)
     assert loss(optax.apply_updates(PARAMS, updates), TASKS[1]) < value
 
@@ -221,7 +233,7 @@ def test_a_checkpoint_keeps_what_was_frozen_after_its_template_was_made():
     optimizer = constrained(empty)
     saved = serialization.to_bytes(jaxcl.replace_subspaces(optimizer.init(params), spaces))
     restored = serialization.from_bytes(optimizer.init(params), saved)
-    assert_orthogonal(optimizer.update(params, restored, params)[0], spaces)
+    assert_orthogonal(jax.jit(optimizer.update)(params, restored, params)[0], spaces)
 
 
 def test_a_step_from_empty_subspaces_can_be_exported_and_its_state_has_no_empty_array(spaces):
@@ -229,23 +241,28 @@ def test_a_step_from_empty_subspaces_can_be_exported_and_its_state_has_no_empty_
     optimizer = constrained(empty)
     state = optimizer.init(PARAMS)
     assert all(leaf.size for leaf in jax.tree.leaves(state))
-    assert_orthogonal(optimizer.update(PARAMS, state, PARAMS)[0], empty)
+    assert_orthogonal(jax.jit(optimizer.update)(PARAMS, state, PARAMS)[0], empty)
     state = jaxcl.replace_subspaces(state, spaces)
     exported = jax.export.export(jax.jit(optimizer.update))(PARAMS, state, PARAMS)
     assert_orthogonal(exported.call(PARAMS, state, PARAMS)[0], spaces)
 
 
 def test_variables_that_an_nnx_model_shares_are_protected():
-    rngs = nnx.Rngs(0)
-    body = nnx.Sequential(nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.LayerNorm(WIDTH, rngs=rngs))
-    model = nnx.Dict(
-        {name: nnx.Sequential(body, nnx.Linear(WIDTH, 2, rngs=rngs)) for name in ("new", "old")}
-    )
+    rng = np.random.default_rng(0)
+    body = nnx.Sequential(linear(rng, WIDTH), nnx.LayerNorm(WIDTH, rngs=nnx.Rngs(0)))
+    model = nnx.Dict({name: nnx.Sequential(body, linear(rng, 4)) for name in ("new", "old")})
     old_model = nnx.clone(model)
     moments = jaxcl.collect_moments(lambda m, x: m["old"](x), model, [TASKS[0]])
     spaces = jaxcl.principal_subspaces(moments, energy=1.0)
     optimizer = nnx.Optimizer(model, constrained(spaces), wrt=nnx.Param)
-    optimizer.update(model, nnx.grad(lambda m: jnp.sum(m["new"](TASKS[1])))(model))
-    assert_outputs_unchanged(lambda m, x: m["old"](x), old_model, model, TASKS[0])
-    assert relative_change(body(TASKS[1]), old_model["old"].layers[0](TASKS[1])) > 1e-2
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: jnp.sum(m["new"](TASKS[1])))(model))
+
+    step(model, optimizer)
+    call = nnx.jit(lambda module, inputs: module(inputs))
+    assert_outputs_unchanged(call, old_model["old"], model["old"], TASKS[0])
+    old_body = old_model["old"].layers[0]
+    assert relative_change(call(body, TASKS[1]), call(old_body, TASKS[1])) > 1e-2
     assert jaxcl.drift(moments, old_model, model).unmeasured == ()

@@ -1,5 +1,6 @@
 """Faults that users of similar software have reported."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -17,23 +18,34 @@ import jaxcl
 from jaxcl.testing import assert_orthogonal, assert_orthonormal, assert_outputs_unchanged
 from tests import protected
 from tests.common import KEY, assert_full_precision, low_rank_rows, normal, orthonormal
-from tests.models import MODELS
+from tests.models import MODELS, randomized
 
 RNG = np.random.default_rng(0)
 PARAMS = {"kernel": normal(RNG, 16, 8) / 50, "bias": normal(RNG, 8)}
 OLD, NEW = low_rank_rows(RNG, 32, orthonormal(RNG, 16, 4)), normal(RNG, 32, 16)
 
 
+def product(weight, inputs):
+    return inputs @ weight
+
+
 def dense(params, inputs):
     return inputs @ params["kernel"] + params["bias"]
 
 
+# These compile once for each shape, where the collectors do so at every call.
+update_moments = jax.jit(jaxcl.update_moments, static_argnums=1)
+update_samples = jax.jit(jaxcl.update_samples, static_argnums=2)
+
+
 def protect(*batches, apply_fn=dense, params=PARAMS, energy=1.0):
-    return jaxcl.principal_subspaces(
-        jaxcl.collect_moments(apply_fn, params, batches), energy=energy
-    )
+    moments = None
+    for batch in batches:
+        moments = update_moments(moments, apply_fn, params, batch)
+    return jaxcl.principal_subspaces(moments, energy=energy)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def train(optimizer, params, state, steps=100):
     def step(_, carry):
         gradients = jax.grad(lambda p: jnp.mean((dense(p, NEW) - NEW[:, :8]) ** 2))(carry[0])
@@ -79,7 +91,7 @@ def test_an_old_head_is_protected_and_a_frozen_one_keeps_its_bits():
     spaces = protect(OLD, apply_fn=lambda p, x: x @ p["old"], params=params)
     optimizer = jaxcl.constrain(jaxcl.project_gradients(spaces, frozen="frozen"), optax.adamw(0.1))
     trained = optax.apply_updates(
-        params, optimizer.update(params, optimizer.init(params), params)[0]
+        params, jax.jit(optimizer.update)(params, optimizer.init(params), params)[0]
     )
     assert_outputs_unchanged(lambda p, x: x @ p["old"], params, trained, OLD)
     assert [path for path in params if np.array_equal(params[path], trained[path])] == ["frozen"]
@@ -87,8 +99,9 @@ def test_an_old_head_is_protected_and_a_frozen_one_keeps_its_bits():
 
 def test_a_bias_a_norm_and_an_unknown_layer_are_all_in_the_summary():
     model = nn.Sequential([nn.Dense(8), nn.LayerNorm(use_bias=False), nn.PReLU()])
-    params = model.init(KEY, OLD)
-    lines = jaxcl.summary(protect(OLD[:2], apply_fn=model.apply, params=params)).splitlines()
+    params = randomized(jax.eval_shape(model.init, KEY, OLD))
+    moments = jaxcl.collect_moments(model.apply, params, [OLD[:2]])
+    lines = jaxcl.summary(jaxcl.principal_subspaces(moments, energy=1.0)).splitlines()
     assert [[cell.strip() for cell in line.split("|")[1:4:2]] for line in lines[2:6]] == [
         ["params/layers_0/kernel", "projected"],
         ["params/layers_0/bias", "frozen"],
@@ -104,10 +117,9 @@ def test_bfloat16_parameters_keep_their_dtype_and_leak_with_a_warning():
     )
     with pytest.warns(UserWarning, match="'kernel'.*bfloat16.*Rounding.*float32"):
         state = optimizer.init(params)
+    update = jax.jit(optimizer.update)
     with pytest.warns(UserWarning, match="bfloat16"):
-        updates, state = optimizer.update(
-            params, optimizer.update(params, state, params)[1], params
-        )
+        updates, state = update(params, update(params, state, params)[1], params)
     chex.assert_trees_all_equal_dtypes(updates, params)
     assert (
         state.inner_opt_state.projection_state.subspaces.layers["kernel"].basis.dtype == "float32"
@@ -121,27 +133,36 @@ class Normalised(nn.Module):
         return nn.Dense(3)(nn.BatchNorm(use_running_average=not train)(nn.Dense(16)(x)))
 
 
-def test_with_frozen_statistics_the_batch_size_does_not_matter():
-    model, inputs = Normalised(), np.concatenate([OLD, OLD + 1])
-    variables = model.init(KEY, inputs)
-    whole = protect(inputs, apply_fn=model.apply, params=variables)
+@functools.partial(jax.jit, static_argnames=("train", "mutable"))
+def normalised(variables, inputs, **options):
+    return Normalised().apply(variables, inputs, **options)
+
+
+@pytest.fixture(scope="module")
+def variables():
+    drawn = randomized(jax.eval_shape(Normalised().init, KEY, OLD))
+    return {**drawn, "batch_stats": jax.tree.map(lambda x: 1 + x**2, drawn["batch_stats"])}
+
+
+def test_with_frozen_statistics_the_batch_size_does_not_matter(variables):
+    inputs = np.concatenate([OLD, OLD + 1])
+    whole = protect(inputs, apply_fn=normalised, params=variables)
     for size in (1, 7):
         batches = np.split(inputs, range(size, 64, size))
-        outputs = np.concatenate([model.apply(variables, batch) for batch in batches])
-        np.testing.assert_allclose(outputs, model.apply(variables, inputs), atol=1e-5)
-        assert protect(*batches, apply_fn=model.apply, params=variables).ranks == whole.ranks
+        outputs = np.concatenate([normalised(variables, batch) for batch in batches])
+        np.testing.assert_allclose(outputs, normalised(variables, inputs), atol=1e-5)
+        assert protect(*batches, apply_fn=normalised, params=variables).ranks == whole.ranks
 
 
 @pytest.mark.parametrize("statistics", ["frozen", "per task", "shared"])
-def test_only_shared_running_statistics_forget_and_drift_names_them(statistics):
-    model = Normalised()
-    old = new = model.init(KEY, OLD)
-    moments = jaxcl.collect_moments(model.apply, old, [OLD])
+def test_only_shared_running_statistics_forget_and_drift_names_them(variables, statistics):
+    old = new = variables
+    moments = update_moments(None, normalised, old, OLD)
     for _ in range(3):  # The second task, at a learning rate of zero.
-        _, changed = model.apply(new, NEW + 5, statistics != "frozen", mutable="batch_stats")
+        _, changed = normalised(new, NEW + 5, train=statistics != "frozen", mutable="batch_stats")
         new = {**new, **changed}
     served = {**new, "batch_stats": old["batch_stats"]} if statistics == "per task" else new
-    is_kept = np.array_equal(model.apply(served, OLD), model.apply(old, OLD))
+    is_kept = np.array_equal(normalised(served, OLD), normalised(old, OLD))
     assert is_kept == (statistics != "shared")
     names = ("batch_stats/BatchNorm_0/mean", "batch_stats/BatchNorm_0/var")
     assert sorted(jaxcl.drift(moments, old, served).unmeasured) == ([] if is_kept else [*names])
@@ -153,7 +174,7 @@ def test_only_shared_running_statistics_forget_and_drift_names_them(statistics):
     ids=["zero", "constant", "duplicated"],
 )
 def test_degenerate_activations_give_a_valid_basis(inputs, rank):
-    samples = jaxcl.collect_samples(KEY, dense, PARAMS, [inputs])
+    samples = update_samples(KEY, None, dense, PARAMS, inputs)
     for spaces in (protect(inputs), jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5)):
         assert_orthonormal(spaces)
         assert spaces.ranks == {"kernel": rank}
@@ -162,7 +183,7 @@ def test_degenerate_activations_give_a_valid_basis(inputs, rank):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_bad_moments_name_the_layer_and_leave_the_old_subspaces_whole(value):
     previous = protect(OLD)
-    moments = jaxcl.update_moments(None, dense, PARAMS, np.where(NEW > 2, value, NEW))
+    moments = update_moments(None, dense, PARAMS, np.where(NEW > 2, value, NEW))
     with pytest.raises(ValueError, match="layer 'kernel'"):
         jaxcl.principal_subspaces(moments, previous=previous)
     chex.assert_trees_all_equal(previous, protect(OLD))
@@ -172,7 +193,7 @@ def test_bad_moments_name_the_layer_and_leave_the_old_subspaces_whole(value):
 def test_repeating_or_rebatching_the_data_keeps_the_rank(energy):
     inputs, params = low_rank_rows(RNG, 60, orthonormal(RNG, 64, 8)), np.ones((64, 2))
     ranks = [
-        protect(*batches, apply_fn=lambda w, x: x @ w, params=params, energy=energy).ranks[""]
+        protect(*batches, apply_fn=product, params=params, energy=energy).ranks[""]
         for batches in ([inputs], [inputs] * 10, np.split(inputs, 20))
     ]
     assert ranks == [8 if energy == 1 else 7] * 3
@@ -218,6 +239,7 @@ def test_a_large_projection_leaks_no_more_than_round_off():
 
 
 def compare_four_devices_with_one():
+    jax.config.update("jax_disable_most_optimizations", True)  # As in conftest.py.
     mesh = jax.make_mesh((4,), ("all",), axis_types=(jax.sharding.AxisType.Auto,))
 
     def run(params, inputs):

@@ -25,7 +25,8 @@ from tests.common import (
     relative_change,
     seeds,
 )
-from tests.subspaces.strategies import widths, with_rank
+from tests.models import randomized
+from tests.subspaces.strategies import spanning_rows, widths, with_rank
 from tests.variants import VariantsTest, both_variants
 
 RNG = np.random.default_rng(0)
@@ -105,9 +106,8 @@ def project_twice(spaces, gradients):
 @given(seeds, with_rank(widths), st.sampled_from([0, 1, 48]))
 def test_the_transformation_is_an_orthogonal_projection(seed, size, spare_rows):
     rng, (width, rank) = np.random.default_rng(seed), size
-    basis, count = orthonormal(rng, width, rank), rank + spare_rows
-    old = np.zeros((64, width), np.float32)  # Rows of zeros spare a compilation for each count.
-    old[:count] = count**0.5 * orthonormal(rng, count, rank) @ basis.T
+    basis = orthonormal(rng, width, rank)
+    old = spanning_rows(rng, rank + spare_rows, basis, padded_to=64)
     gradients = {"w": normal(rng, width, 4), "bias": normal(rng, 4), "new": normal(rng, 2)}
     spaces = protect(dense, gradients, old, warn_if_full=False)
     once, twice = jax.device_get(project_twice(spaces, gradients))
@@ -148,27 +148,36 @@ def test_old_outputs_move_without_the_constraint(spaces):
         assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) > 0.02
 
 
+CONVOLUTIONAL = nn.Sequential(
+    [nn.Conv(8, (2, 2)), nn.relu, lambda x: x.reshape(len(x), -1), nn.Dense(3)]
+)
+
+
+@jax.jit
+def convolutional_net(params, images):
+    return CONVOLUTIONAL.apply(params, images)
+
+
+@jax.jit
+def train_convolutional_net(spaces, params, images):
+    optimizer = jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW)
+    return train(optimizer, convolutional_net, params, images)
+
+
 @pytest.mark.parametrize("rule", ["principal", "local"])
 def test_a_convolutional_network_keeps_its_outputs(rule):
-    model = nn.Sequential(
-        [nn.Conv(8, (2, 2)), nn.relu, lambda x: x.reshape(len(x), -1), nn.Dense(3)]
-    )
     rng = np.random.default_rng(0)
-    old, new = (
-        low_rank_rows(rng, 3 * 9, orthonormal(rng, 3, 1)).reshape(3, 3, 3, 3),
-        normal(rng, 8, 3, 3, 3),
-    )
-    params = jax.jit(model.init)(KEY, old)
+    old = low_rank_rows(rng, 3 * 9, orthonormal(rng, 3, 1)).reshape(3, 3, 3, 3)
+    new = normal(rng, 8, 3, 3, 3)
+    params = randomized(jax.eval_shape(CONVOLUTIONAL.init, KEY, old))
     if rule == "principal":
-        spaces = protect(model.apply, params, old)
+        spaces = protect(convolutional_net, params, old)
     else:
-        samples = jaxcl.collect_samples(KEY, model.apply, params, [old])
+        samples = jaxcl.collect_samples(KEY, convolutional_net, params, [old])
         spaces = jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5, bandwidth=1.0)
     assert list(spaces.ranks.values()) == [4, 3]
-    trained, loss_left = train(
-        jaxcl.constrain(jaxcl.project_gradients(spaces), ADAMW), model.apply, params, new
-    )
-    assert_outputs_unchanged(jax.jit(model.apply), params, trained, old)
+    trained, loss_left = train_convolutional_net(spaces, params, new)
+    assert_outputs_unchanged(convolutional_net, params, trained, old)
     assert loss_left < 0.5
 
 
