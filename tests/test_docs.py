@@ -1,14 +1,15 @@
+import ast
+import multiprocessing
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from jaxcl import cli
+from jaxcl import cli, methods
 from jaxcl.cli.arguments import parse_report, parse_run
 from tests.made_up import random_parts, save_image, write_dataset
 
@@ -23,11 +24,14 @@ def blocks(page, language="python"):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
-def test_the_code_blocks_run(page, tmp_path, monkeypatch):
+def test_the_code_blocks_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(page))
     assert "assert" in code
     exec(compile(code, page.name, "exec"), {})
+    printed = capsys.readouterr().out
+    for output in blocks(page, "text"):
+        assert output in printed
 
 
 @pytest.mark.parametrize(
@@ -38,10 +42,76 @@ def test_the_examples_run(script):
     runpy.run_path(str(script), run_name="__main__")
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    table = prose(ROOT / "README.md").partition("## Documentation")[2]
+    for page in PAGES[1:]:
+        assert f"]({page.relative_to(ROOT).as_posix()})" in table
+
+
+def test_the_pages_that_the_source_names_exist():
+    for folder in ("jaxcl", "experiments", "tests"):
+        for path in (ROOT / folder).rglob("*.py"):
+            for page in re.findall(r"docs/\w+\.md", path.read_text(encoding="utf-8")):
+                assert (ROOT / page).exists(), f"{path} names {page}"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name != "speed.md"], ids=lambda page: page.name
+)
+def test_the_files_that_a_page_names_exist(page):
+    # Names with capitals, such as surface_COMMIT.json, are patterns.
+    for path in re.findall(r"`((?:jaxcl|tests|experiments|docs|\.ci)/[a-z\d_/.]*)`", prose(page)):
+        assert (ROOT / path).exists(), path
+
+
+def defined_names(path):
+    """Returns the names of a module's constants, and of its classes and functions at any depth."""
+    module = ast.parse(path.read_text(encoding="utf-8"))
+    names = {n.name for n in ast.walk(module) if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+    for node in module.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names |= {n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)}
+    return names
+
+
+@pytest.mark.parametrize("name", ["lmsp.md", "lrfr.md"])
+def test_each_part_of_a_paper_is_mapped_to_functions_that_its_file_defines(name):
+    tables = re.findall(r"\| Function \| File \|\n.*\n((?:\|.*\n)+)", prose(ROOT / "docs" / name))
+    assert tables
+    for row in "".join(tables).splitlines():
+        *_, functions, file = (re.findall(r"`(.+?)`", cell) for cell in row.strip("|").split("|"))
+        assert functions, row
+        assert set(functions) <= defined_names(ROOT / file[0]), row
+
+
+def test_the_names_in_the_guide_for_developers_are_defined():
+    modules = [*(ROOT / "jaxcl").rglob("*.py"), ROOT / "tests" / "resumable.py"]
+    known = {name for path in modules for name in (path.name, path.stem, path.parent.name)}
+    known.update(*map(defined_names, modules))
+    for record in (methods.Method, methods.StepRule, methods.MethodState):
+        known.update(record.__annotations__)
+    for name in re.findall(r"`([A-Za-z_.]+)`", prose(ROOT / "BUILD.md")):
+        if not name.endswith((".json", ".toml", ".venv")):
+            assert name in known or set(name.split(".")) <= known, name
 
 
 def commands(*start, pages=PAGES):
@@ -72,17 +142,28 @@ def test_the_commands_run_for_one_epoch_of_two_tasks(page, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     write_the_files_that_the_docs_name()
     for arguments in commands("jaxcl", pages=[page]):
-        # These need a cluster or TFDS, which test_devices and test_sources_tfds stand in for.
+        # These need a cluster or TFDS, which test_devices.py and test_tfds.py stand in for.
         if not re.search("--coordinator|tfds:", " ".join(arguments)):
             shorter = ["--tasks=2", "--epochs=1"] if arguments[0] == "run" else []
             assert cli.main([*arguments, *shorter]) == 0, arguments
     assert list(Path("runs").glob("*/seed0/results.json"))
 
 
-@pytest.mark.parametrize("arguments", commands("python", "-m"), ids=lambda arguments: arguments[0])
-def test_so_does_every_experiment(arguments):
-    command = [sys.executable, "-m", *arguments, "--only_check_args"]
-    subprocess.run(command, cwd=ROOT, check=True)
+def check_flags(module, *arguments):
+    sys.argv = [module, *arguments, "--only_check_args"]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def test_every_experiment_takes_the_flags_that_the_docs_give_it():
+    # absl's flags are global, so each needs a process. A fork server imports jaxcl only once.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    assert commands("python", "-m")
+    for arguments in commands("python", "-m"):
+        process = context.Process(target=check_flags, args=arguments)
+        process.start()
+        process.join()
+        assert process.exitcode == 0, arguments
 
 
 def test_the_api_reference_is_current():
