@@ -26,9 +26,8 @@ def orthonormal(rng, width, rank):
 def padded_subspace(basis, capacity=None):
     width, rank = basis.shape
     padding = (width if capacity is None else capacity) - rank
-    return Subspace(
-        jnp.pad(jnp.asarray(basis, jnp.float32), ((0, 0), (0, padding))), jnp.int32(rank)
-    )
+    padded = np.pad(np.asarray(basis, np.float32), ((0, 0), (0, padding)))
+    return Subspace(jnp.asarray(padded), jnp.int32(rank))
 
 
 def projector(basis):
@@ -62,7 +61,7 @@ def init_params(seed=0):
 
 
 def make_task(seed, basis, *, apply_fn=mlp, teacher_seed=None):
-    """64 examples in the chunk of `basis`, labelled by a random linear teacher."""
+    """64 examples in the span of `basis`, labelled by a random linear teacher."""
     inputs = low_rank_rows(np.random.default_rng(seed), 64, basis)
     teacher_rng = np.random.default_rng(1000 + seed if teacher_seed is None else teacher_seed)
     labels = np.argmax(inputs @ normal(teacher_rng, WIDTH, CLASSES), axis=1)

@@ -13,7 +13,7 @@ from jaxcl._protection.statistics import Moments, Samples, update_moments, updat
 from jaxcl._tracing.model import ApplyFn, trace_model
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.traceable import traceable_inputs, traceable_model
-from jaxcl._utils.checks import PerLayer, check_count
+from jaxcl._utils.checks import PerLayer, option_values
 from jaxcl._utils.pytrees import PyTree
 
 T = TypeVar("T", Moments, Samples)
@@ -35,6 +35,7 @@ def _collect(
     params: PyTree,
     batches: Iterable[PyTree],
     input_mask: MaskFn | None,
+    max_examples: PerLayer[int] | None,
 ) -> T:
     if hasattr(batches, "shape") or isinstance(batches, Mapping):
         raise TypeError("batches must be an iterable of batches. For a single one, pass [inputs].")
@@ -54,7 +55,8 @@ def _collect(
         # Waiting keeps batches from piling up in JAX's queue.
         collected = jax.block_until_ready(compiled(index, collected, params, inputs))
         if input_mask is not None and not has_tokens:
-            has_tokens = all(map(np.any, jax.tree.leaves(input_mask(batch))))
+            read = min(option_values(max_examples)) if max_examples else None
+            has_tokens = all(np.any(mask[:read]) for mask in jax.tree.leaves(input_mask(batch)))
     if collected is None:
         raise ValueError("batches holds no data. Is it an iterator that was used up before?")
     if not has_tokens:
@@ -101,7 +103,7 @@ def collect_moments(
     def update(_: int, moments: Moments | None, params: PyTree, inputs: PyTree) -> Moments:
         return add(moments, apply_fn, params, inputs)
 
-    return _collect(update, apply_fn, params, batches, input_mask)
+    return _collect(update, apply_fn, params, batches, input_mask, max_examples)
 
 
 def collect_samples(
@@ -129,8 +131,6 @@ def collect_samples(
     Raises:
         ValueError: If there is no data, or a layer's inputs are not finite.
     """
-    if max_samples is not None:
-        check_count("max_samples", max_samples)
     apply_fn, params = traceable_model(apply_fn, params)
     add = functools.partial(
         update_samples, max_samples=max_samples, input_mask=input_mask, max_examples=max_examples
@@ -139,4 +139,4 @@ def collect_samples(
     def update(index: int, samples: Samples | None, params: PyTree, inputs: PyTree) -> Samples:
         return add(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
-    return _collect(update, apply_fn, params, batches, input_mask)
+    return _collect(update, apply_fn, params, batches, input_mask, max_examples)

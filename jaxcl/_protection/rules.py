@@ -90,8 +90,8 @@ def task_subspaces(
     """Picks a basis for the new task from both old and new directions, which is TRGP's rule.
 
     The directions that hold most of the task's energy form its basis, and the new ones among them
-    are added to what is protected. The arguments are those of `principal_subspaces`. From Lin et
-    al., "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
+    are added to what is protected. The arguments are as in `principal_subspaces`. From Lin et al.,
+    "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
 
     Returns:
         Subspaces that cover the new task and all of `previous`, and for each layer a mask (width,)

@@ -13,7 +13,7 @@ from jaxcl._tracing.layer_inputs import LayerInputs, read_layer_inputs
 from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import ApplyFn, join_layouts
 from jaxcl._tracing.padding import MaskFn
-from jaxcl._utils.checks import PerLayer
+from jaxcl._utils.checks import PerLayer, check_count
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.subspaces.energy import Moment, accumulate
@@ -175,6 +175,8 @@ def update_samples(
     max_examples: PerLayer[int] | None = None,
 ) -> Samples:
     """Adds one batch to `samples`, which may be None. This is the step of `collect_samples`."""
+    if max_samples is not None:
+        check_count("max_samples", max_samples)
     batch = read_layer_inputs(
         apply_fn, params, inputs, input_mask=input_mask, max_examples=max_examples
     )

@@ -45,7 +45,7 @@ def layer_gradients(
     that of the whole batch, because under batch norm the gradient of a part points elsewhere.
     """
     model = trace_model(apply_fn, params, inputs)
-    leaves, limits = model.layout.layers, example_limits(model, inputs, max_examples)
+    leaves, limits = model.layout.layers, example_limits(model, params, inputs, max_examples)
     sites = [site for path in model.plain_layers for site in model.sites[path]]
 
     # The gradient at an output is the gradient of a zero that is added to it.
@@ -63,8 +63,8 @@ def layer_gradients(
     )
 
     def limited(site: Site) -> Array:
-        rows, size = deltas[sites.index(site)], len(jax.tree.leaves(inputs)[0])
-        return rows[: limits[site] * len(rows) // size] if site in limits else rows
+        rows, shape = deltas[sites.index(site)], site.product.shape[len(site.product.groups) :]
+        return rows[: limits[site] * len(rows) // shape[0]] if site in limits else rows
 
     outputs = {p: jnp.concatenate(list(map(limited, model.sites[p]))) for p in model.plain_layers}
     return LayerGradients(gradients, outputs, model.layout)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._tracing.axes import own_axes
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
 from jaxcl._tracing.program import Operand
@@ -105,23 +106,31 @@ class LayerInputs:
 
 
 def example_limits(
-    model: TracedModel, inputs: PyTree, max_examples: PerLayer[int] | None
+    model: TracedModel, params: PyTree, inputs: PyTree, max_examples: PerLayer[int] | None
 ) -> dict[Site, int]:
     """Returns how many examples each site reads, for the sites that `max_examples` limits.
 
-    Only a plain layer whose rows start with the batch's axis can be limited.
+    Only a plain layer whose rows start with the batch's axis can be limited. That is the first axis
+    of the largest input, and it is tracked, because another axis may have the same size.
     """
     if max_examples is None:
         return {}
     limits = model.layout.per_layer("max_examples", max_examples)
     for limit in limits.values():
         check_count("max_examples", limit)
-    size = len(jax.tree.leaves(inputs)[0])
+    size = len(max(jax.tree.leaves(inputs), key=jnp.size))
+    (examples,) = follow_masks(model.program, params, inputs, np.ones(size, bool))
+
+    def starts_with_examples(site: Site) -> bool:
+        axes = examples.operands[site.operand.route[-1]][site.operand.position]
+        origins = site.product.origins[len(site.product.groups) :][:1]
+        return tuple(axes[origin] for origin in origins if origin is not None) == own_axes((size,))
+
     return {
         site: limits[path]
         for path in model.plain_layers
         for site in model.sites[path]
-        if limits[path] < size and site.product.shape[len(site.product.groups) :][:1] == (size,)
+        if limits[path] < size and starts_with_examples(site)
     }
 
 
@@ -144,5 +153,5 @@ def read_layer_inputs(
         masks = follow_masks(
             model.program, params, inputs, input_mask(restore_static_leaves(inputs))
         )
-    limits = example_limits(model, inputs, max_examples)
+    limits = example_limits(model, params, inputs, max_examples)
     return LayerInputs(model, model.record(params, inputs), masks, limits, batch_mean)

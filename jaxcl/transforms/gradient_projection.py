@@ -86,7 +86,7 @@ def project_gradients(
         frozen: Parameters to freeze, given in the same way.
         stateless: Whether to read `subspaces` directly, and keep nothing in the optimizer's state.
             This suits a transformation that is built inside a jitted step, from subspaces that are
-            an argument of the step.
+            an argument of the step. Nothing then detects that they are an earlier task's.
 
     Returns:
         An optax transformation, whose state holds the subspaces unless it is `stateless`. For each
@@ -120,6 +120,8 @@ def make_projection(
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         if state_type is None:
+            if jax.tree.leaves(state):
+                raise TypeError("A stateless projection would ignore the subspaces in this state.")
             paths = [leaf.path for leaf in subspaces.layout.leaves if leaf.policy == Policy.FROZEN]
             # Subspaces of no task freeze nothing.
             return project(

@@ -30,9 +30,7 @@ from jaxcl.methods.projection.records import (
     Memory,
     Vectors,
     add_task,
-    current_params,
     init_memory,
-    task_params,
 )
 from jaxcl.methods.projection.step import CONSTRAINED_STEP
 from jaxcl.subspaces.basis import shrink_to_bucket, strongest
@@ -122,7 +120,7 @@ def lmsp(
     # Lines 3 to 6: when a task ends, find its local spaces.
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         probe_key, anchors_key = jax.random.split(key)
-        probe, learnt = Probe.draw(probe_key, task, samples), current_params(state, params)
+        probe, learnt = Probe.draw(probe_key, task, samples), regimes.current_params(state, params)
         # The representation matrices R are the layers' inputs under the learnt model W̃.
         representations = with_task_lookups(probe.samples(learnt), learnt, task)
         # Line 4 samples m anchors. Line 5 solves Eq. 4 at each, and extracts its basis S.
@@ -170,7 +168,7 @@ def lmsp(
         after_task=after_task,
         before_task=before_task,
         step=CONSTRAINED_STEP,  # Lines 10 to 12: each step updates W and Q by Eq. 7.
-        task_params=task_params,  # Line 14: the shared W under a task's own Q.
+        task_params=regimes.task_params,  # Line 14: the shared W under a task's own Q.
         needs_task_id=top_k > 0,
         report=report_memory,
         records=RECORDS,

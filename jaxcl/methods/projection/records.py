@@ -14,9 +14,9 @@ from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.methods.base import MethodState, Task, Variables, check_finished
+from jaxcl.methods.base import MethodState, Task
 from jaxcl.methods.measuring import task_layout
-from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release, scale_params
+from jaxcl.methods.projection.step import Constraint, Release
 from jaxcl.subspaces.basis import Subspace, bucket, contain, take_columns
 
 
@@ -199,17 +199,3 @@ def add_task(
     tasks = (*state.memory.tasks, LearntTask(state.memory.choices, state.extra or {}, candidates))
     # The plan protects everything, so a loop that skips `before_task` loses only the transfer.
     return MethodState(Memory(subspaces, tasks), Constraint(subspaces), {})
-
-
-def current_params(state: MethodState, params: PyTree) -> PyTree:
-    """Returns the scaled weights W̃ of the task that is being learnt."""
-    return CONSTRAINED_STEP.effective_params(state.plan, Variables(params, state.extra))
-
-
-def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
-    """Returns the scaled weights W̃ of a finished task."""
-    memory: Memory = state.memory
-    check_finished(index, len(memory.tasks))
-    task = memory.tasks[index]
-    bases = memory.scaled_bases(task.choices)
-    return scale_params(params, memory.protected().layout, bases, task.scalings)

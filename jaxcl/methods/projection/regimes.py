@@ -21,9 +21,15 @@ from jaxcl._protection.rules import check_cut
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, option_values
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.methods.base import MethodState
+from jaxcl.methods.base import MethodState, Variables, check_finished
 from jaxcl.methods.projection.records import Candidates, Choice, Memory, gather
-from jaxcl.methods.projection.step import Constraint, Release, identity_scalings
+from jaxcl.methods.projection.step import (
+    CONSTRAINED_STEP,
+    Constraint,
+    Release,
+    identity_scalings,
+    scale_params,
+)
 from jaxcl.subspaces.basis import Subspace, difference, project_onto, shrink_to_bucket, union, widen
 from jaxcl.subspaces.linalg import divide_or_zero, einsum, frobenius_norms, matmul
 
@@ -170,3 +176,17 @@ def release_regime_3(
 def join_spaces(bases: Array, cut: float) -> Subspace:
     """Returns the union of overlapping spaces (spaces, width, rank)."""
     return widen(union(widen(Subspace.empty(bases.shape[1])), bases, cut=cut))
+
+
+def current_params(state: MethodState, params: PyTree) -> PyTree:
+    """Returns the scaled weights W̃ of the task that is being learnt."""
+    return CONSTRAINED_STEP.effective_params(state.plan, Variables(params, state.extra))
+
+
+def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
+    """Returns the scaled weights W̃ of a finished task, which are the output of Algorithm 1."""
+    memory: Memory = state.memory
+    check_finished(index, len(memory.tasks))
+    task = memory.tasks[index]
+    bases = memory.scaled_bases(task.choices)
+    return scale_params(params, memory.protected().layout, bases, task.scalings)

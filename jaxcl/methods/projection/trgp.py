@@ -20,9 +20,7 @@ from jaxcl.methods.projection.records import (
     Columns,
     Memory,
     add_task,
-    current_params,
     init_memory,
-    task_params,
 )
 from jaxcl.methods.projection.step import CONSTRAINED_STEP
 from jaxcl.subspaces.basis import widen
@@ -97,7 +95,9 @@ def cuber(
         if state.plan is None or not state.plan.released:
             return state
         memory: Memory = state.memory
-        gradients = Probe.draw(key, task, samples).gradients(current_params(state, params)).weights
+        gradients = (
+            Probe.draw(key, task, samples).gradients(regimes.current_params(state, params)).weights
+        )
         choices = dict(memory.choices)
         for path in state.plan.released:
             protected = memory.protected().layers[path]
@@ -139,7 +139,7 @@ def _trust_region_method(
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         # The key is split as in LMSP, so that a seed gives both methods the same examples.
         probe = Probe.draw(jax.random.split(key)[0], task, samples)
-        learnt, previous = current_params(state, params), state.memory.subspaces
+        learnt, previous = regimes.current_params(state, params), state.memory.subspaces
         moments = with_task_lookups(probe.moments(learnt), learnt, task)
         subspaces, masks = task_subspaces(
             moments, energy=energy_after(previous), previous=previous, warn_if_full=False
@@ -160,7 +160,7 @@ def _trust_region_method(
         before_task=before_task,
         step=CONSTRAINED_STEP,
         after_task=after_task,
-        task_params=task_params,
+        task_params=regimes.task_params,
         needs_task_id=options.top_k > 0,
         report=report_memory,
         records=RECORDS,

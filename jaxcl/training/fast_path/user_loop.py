@@ -24,7 +24,7 @@ class FastSGD:
     """A task that is being trained on the fast path, from `fast_sgd`."""
 
     _problem: Problem
-    _pace: Chunking
+    _chunking: Chunking
     _state: Any
 
     def take_steps(
@@ -44,7 +44,7 @@ class FastSGD:
             raise ValueError(f"batches must index the task's {size} examples.")
         chunk = Chunk(jax.random.split(key, len(indices)), jnp.asarray(indices), len(indices))
         rates = Rates(learning_rate, learning_rate, learning_rate)
-        problem, losses = run_chunk(self._problem, chunk, rates=rates, chunking=self._pace)
+        problem, losses = run_chunk(self._problem, chunk, rates=rates, chunking=self._chunking)
         return dataclasses.replace(self, _problem=problem), losses
 
     @property
