@@ -11,10 +11,10 @@ from pathlib import Path
 
 from absl import app, flags
 
-from experiments.dinov2.check import error_against_pytorch
 from experiments.dinov2.comparison import compare
 from experiments.dinov2.loop import Config
 from experiments.dinov2.model import Dinov2
+from experiments.dinov2.pytorch_parity import error_against_pytorch
 from experiments.dinov2.runs import get_results
 from jaxcl._data.published.loading import load_dataset
 

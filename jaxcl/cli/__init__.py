@@ -1,5 +1,5 @@
 """The `jaxcl` command."""
 
-from jaxcl.cli.commands import main
+from jaxcl.cli.subcommands import main
 
 __all__ = ["main"]

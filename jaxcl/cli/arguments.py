@@ -43,9 +43,23 @@ class Request:
     cluster: Cluster | None
 
 
-def _define_flags() -> flags.FlagValues:
+def _common_flags() -> flags.FlagValues:
+    """Returns a new set of flags, with those that every subcommand takes."""
     values = flags.FlagValues()
     values.set_gnu_getopt()
+    flags.DEFINE_bool("traceback", False, "Show the traceback of an unexpected error.", values)
+    return values
+
+
+def parse_common(arguments: Sequence[str]) -> tuple[bool, list[str]]:
+    """Returns the value of `--traceback`, and all the other arguments."""
+    values = _common_flags()
+    _, *others = values(["jaxcl", *arguments], known_only=True)
+    return values.traceback, others
+
+
+def _define_flags() -> flags.FlagValues:
+    values = _common_flags()
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
     string("benchmark", "demo", "One of those in `jaxcl list`.")
@@ -81,27 +95,11 @@ def describe_flags() -> str:
     return "\n".join(f"  {f'--{name}={shown[name]}':<29}{values[name].help}" for name in values)
 
 
-def parse_run(arguments: Sequence[str]) -> Request:
-    """Reads the arguments after `jaxcl run`.
-
-    Raises:
-        ValueError: For an unknown flag or name, or a value of the wrong type.
-    """
-    try:
-        return _parse_run(["jaxcl", *arguments])
-    except flags.Error as error:
-        raise ValueError(str(error)) from error
-
-
 def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path]:
     """Reads the arguments after `jaxcl report`: the folders, and the page to write."""
-    values = flags.FlagValues()
-    values.set_gnu_getopt()
-    flags.DEFINE_string("output", "report.html", "The page.", values)
-    try:
-        _, *folders = values(["jaxcl", *arguments])
-    except flags.Error as error:
-        raise ValueError(str(error)) from error
+    values = _common_flags()
+    flags.DEFINE_string("output", "report.html", "The HTML file to write.", values)
+    _, *folders = values(["jaxcl", *arguments])
     if not folders:
         raise ValueError("Name the folders that hold the runs, as in `jaxcl report runs`.")
     if not values.output.lower().endswith((".html", ".htm")):
@@ -166,9 +164,10 @@ def _cluster(values: flags.FlagValues) -> Cluster | None:
     return cluster
 
 
-def _parse_run(argv: list[str]) -> Request:
+def parse_run(arguments: Sequence[str]) -> Request:
+    """Parses the arguments after `jaxcl run`. Raises `flags.Error` or `ValueError` if invalid."""
     # Which settings exist depends on the method, so the other flags are read first.
-    values = _define_flags()
+    values, argv = _define_flags(), ["jaxcl", *arguments]
     values(argv, known_only=True)
     benchmark = _benchmark(values)
     config = get_config(benchmark, values.method, preset=values.preset, scale=values.scale)

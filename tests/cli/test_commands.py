@@ -2,11 +2,16 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 
 from jaxcl import cli
 from jaxcl._driver.preparation import Run
+from jaxcl.benchmarks import permuted
+from jaxcl.cli import subcommands
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
 
@@ -58,7 +63,7 @@ def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
     assert {"jax", "devices"} <= set(results["environment"])
 
     request.getfixturevalue("no_training")
-    assert cli.main(SHORT) == 0
+    assert cli.main(SHORT) == cli.main([*SHORT, "--traceback"]) == 0
     assert cli.main([*SHORT, "--seed=1"]) == 1
     assert "seed is 0 there and 1 here" in capsys.readouterr().err
     assert cli.main([*SHORT, "--config.method.energy=0.9"]) == 1
@@ -94,6 +99,11 @@ def test_settings_can_be_overridden():
     [
         ("train", "Unknown command 'train'"),
         ("list all", "no arguments"),
+        ("list --traceback=maybe", "traceback"),
+        ("report --traceback nowhere", "no results.json in nowhere"),
+        ("run --traceback --metod=gpm", "metod"),
+        ("run --traceback --method=sgd", "choose from lmsp"),
+        ("run --traceback --dataset=nothing.npz", "no file or folder nothing.npz"),
         ("run gpm", "Unexpected argument 'gpm'"),
         ("run --metod=gpm", "metod"),
         ("run --method=sgd", "choose from lmsp"),
@@ -141,10 +151,62 @@ def test_a_mistake_gives_one_line_before_any_training(command, cause, capsys):
     assert not Path("runs").exists()
 
 
+BUGS = {
+    "KeyError": lambda *_: {}["missing"],
+    "ValueError": lambda *_: np.ones(2) + np.ones(3),
+}
+
+
+@pytest.mark.parametrize("kind", BUGS)
+@pytest.mark.parametrize(
+    ("command", "function"),
+    [("run", "default_workdir"), ("report .", "find_results"), ("list", "get_config")],
+)
+def test_a_bug_is_one_line_or_on_request_a_traceback(command, function, kind, monkeypatch, capsys):
+    monkeypatch.setattr(subcommands, function, lambda *_, **__: BUGS[kind]())
+    assert cli.main(command.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"jaxcl: unexpected {kind}: ")
+    assert "--traceback" in line
+    for arguments in (f"{command} --traceback", f"--traceback {command}"):
+        assert cli.main(arguments.split()) == 1
+        first, *frames, last = capsys.readouterr().err.splitlines()
+        assert (first, last.partition(":")[0]) == ("Traceback (most recent call last):", kind)
+        assert any(function in frame for frame in frames)
+
+
+def test_a_value_error_that_jaxcl_did_not_raise_on_purpose_is_a_bug(monkeypatch, capsys):
+    # `round` raises this from C code, so the innermost Python frame is jaxcl's.
+    monkeypatch.setattr(permuted, "_VALIDATION_SHARE", float("nan"))
+    assert cli.main(SHORT) == 1
+    assert capsys.readouterr().err.startswith("jaxcl: unexpected ValueError: ")
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GB\nMore")]
+)
+def test_running_out_of_memory_is_named(error, monkeypatch, capsys):
+    monkeypatch.setattr(subcommands, "get_config", mock.Mock(side_effect=error))
+    assert cli.main(["list"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("jaxcl: out of memory.")
+
+
+def test_the_traceback_flag_changes_neither_the_runs_nor_their_folders(monkeypatch):
+    def runs(*flags):
+        monkeypatch.setattr(subcommands, "finish_run", finish := mock.Mock())
+        monkeypatch.setattr(subcommands, "_show", mock.Mock())
+        assert cli.main(["run", *flags]) == 0
+        return [(call.args[0].identity, call.args[1]) for call in finish.call_args_list]
+
+    assert len(runs()) == 2
+    assert runs("--traceback") == runs()
+
+
 def test_list_and_help(capsys):
     assert cli.main(["list"]) == cli.main(["run", "--help"]) == 0
     printed = capsys.readouterr().out
-    for word in (*METHODS, "pmnist", "demo", "anchors=", "--data_dir"):
+    for word in (*METHODS, "pmnist", "demo", "anchors=", "--data_dir", "--traceback"):
         assert word in printed
 
 

@@ -6,11 +6,13 @@ import inspect
 import signal
 import sys
 import textwrap
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
+from absl import flags
 from tqdm import tqdm
 
 import jaxcl
@@ -20,7 +22,7 @@ from jaxcl._driver.results import FILE_NAME
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
-from jaxcl.cli.arguments import Request, describe_flags, parse_report, parse_run
+from jaxcl.cli.arguments import Request, describe_flags, parse_common, parse_report, parse_run
 from jaxcl.cli.execution import Stopped, finish_run
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.methods import METHODS
@@ -38,7 +40,7 @@ Continual learning without forgetting.
   jaxcl report DIR...  Compare the runs in folders, here and in report.html (or --output=FILE).
   jaxcl list           Show the benchmarks, the methods and their settings.
 
-Flags of `jaxcl run`:
+Flags of `jaxcl run`, of which every command takes the first:
 {flags}
 
 Any setting can be changed too, as in --config.method.rank=10 or --config.protocol.batch_size=20."""
@@ -132,29 +134,49 @@ def _say(message: object) -> None:
     tqdm.write(f"jaxcl: {' '.join(str(message).split())}", file=sys.stderr)
 
 
+def _is_users_mistake(error: Exception) -> bool:
+    """Returns whether an error is about the user's flags, files or data, and is not a bug.
+
+    NumPy and JAX raise `ValueError` too, so it counts only if it comes from a `raise` in jaxcl.
+    """
+    if not isinstance(error, ValueError | FloatingPointError):
+        return isinstance(error, flags.Error | OSError)
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    is_in_jaxcl = Path(origin.filename).is_relative_to(Path(jaxcl.__file__).parent)
+    return is_in_jaxcl and (origin.line or "raise").startswith("raise")
+
+
+def _print_error(error: Exception, *, show_traceback: bool) -> None:
+    summary = str(error).strip().partition("\n")[0].rstrip(".")
+    is_xla_error = isinstance(error, jax.errors.JaxRuntimeError)
+    if _is_users_mistake(error):
+        _say(error)
+    elif show_traceback:
+        traceback.print_exception(error)
+    elif isinstance(error, MemoryError) or (is_xla_error and "RESOURCE_EXHAUSTED" in str(error)):
+        _say(f"out of memory. {summary}")
+    else:
+        _say(f"unexpected {type(error).__name__}: {summary}. Add --traceback to see where.")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, without the program's name, and returns the exit status."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-        print(_USAGE.format(flags=describe_flags()))
-        return 0
-    if arguments == ["--version"]:
-        print(f"jaxcl {jaxcl.__version__}")
-        return 0
+    show_traceback = False
     try:
-        check_choice("command", arguments[0], _COMMANDS)
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            _COMMANDS[arguments[0]](arguments[1:])
-    except (ValueError, OSError, FloatingPointError) as error:
-        _say(error)
-        return 1
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        _say(f"out of memory. {error}".splitlines()[0])
+        show_traceback, arguments = parse_common(sys.argv[1:] if argv is None else argv)
+        if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
+            print(_USAGE.format(flags=describe_flags()))
+        elif arguments == ["--version"]:
+            print(f"jaxcl {jaxcl.__version__}")
+        else:
+            check_choice("command", arguments[0], _COMMANDS)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+                _COMMANDS[arguments[0]](arguments[1:])
+    except Exception as error:
+        _print_error(error, show_traceback=show_traceback)
         return 1
     except KeyboardInterrupt as stop:
-        _say("stopped. The same command goes on from here.")
+        _say("stopped. Run the same command again to resume.")
         return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     return 0
