@@ -1,4 +1,4 @@
-"""Peak memory while collecting moments, with each case in a process of its own.
+"""Measures the peak memory of collecting moments, with each case in its own process.
 
 python -m experiments.collection_memory
 """

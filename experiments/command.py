@@ -1,4 +1,4 @@
-"""The command line that the papers' experiments share."""
+"""Defines the command line that the papers' experiments share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,12 +21,12 @@ Shown = Mapping[str, Table | Figure | None]
 
 
 class Experiment(NamedTuple):
-    """One result of a paper.
+    """An experiment that reproduces one table or figure of a paper.
 
     Attributes:
-        benchmarks: Those that it suits, the default first.
-        rows: Gives the rows for one of them.
-        show: Presents their results.
+        benchmarks: The benchmarks on which it can run. The first is the default.
+        rows: Returns the rows to run on a given benchmark.
+        show: Turns the rows' results into tables and figures.
         seeds: The default seeds.
     """
 
@@ -54,16 +54,18 @@ def save(shown: Shown, folder: Path) -> None:
 def run(experiment: Experiment) -> None:
     """Defines the flags, trains the runs that are missing, and shows the results."""
     benchmark = flags.DEFINE_enum(
-        "benchmark", experiment.benchmarks[0], experiment.benchmarks, "The tasks."
+        "benchmark", experiment.benchmarks[0], experiment.benchmarks, "The benchmark."
     )
-    scale = flags.DEFINE_enum("scale", "full", SCALES, "The protocol.")
-    seeds = flags.DEFINE_string("seeds", ",".join(map(str, experiment.seeds)), "To average over.")
-    names = flags.DEFINE_list("rows", None, "The rows, if not all.")
+    scale = flags.DEFINE_enum("scale", "full", SCALES, "The scale of the protocol.")
+    seeds = flags.DEFINE_string(
+        "seeds", ",".join(map(str, experiment.seeds)), "The seeds, as in 0,1."
+    )
+    names = flags.DEFINE_list("rows", None, "The names of the rows to run. The default is all.")
     train = flags.DEFINE_bool("train", True, "Whether to train missing runs, or leave them out.")
     data_dir = flags.DEFINE_string("data_dir", "data", "The folder with the data.")
     download = flags.DEFINE_bool("download", False, "Fetch missing data from its publisher.")
     workdir = flags.DEFINE_string("workdir", "runs", "The folder that holds the runs.")
-    output = flags.DEFINE_string("output", "tables", "Receives a folder BENCHMARK-SCALE.")
+    output = flags.DEFINE_string("output", "tables", "Files go to OUTPUT/BENCHMARK-SCALE.")
 
     def main(argv: Sequence[str]) -> None:
         if len(argv) > 1:

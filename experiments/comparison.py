@@ -1,4 +1,4 @@
-"""Tables and figures for the experiments that compare a few numbers between rows."""
+"""Builds the tables and figures for experiments that compare a few numbers between rows."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from experiments.command import Shown
 from jaxcl.benchmarks.scores import Score
 from jaxcl.reporting.cells import Cell, Mean, Table
-from jaxcl.reporting.figures import tidy
+from jaxcl.reporting.figures import style_axes
 from jaxcl.reporting.tables import Rows, results_table
 
 MAIN_COLUMNS = ("Seeds", "ACC", "BWT", "Published", "Predict MB", "Learn MB")
@@ -20,7 +20,7 @@ def with_column(table: Table, title: str, cells: Mapping[str, Cell]) -> Table:
 
 
 def column_figure(table: Table, *columns: str) -> Figure:
-    """A panel for each named column, with each row's mean and its spread over seeds."""
+    """Plots each row's mean and standard deviation, in one panel for each named column."""
     size = (2 + 3.5 * len(columns), 1 + 0.3 * len(table.rows))
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
@@ -29,13 +29,13 @@ def column_figure(table: Table, *columns: str) -> Figure:
             if isinstance(cell, Mean):
                 axes.errorbar(cell.mean, [str(name)], xerr=cell.spread, fmt="oC0", capsize=3)
         axes.set_xlabel(column)
-        tidy(axes)
+        style_axes(axes)
     panels[0].invert_yaxis()
     return figure
 
 
 def ablation(name: str, results: Rows, more_columns: Mapping[str, Mapping[str, Cell]]) -> Shown:
-    """ACC, BWT and memory for each setting, as a table and a figure."""
+    """Returns a table and a figure of ACC, BWT and memory for each setting."""
     columns = ("Seeds", "ACC", "BWT", "Predict MB", "Learn MB")
     table = results_table(results, columns, title="Setting")
     for title, cells in more_columns.items():
@@ -46,7 +46,7 @@ def ablation(name: str, results: Rows, more_columns: Mapping[str, Mapping[str, C
 def beside_the_paper(
     results: Rows, scores: Mapping[str, Score]
 ) -> Mapping[str, Mapping[str, Cell]]:
-    """The column of an ablation's published figures, which only Permuted MNIST has."""
+    """Returns a column of an ablation's published scores, which exist only for Permuted MNIST."""
     if next(iter(results.values()))[0]["benchmark"] != "pmnist":
         return {}
     return {"The paper's, at full scale": {name: str(score) for name, score in scores.items()}}

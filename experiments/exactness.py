@@ -1,4 +1,4 @@
-"""How far old outputs move on real digits while AdamW learns new ones.
+"""Measures how far the outputs on old digits move while AdamW learns new digits.
 
 python -m experiments.exactness
 """

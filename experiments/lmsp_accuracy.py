@@ -14,7 +14,7 @@ from jaxcl.reporting.figures import accuracy_figure, memory_figure
 from jaxcl.reporting.tables import Results, Rows, results_table
 
 _METHODS = ("finetune", "multitask", "separate", "owm", "ewc", "hat", "agem", "er", "gpm", "sgp")
-# Each task adds less than one more network would: to serve, and in all.
+# These store less for each task than a new network would: the first to predict, the second in all.
 _SMALLER = {
     "lmsp-compact": {
         "scaling_rank": (56, 100, 100),
@@ -33,7 +33,7 @@ _SMALLER = {
 
 
 def rows(benchmark: str) -> Mapping[str, Row]:
-    """Every method that suits the benchmark. HAT cannot serve the ResNets."""
+    """Returns every method that can run on the benchmark. HAT does not support the ResNets."""
     chosen = {name: Row(name) for name in (*_METHODS, "trgp", "cuber", "lmsp")}
     chosen["lmsp-paper"] = Row("lmsp", "paper")
     if benchmark in ("demo", "pmnist"):
@@ -68,7 +68,7 @@ def _spaces(results: Rows) -> Table:
 
 
 def show(results: Rows) -> Shown:
-    """The table, the sizes of the protected spaces, and two figures."""
+    """Returns tables of accuracy and of the protected subspaces' sizes, and two figures."""
     return {
         "lmsp_accuracy": results_table(results, MAIN_COLUMNS),
         "lmsp_spaces": _spaces(results),

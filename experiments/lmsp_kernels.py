@@ -17,7 +17,7 @@ ROWS = {
 
 
 def show(results: Rows) -> Shown:
-    """The ablation."""
+    """Returns a table and a figure that compare the kernels."""
     published = {str(kernel): score for kernel, score in ABLATIONS["kernel"].items()}
     return ablation("lmsp_kernels", results, beside_the_paper(results, published))
 

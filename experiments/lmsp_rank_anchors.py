@@ -15,7 +15,7 @@ ROWS = {f"{option}={value}": Row("lmsp", settings={option: value}) for option, v
 
 
 def show(results: Rows) -> Shown:
-    """The ablation."""
+    """Returns a table and a figure that compare the ranks and the numbers of anchors."""
     published = dict(zip(ROWS, _PUBLISHED.values(), strict=True))
     return ablation("lmsp_rank_anchors", results, beside_the_paper(results, published))
 

@@ -18,7 +18,7 @@ ROWS = {name: Row("lmsp", settings=settings) for name, settings in _SETTINGS.ite
 
 
 def show(results: Rows) -> Shown:
-    """The ablation, with how often each regime was chosen."""
+    """Returns the ablation's table and figure, and a figure of how often each regime was chosen."""
     return {**ablation("lmsp_regimes", results, {}), "lmsp_regime_counts": regimes_figure(results)}
 
 

@@ -1,4 +1,4 @@
-"""The LMSP paper's Table 4: each method's time over GPM's. Run it on an idle machine."""
+"""The LMSP paper's Table 4: training time relative to GPM's. Run it on an idle machine."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ _METHODS = ("gpm", "owm", "ewc", "hat", "agem", "er", "trgp", "cuber", "lmsp")
 
 
 def rows(benchmark: str) -> Mapping[str, Row]:
-    """The paper's methods. It timed rank 5 with one anchor."""
+    """Returns the methods that the paper timed. Its LMSP at rank 5 has one anchor."""
     served = lmsp_accuracy.rows(benchmark)
     small = Row("lmsp", settings={"rank": 5, "anchors": 1})
     return {**{name: served[name] for name in _METHODS if name in served}, "lmsp_rank_5": small}
@@ -25,7 +25,7 @@ def _seconds(run: Results) -> float:
 
 
 def show(results: Rows) -> Shown:
-    """Steps and task boundaries count, and compilation, evaluation and reading data do not."""
+    """Compares the time of steps and task boundaries, without compiling, evaluating or reading."""
     if "gpm" not in results:
         raise ValueError("Relative times need the row gpm.")
     unit = sum(map(_seconds, results["gpm"])) / len(results["gpm"])
@@ -47,7 +47,7 @@ def show(results: Rows) -> Shown:
     }
 
 
-# A seed of its own, so that it reads no run that was made beside others.
+# It has its own seed, so that it never reads a run that shared the machine with others.
 EXPERIMENT = Experiment((*LMSP_BENCHMARKS, "demo"), rows, show, seeds=(10,))
 
 if __name__ == "__main__":

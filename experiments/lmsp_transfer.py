@@ -12,7 +12,7 @@ ROWS = {name: Row(name) for name in ("gpm", "finetune", "sgp", "trgp", "cuber", 
 
 
 def show(results: Rows) -> Shown:
-    """Each run is compared with GPM's of the same seed."""
+    """Returns the forward transfer of each run, relative to GPM's run with the same seed."""
     if "gpm" not in results:
         raise ValueError("Forward transfer needs the row gpm.")
     baselines, first = {run["seed"]: run["accuracy"] for run in results["gpm"]}, results["gpm"][0]

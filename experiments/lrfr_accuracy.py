@@ -1,4 +1,4 @@
-"""LRFR's table, with a control that lacks only its pruning, and its claim about rank."""
+"""LRFR's table of accuracy and its plot of ranks, with a control that lacks only the pruning."""
 
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import MAIN_COLUMNS
@@ -21,7 +21,7 @@ ROWS = {
 
 
 def show(results: Rows) -> Shown:
-    """AdNS is only quoted: neither its code nor the details of its paper were to be had."""
+    """Returns the table and two figures. AdNS is only quoted, since its code was not available."""
     table = results_table(results, MAIN_COLUMNS)
     first = next(iter(results.values()))[0]
     if "Published" in table.header and is_as_published(first):

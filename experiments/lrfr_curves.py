@@ -12,7 +12,7 @@ _TASKS = 3
 
 
 def show(results: Rows) -> Shown:
-    """The curves, and their two ends as a table."""
+    """Returns the accuracy curves, and a table of their first and last values."""
     ends = [(task, after) for task in range(_TASKS) for after in (task, -1)]
     header = [
         f"Task {task + 1} {'at the end' if after < 0 else 'when learnt'}" for task, after in ends

@@ -1,4 +1,4 @@
-"""LRFR with each share of its units kept. The slides give only a half."""
+"""LRFR with different shares of its units kept. The slides report only a half."""
 
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import ablation
@@ -11,13 +11,13 @@ ROWS = {f"keep={keep}": Row("lrfr", settings={"keep": keep}) for keep in (0.25, 
 
 
 def _null_share(run: Results) -> float:
-    """The mean over the layers, after the last task."""
+    """Returns the null space's share (%) of a layer's width after the last task, as a mean."""
     sizes, widths = run["diagnostics"]["null_sizes"], run["diagnostics"]["widths"]
     return 100 * sum(sizes[path][-1] / widths[path] for path in widths) / len(widths)
 
 
 def show(results: Rows) -> Shown:
-    """The ablation, with the room that is left, which pruning is meant to save."""
+    """Returns the ablation, with the size of the null space, which pruning is meant to preserve."""
     room = {name: mean_of(map(_null_share, runs), digits=0) for name, runs in results.items()}
     return ablation("lrfr_pruning", results, {"Null space left (%)": room})
 

@@ -1,4 +1,4 @@
-"""The rows of a table: methods with their settings, each run once and then read from disk."""
+"""Gets the results for an experiment's rows. Each run is trained once, and then read from disk."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxcl._driver.config import as_json, default_workdir, get_config
-from jaxcl._driver.preparation import defaults_of, prepare_run, settings_of
+from jaxcl._driver.preparation import check_same_run, prepare_run
 from jaxcl._driver.results import FILE_NAME, read_results
 from jaxcl.cli.execution import finish_run
 from jaxcl.reporting.tables import Results, Rows
-from jaxcl.training.checkpoints.comparison import check_same_settings
 
 
 class Row(NamedTuple):
-    """A method with a preset, and any settings of it or of the protocol that differ."""
+    """A row of a table: a method, a preset, and changes to the method's or protocol's settings."""
 
     method: str
     preset: str = "tuned"
@@ -24,14 +23,14 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Runs:
-    """Where an experiment's runs come from.
+    """Reads an experiment's runs from a folder, and trains those that are missing.
 
     Attributes:
-        benchmark: Their benchmark.
-        scale: Its scale.
-        seeds: Their seeds.
-        root: The folder that holds them.
-        data_dir: The data from which missing ones are trained, or None to leave them out.
+        benchmark: The benchmark's name.
+        scale: The scale of its protocol.
+        seeds: The seeds of each row.
+        root: The folder that holds the runs.
+        data_dir: The data from which missing runs are trained, or None to leave them out.
         download: Whether missing data is fetched.
     """
 
@@ -50,8 +49,7 @@ class Runs:
         if (workdir / FILE_NAME).exists():
             # The folder's name leaves out the options that are at their defaults, which may change.
             stored = read_results(workdir)
-            wanted = settings_of({**stored, "config": as_json(config)})
-            check_same_settings(workdir, settings_of(stored), wanted, defaults=defaults_of(stored))
+            check_same_run(workdir, stored, {**stored, "config": as_json(config)})
             return stored
         if self.data_dir is None:
             return None
@@ -66,7 +64,7 @@ class Runs:
         return finish_run(run, workdir)
 
     def of(self, rows: Mapping[str, Row]) -> Rows:
-        """The results of the rows that have any."""
+        """Returns each row's results by seed, and leaves out the rows that have none."""
         found = {name: [self._one(rows[name], seed) for seed in self.seeds] for name in rows}
         if len({run["data_checksum"] for runs in found.values() for run in runs if run}) > 1:
             raise ValueError(f"The runs in {self.root} were made on different data.")

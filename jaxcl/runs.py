@@ -1,4 +1,4 @@
-"""A finished run as a model: predict for any of its tasks, or learn one more, with no old data."""
+"""Loads a finished run as a model, to predict or to learn another task without the old data."""
 
 import dataclasses
 import os
@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxcl._data.dataset import Examples
-from jaxcl._data.forms import Form, conform
+from jaxcl._data.forms import Form, convert_inputs
 from jaxcl._data.image_files import read_images
-from jaxcl._data.labels import Label, find_classes, number_labels, read_labels
+from jaxcl._data.labels import Label, class_indices, find_classes, read_labels
 from jaxcl._driver.preparation import CHECKPOINTS, SCENARIO_RECORDS, notes_of, settings_of
 from jaxcl._driver.results import FILE_NAME
 from jaxcl._protection.growth import grow_tables
@@ -21,10 +21,16 @@ from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.benchmarks.scenario import Scenario
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
-from jaxcl.benchmarks.split import held_out_count
+from jaxcl.benchmarks.split import validation_size
 from jaxcl.methods import METHODS, Method, MethodState
-from jaxcl.training.checkpoints import folder as checkpoints
 from jaxcl.training.checkpoints.encoding import decode
+from jaxcl.training.checkpoints.folder import (
+    list_checkpoints,
+    locked,
+    read_newest,
+    restore_progress,
+    write_progress,
+)
 from jaxcl.training.evaluation import compute_logits
 from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress, TaskData
@@ -40,12 +46,12 @@ def _as_inputs(inputs: Any, form: Form) -> np.ndarray:
             raise ValueError("This model was trained on feature vectors, and cannot read files.")
         inputs = read_images(list(map(Path, inputs)), form.shape[:2])
         form = form._replace(channels="last")
-    return conform("inputs", inputs, form)
+    return convert_inputs("inputs", inputs, form)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainedModel:
-    """What `load` returns. Tasks are counted from zero.
+    """A model that has learnt a sequence of tasks, as `load` returns it. Tasks count from zero.
 
     Attributes:
         params: The shared parameters.
@@ -66,11 +72,11 @@ class TrainedModel:
 
     @property
     def classes(self) -> tuple[tuple[Label, ...], ...]:
-        """For each task, the label of each of its logits."""
-        return tuple(self._scenario.reading(task).classes for task in range(self.task_count))
+        """For each task, the class label of each of its logits."""
+        return tuple(self._scenario.spec(task).classes for task in range(self.task_count))
 
     def logits(self, inputs: Any, *, task: int) -> np.ndarray:
-        """A task's logits (n, classes).
+        """Returns one task's logits for the inputs, with the shape (n, classes).
 
         Args:
             inputs: Examples in any form that `make_dataset` takes, or a list of image files. They
@@ -80,8 +86,8 @@ class TrainedModel:
         check_count("task", task, minimum=0)
         if task >= self.task_count:
             raise ValueError(f"There is no task {task}, only 0 to {self.task_count - 1}.")
-        reading = self._scenario.reading(task)
-        inputs = _as_inputs(inputs, reading.form)
+        spec = self._scenario.spec(task)
+        inputs = _as_inputs(inputs, spec.form)
         schedule, _ = split_protocol(self._identity["config"]["protocol"])
         batch_size = schedule.evaluation_batch_size
         if self._identity["test_statistics"] == "batch" and len(inputs) < batch_size:
@@ -93,21 +99,21 @@ class TrainedModel:
         examples = self._scenario.task(task, Examples(inputs, np.zeros(len(inputs), np.int32)))
         params = self.method.task_params(self.state, self.params, task)
         logits = compute_logits(jax.random.key(0), params, examples, batch_size=batch_size)
-        return logits[:, : len(reading.classes)]
+        return logits[:, : len(spec.classes)]
 
     def predict(self, inputs: Any, *, task: int) -> np.ndarray:
-        """The label (n,) of each example, as the training data wrote it. See `logits`."""
+        """Returns each example's predicted label, as written in the training data. See `logits`."""
         best = self.logits(inputs, task=task).argmax(axis=1)
         return np.array(self.classes[task])[best]
 
     def learn(self, inputs: Any, labels: Any, *, epochs: int | None = None) -> Self:
-        """The model after one more task, which is learnt with the run's method and settings.
+        """Learns one more task with the run's method and settings, and returns the new model.
 
         Args:
             inputs: The new task's examples, as in `logits`.
             labels: Their labels, as in `make_dataset`. With a head for each task, any two or more
                 classes; with a shared head, classes of the earlier tasks.
-            epochs: The most epochs, if not the run's.
+            epochs: The largest number of epochs. The default is the run's.
         """
         if self.method.is_joint:
             raise ValueError(
@@ -116,18 +122,16 @@ class TrainedModel:
         index, seed = self.task_count, self._identity["seed"]
         schedule, settings = split_protocol(self._identity["config"]["protocol"])
         schedule = schedule if epochs is None else dataclasses.replace(schedule, epochs=epochs)
-        inputs = _as_inputs(inputs, self._scenario.reading(0).form)
+        inputs = _as_inputs(inputs, self._scenario.spec(0).form)
         labels = read_labels("labels", labels, count=len(inputs))
         scenario = self._scenario.with_task(index, find_classes(labels))
-        labels = number_labels("The new task", labels, scenario.reading(index).classes)
+        labels = class_indices("The new task", labels, scenario.spec(index).classes)
 
         order = np.random.default_rng([seed, index]).permutation(len(labels))
-        held_out = (
-            held_out_count(settings["validation_share"], len(order)) if schedule.patience else 0
-        )
+        size = validation_size(settings["validation_share"], len(order)) if schedule.patience else 0
         validation, train = (
-            scenario.task(index, Examples(inputs[part], labels[part])) if len(part) else None
-            for part in np.split(order, [held_out])
+            scenario.task(index, Examples(inputs, labels).take(rows)) if len(rows) else None
+            for rows in np.split(order, [size])
         )
         if train is None:
             raise ValueError("The new task has too few examples to hold one out for validation.")
@@ -148,16 +152,16 @@ class TrainedModel:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Saves the model for `load`, in a folder that holds no other run or model."""
         folder = Path(folder).expanduser()
-        with checkpoints.locked(folder / CHECKPOINTS):
-            if (folder / FILE_NAME).exists() or checkpoints.list_checkpoints(folder / CHECKPOINTS):
+        with locked(folder / CHECKPOINTS):
+            if (folder / FILE_NAME).exists() or list_checkpoints(folder / CHECKPOINTS):
                 raise FileExistsError(f"{folder} holds a run already. Choose another folder.")
             about = {
-                # No command may take this for a run of its own that it could go on with.
+                # The extra setting keeps `jaxcl run` from mistaking this for a run to resume.
                 "settings": {**settings_of(self._identity), "kind": "a saved model"},
                 "notes": {**notes_of(self._identity, self._scenario), "tasks": self.task_count},
             }
             progress = Progress(self.params, self.state, self.task_count)
-            checkpoints.write_progress(folder / CHECKPOINTS, progress, self.method, about)
+            write_progress(folder / CHECKPOINTS, progress, self.method, about)
 
 
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:
@@ -170,9 +174,9 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
         ValueError: If the checkpoints are damaged, or have a newer format.
     """
     folder = Path(workdir).expanduser() / CHECKPOINTS
-    if not (paths := list(filter(checkpoints.ends_a_task, checkpoints.list_checkpoints(folder)))):
+    if not (paths := list_checkpoints(folder, task_ends_only=True)):
         raise FileNotFoundError(f"{folder} has no checkpoint of a finished task.")
-    _, stored = checkpoints.read_newest(paths)
+    _, stored = read_newest(paths)
     notes = stored.about["notes"]
     if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
         raise ValueError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
@@ -182,7 +186,7 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     except (KeyError, TypeError) as error:
         raise ValueError(f"{folder} was saved by another version of jaxcl: {error}") from error
     like = jax.eval_shape(scenario.init, jax.random.key(0))
-    progress = checkpoints.restore_progress(stored, method, like)
+    progress = restore_progress(stored, method, like)
     if progress.tasks < (planned := notes.get("tasks", identity["config"]["protocol"]["tasks"])):
         warnings.warn(
             f"{folder} gives only the model after task {progress.tasks} of {planned}. To finish "

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl.benchmarks.paper_streams import ImageStream
-from jaxcl.benchmarks.scenario import Colours
+from jaxcl.benchmarks.scenario import Normalization
 from jaxcl.benchmarks.seeding import run_keys
 
 # The shape of an image, and the number of classes.
@@ -45,9 +45,9 @@ def image_stream(network, *, tasks=2, width=2, side=8, augment=False):
     dataset = Dataset(
         *(Examples(images[:, :side, :side], labels) for images, labels in parts), "noise"
     )
-    colours = (Colours((0.5,) * 3, (0.25,) * 3),)
+    norms = (Normalization((0.5,) * 3, (0.25,) * 3),)
     make = ImageStream(
-        network=network, classes=2, colours=colours, total_classes=10, augment=augment
+        network=network, classes=2, normalizations=norms, total_classes=10, augment=augment
     )
     settings = {"evaluate_on": "test", "validation_share": 0.0, "max_images": 0}
     return make(run_keys(0)[0], [dataset], tasks=tasks, width=width, **settings)

@@ -8,15 +8,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from jaxcl import cli, runs
-from jaxcl._driver.preparation import Run
+from jaxcl._driver.preparation import SCENARIO_RECORDS, Run
 from jaxcl._driver.results import read_results
-from jaxcl.training.checkpoints import folder as checkpoints
+from jaxcl.training.checkpoints.encoding import decode, encode
+from jaxcl.training.checkpoints.folder import locked
 
 ROOT = Path(__file__).parents[1]
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen"])
@@ -87,7 +89,7 @@ def test_a_loaded_run_predicts_as_it_was_tested(finished, tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             model.predict(inputs, task=task)
-    with pytest.raises(ValueError, match="Scale them alike"):
+    with pytest.raises(ValueError, match="Put both on the same scale"):
         model.learn(images * 255.0, labels)
 
 
@@ -203,7 +205,7 @@ def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
 
     fails("in epoch 1 of task 1", "--config.protocol.learning_rate=1e30", workdir="nan")
     fails("Cannot write in", workdir="data.npz/out")
-    with checkpoints.locked(finished / "busy" / "checkpoints"):
+    with locked(finished / "busy" / "checkpoints"):
         fails("Another run is using", workdir="busy")
     runs.load(finished / "out").save(finished / "saved")
     fails("a saved model", workdir="saved")
@@ -230,6 +232,23 @@ def test_stored_runs_of_format_1_open(scenario):
     for task in range(2):
         np.testing.assert_allclose(model.logits(images[::20], task=task), expected[task], atol=1e-4)
     assert read_results(folder)["benchmark"] == f"own_{scenario}"
+
+
+@pytest.mark.parametrize("scenario", ["split", "permute"])
+def test_renamed_records_are_read_and_written_under_their_names_of_format_1(scenario):
+    (header,) = (ROOT / "tests" / "stored" / f"run_v1_{scenario}").glob("*/0002-*/header.json")
+    stored = json.loads(header.read_text())["content"]["about"]["notes"]["scenario"]
+    assert all(f'"record": "{name}"' in json.dumps(stored) for name in ("Colours", "Reading"))
+    assert encode(decode(stored, {}, SCENARIO_RECORDS), SCENARIO_RECORDS)[0] == stored
+
+
+def test_a_users_record_keeps_its_name_even_if_jaxcl_renamed_one_like_it():
+    class Normalization(NamedTuple):
+        mean: float
+
+    stored = {"record": "Normalization", "fields": {"mean": 0.5}}
+    assert encode(Normalization(0.5), [Normalization])[0] == stored
+    assert decode(stored, {}, [Normalization]) == Normalization(0.5)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The methods, the choice of their rates, and the tables."""
+"""Tunes each method's learning rate, and builds the tables that compare the methods."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +56,7 @@ def tune(run: Run) -> dict[str, Tuning]:
 
 
 def tuning_table(tunings: Mapping[str, Tuning]) -> str:
-    """ACC / BWT at each candidate rate, with the chosen one in bold."""
+    """Returns a table of ACC / BWT at each candidate rate, with the chosen rate in bold."""
 
     def cell(name: str, rate: float) -> str:
         runs, chosen = tunings[name]
@@ -71,7 +71,7 @@ def tuning_table(tunings: Mapping[str, Tuning]) -> str:
 
 
 def accuracy_table(table: Mapping[str, Sequence[Results]]) -> str:
-    """Accuracy, the change of the first task's logits, and costs, as means over the seeds."""
+    """Returns a table of accuracy, drift of the first task's logits, and costs, over the seeds."""
     lines = [
         [
             name,
@@ -87,7 +87,7 @@ def accuracy_table(table: Mapping[str, Sequence[Results]]) -> str:
 
 
 def rank_table(table: Mapping[str, Sequence[Results]]) -> str:
-    """The protected rank of each kind of layer, as a mean over the blocks and the seeds."""
+    """Returns a table of each kind of layer's protected rank, averaged over blocks and seeds."""
     kinds = ["patches", "query", "key", "value", "out", "fc1", "fc2"]
     lines = [
         [name, *(f"{fmean(run['ranks'][kind]['mean'] for run in runs):.0f}" for kind in kinds)]

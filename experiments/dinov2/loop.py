@@ -27,9 +27,9 @@ class Config:
     Attributes:
         rule: What protects the old tasks: "principal" (GPM), "local" (LMSP) or None.
         head_rate: The heads' peak learning rate.
-        first_rate: The backbone's in the first task. Zero freezes it.
-        later_rate: The backbone's in the other tasks. Zero freezes it.
-        weight_decay: AdamW's, on the backbone.
+        first_rate: The backbone's peak learning rate in the first task. Zero freezes it.
+        later_rate: The backbone's peak learning rate in later tasks. Zero freezes it.
+        weight_decay: AdamW's weight decay on the backbone.
         epochs: Passes that train the backbone with the task's head.
         head_epochs: Passes that then train the head alone.
         batch_size: Images in a step.
@@ -39,7 +39,7 @@ class Config:
         train: Training images of each class.
         held_out: Images of each class to score on.
         evaluate_on: "test" or "validation".
-        seed: Draws the images, their order and the local spaces.
+        seed: The seed of the choice of images, their order and the local subspaces.
     """
 
     rule: str | None = None
@@ -60,7 +60,7 @@ class Config:
 
 
 class Outcome(NamedTuple):
-    """What a run measured.
+    """The measurements of a run.
 
     Attributes:
         accuracy: Row i holds the accuracy (%) on tasks 0..i after task i.
@@ -76,7 +76,7 @@ class Outcome(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _embed(model: Dinov2, resolution: int, params: Params, images: Inputs) -> Array:
-    """The class token beside the mean of the patch tokens."""
+    """Returns the class token, concatenated with the mean of the patch tokens."""
     tokens = jnp.asarray(
         model.apply({"params": params["backbone"]}, preprocess(images, resolution))
     )
@@ -172,7 +172,7 @@ def _protect(
     previous: jaxcl.Subspaces | None,
     key: Array,
 ) -> jaxcl.Subspaces:
-    """Adds a task to the subspaces. `embed` does not reach the head, which so stays free."""
+    """Adds a task to the protected subspaces. The head stays free, as `embed` does not use it."""
     batches = _batches(images, config.batch_size)[: config.protected_batches]
     if config.rule == "principal":
         moments = jaxcl.collect_moments(embed, params, batches)

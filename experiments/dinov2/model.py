@@ -74,7 +74,7 @@ def preprocess(images: Array | np.ndarray, resolution: int) -> Array:
 
 
 def _bicubic_matrix(source: int, target: int) -> np.ndarray:
-    """PyTorch's bicubic resizing along one axis, as a matrix (target, source).
+    """Returns PyTorch's bicubic resizing along one axis as a matrix (target, source).
 
     It takes a = −0.75 in Keys' kernel and repeats the edge. `jax.image.resize` does neither.
     """

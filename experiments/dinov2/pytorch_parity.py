@@ -11,7 +11,7 @@ from experiments.dinov2.model import Dinov2, load_backbone, preprocess
 def error_against_pytorch(
     weights: Path, images: np.ndarray, resolution: int
 ) -> tuple[float, float]:
-    """The difference in all output tokens, when both models are given the same pixels.
+    """Measures how the two models' output tokens differ when they are given the same pixels.
 
     Args:
         weights: The model.safetensors of facebook/dinov2-small, with its config.json beside it.

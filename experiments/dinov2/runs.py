@@ -1,4 +1,4 @@
-"""Makes a run and saves its results, or reads them if they are there."""
+"""Trains a run and saves its results, or reads them if they exist."""
 
 import dataclasses
 import hashlib
@@ -22,10 +22,10 @@ Results = dict[str, Any]
 def get_results(
     config: Config, *, model: Dinov2, weights: Path | None, data_dir: Path, workdir: Path
 ) -> Results:
-    """The results of one run, from `workdir` if they are there.
+    """Returns the results of one run, and trains it first unless `workdir` has them.
 
     Raises:
-        ValueError: If they are not, and there are no weights.
+        ValueError: If the run has to be trained, and `weights` is None.
     """
     settings = json.dumps(dataclasses.asdict(config), sort_keys=True)
     digest = hashlib.sha256(settings.encode()).hexdigest()
@@ -66,7 +66,7 @@ def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Result
 
 
 def _summarize_ranks(spaces: jaxcl.Subspaces) -> dict[str, dict[str, float]]:
-    """The least, mean and largest rank of each kind of layer, over the blocks."""
+    """Returns the smallest, mean and largest rank of each kind of layer, over the blocks."""
     kinds: dict[str, list[int]] = {}
     for path, rank in spaces.ranks.items():
         kinds.setdefault(path.split("/")[-2], []).append(rank)

@@ -12,7 +12,7 @@ CLASSES_PER_TASK = 20
 
 
 class Task(NamedTuple):
-    """What a task is trained on, and what it is scored on. Its labels start at zero."""
+    """A task's training and evaluation examples. Its labels start at zero."""
 
     train: Examples
     held_out: Examples
@@ -37,8 +37,7 @@ def load_tasks(
     rng, dataset = np.random.default_rng(seed), load_dataset("cifar100", data_dir)
 
     def shuffled(examples: Examples) -> Examples:
-        order = rng.permutation(len(examples.labels))
-        return Examples(examples.images[order], examples.labels[order])
+        return examples.take(rng.permutation(len(examples.labels)))
 
     pool = shuffled(dataset.train)
     scored, start = (pool, train) if evaluate_on == "validation" else (shuffled(dataset.test), 0)
@@ -49,7 +48,7 @@ def load_tasks(
 
 
 def _take(examples: Examples, task: int, start: int, stop: int) -> Examples:
-    """Images `start` to `stop` of each of the task's classes."""
+    """Returns images `start` to `stop` of each of the task's classes."""
     first, rows = task * CLASSES_PER_TASK, []
     for label in range(first, first + CLASSES_PER_TASK):
         (members,) = np.nonzero(examples.labels == label)

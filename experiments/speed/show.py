@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxcl.reporting.cells import markdown_table
-from jaxcl.reporting.figures import tidy
+from jaxcl.reporting.figures import style_axes
 
 _WAYS = {"altmin": "AltMin, 25 anchors", "svd": "Thin SVD", "eigh": "Gram and eigh"}
 
@@ -120,6 +120,6 @@ def bases_figure(bases: Mapping[str, Any]) -> Figure:
         axes.set(xscale="log", yscale="log", xlabel=across, ylabel=up)
         axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
-        tidy(axes)
+        style_axes(axes)
     time.legend(frameon=False)
     return figure

@@ -19,6 +19,10 @@ class Examples(NamedTuple):
     images: np.ndarray
     labels: np.ndarray
 
+    def take(self, rows: np.ndarray | slice) -> "Examples":
+        """Returns the examples that a slice, an array of indices or a mask selects."""
+        return Examples(self.images[rows], self.labels[rows])
+
 
 class Dataset(NamedTuple):
     """The training and test examples of a classification data set.

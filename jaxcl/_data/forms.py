@@ -165,7 +165,7 @@ def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: flo
         what = "pixels from 0 to" if form.is_pixels else "values of up to"
         raise ValueError(
             f"{name} runs from {low:.3g} to {high:.3g}, but the training data were {what} "
-            f"{form.largest / form.scale:.3g}. Scale them alike."
+            f"{form.largest / form.scale:.3g}. Put both on the same scale."
         )
     return scale
 
@@ -189,7 +189,7 @@ def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
     raise ValueError(f"{name} has the shape {given.shape}, but the examples were {form.shape}.")
 
 
-def conform(name: str, values: Any, form: Form) -> np.ndarray:
+def convert_inputs(name: str, values: Any, form: Form) -> np.ndarray:
     """Converts examples to (n, *form.shape), as uint8 if that is lossless and else as float32."""
     x, shape = _match_layout(name, values, form), (*form.shape, 1)[:3]
     low, high = float(x.min()), float(x.max())

@@ -57,7 +57,7 @@ def find_classes(labels: np.ndarray) -> tuple[Label, ...]:
     return tuple(sorted(np.unique(labels).tolist(), key=natural_order))
 
 
-def number_labels(name: str, labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
+def class_indices(name: str, labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
     """Returns the index of each label in `classes`, as int32 (n,)."""
     indices = {label: index for index, label in enumerate(classes)}
     distinct, inverse = np.unique(labels, return_inverse=True)

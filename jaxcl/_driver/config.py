@@ -1,4 +1,4 @@
-"""All the settings of a run, as one ml_collections config."""
+"""Holds all the settings of a run in one ml_collections config, and names its folder by them."""
 
 import hashlib
 import inspect
@@ -19,7 +19,7 @@ from jaxcl.methods import METHODS
 def get_config(
     benchmark: str, method: str, *, preset: str = "tuned", scale: str = "full"
 ) -> ConfigDict:
-    """The settings of a method on a benchmark: `protocol.*` and `method.*`. No key can be added."""
+    """Returns a locked config, with `protocol.*` and `method.*`, for a method on a benchmark."""
     check_choice("method", method, METHODS)
     check_choice("preset", preset, PRESETS)
     check_choice("scale", scale, SCALES)
@@ -35,7 +35,7 @@ def get_config(
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
-    """The config as it reads back from a results file."""
+    """Returns the config as JSON data, in the form in which a results file stores it."""
     return json.loads(json.dumps(config.to_dict()))
 
 

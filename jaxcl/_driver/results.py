@@ -1,4 +1,4 @@
-"""The `results.json` of a run."""
+"""Builds, writes and reads the `results.json` of a run."""
 
 import importlib.metadata
 import json
@@ -26,7 +26,7 @@ FILE_NAME = "results.json"
 
 
 def describe_environment() -> dict[str, Any]:
-    """Versions and devices."""
+    """Returns the versions of the libraries, and a description of the machine and its devices."""
     libraries = ("jax", "jaxlib", "flax", "optax", "numpy")
     has_affinity = hasattr(os, "sched_getaffinity")
     return {
@@ -41,7 +41,7 @@ def describe_environment() -> dict[str, Any]:
 
 
 def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> dict[str, Any]:
-    """The results of a run, as JSON data. `identity` says which run it was."""
+    """Returns the content of `results.json`: the run's `identity`, followed by its measurements."""
     report = method.report(outcome.state)
     return {
         "format_version": FORMAT_VERSION,
@@ -63,7 +63,7 @@ def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> 
 
 
 def write_results(workdir: Path, results: Mapping[str, Any]) -> None:
-    """Writes the file whole or not at all."""
+    """Writes the `results.json` in `workdir` atomically."""
     write_text(workdir / FILE_NAME, json.dumps(results, indent=1, allow_nan=False) + "\n")
 
 

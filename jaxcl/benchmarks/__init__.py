@@ -1,4 +1,4 @@
-"""Data, task streams, and the papers' networks and protocols."""
+"""Reads data sets, and builds sequences of tasks from them."""
 
 from jaxcl._data.dataset import Dataset
 from jaxcl._data.user.reading import make_dataset, read_dataset

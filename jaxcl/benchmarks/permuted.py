@@ -1,8 +1,7 @@
-"""Tasks that show the same examples, each with its own fixed order of pixels."""
+"""Builds tasks that all have the same examples, each with its own permutation of the pixels."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -15,25 +14,25 @@ from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import MLP
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.benchmarks.scenario import Colours, Reading
+from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
 _VALIDATION_SHARE = 0.1
 # Larger data is permuted in parts, and stays on the host.
-_MOST_NUMBERS_AT_ONCE = 2**26
+_MAX_VALUES_ON_DEVICE = 2**26
 
 
-@functools.partial(jax.jit, static_argnames="colours")
-def _permute(key: Array, images: Array, colours: Colours) -> Array:
-    mean, std = (part[0] if len(part) == 1 else np.array(part, np.float32) for part in colours)
+@functools.partial(jax.jit, static_argnames="normalization")
+def _permute(key: Array, images: Array, normalization: Normalization) -> Array:
+    mean, std = (v[0] if len(v) == 1 else np.array(v, np.float32) for v in normalization)
     pixels = ((images.astype(jnp.float32) / 255 - mean) / std).reshape(len(images), -1)
     return pixels[:, jax.random.permutation(key, pixels.shape[1])]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Model:
-    """An `apply_fn` that is equal for equal networks, so that compiled code is reused."""
+class _ApplyFn:
+    """An `apply_fn` that compares equal for equal networks, so that compiled code is reused."""
 
     network: MLP
 
@@ -42,15 +41,16 @@ class _Model:
 
 
 @dataclasses.dataclass(frozen=True)
-class _PermutingModel:
-    """An `apply_fn` on raw images, each with the data of the task's key."""
+class _PermutingApplyFn:
+    """An `apply_fn` that takes raw images and their task's key, and permutes them itself."""
 
-    model: _Model
-    colours: Colours
+    model: _ApplyFn
+    normalization: Normalization
 
     def __call__(self, params: PyTree, inputs: tuple[Array, Array]) -> PyTree:
         images, keys = inputs
-        return self.model(params, _permute(jax.random.wrap_key_data(keys[0]), images, self.colours))
+        key = jax.random.wrap_key_data(keys[0])
+        return self.model(params, _permute(key, images, self.normalization))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,71 +59,65 @@ class Permuted:
 
     Attributes:
         network: The network.
-        key_data: The numbers of the key that draws the permutations.
-        colours: How inputs are normalised.
-        shared: The classes and the inputs' form, which are those of every task.
+        key_data: The raw data of the random key from which the permutations are drawn.
+        normalization: The statistics by which inputs are normalised.
+        shared_spec: The classes and the input form of every task.
     """
 
     network: MLP
     key_data: tuple[int, ...]
-    colours: Colours
-    shared: Reading
+    normalization: Normalization
+    shared_spec: TaskSpec
 
-    def reading(self, index: int) -> Reading:
-        """Every task's classes and form."""
-        return self.shared
+    def spec(self, index: int) -> TaskSpec:
+        """Returns the classes and the input form, which all tasks share."""
+        return self.shared_spec
 
     def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
-        """This scenario, in which there is a task for every index already."""
+        """Returns this scenario unchanged, since it defines a permutation for every index."""
         return self
 
     def init(self, key: Array) -> PyTree:
-        """The initial parameters."""
-        example = jnp.zeros((1, np.prod(self.shared.form.shape)), jnp.float32)
+        """Returns the network's initial parameters."""
+        example = jnp.zeros((1, np.prod(self.shared_spec.form.shape)), jnp.float32)
         return jax.jit(self.network.init)(key, example)["params"]
 
     def _key(self, index: int) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(np.array(self.key_data, np.uint32)))
         return jax.random.fold_in(key, index)
 
-    def held_out(self, index: int, examples: Examples) -> Task:
-        """Like `task`, but it permutes each batch when it is used, and so holds no copy."""
-        keys = np.broadcast_to(
-            jax.random.key_data(self._key(index)), (len(examples.labels), len(self.key_data))
-        )
-        model, labels = _PermutingModel(_Model(self.network), self.colours), examples.labels
+    def evaluation_task(self, index: int, examples: Examples) -> Task:
+        """Builds a task that permutes each batch when it is used, and so copies no images."""
+        key_data, labels = jax.random.key_data(self._key(index)), examples.labels
+        keys = np.broadcast_to(key_data, (len(labels), len(key_data)))
+        model = _PermutingApplyFn(_ApplyFn(self.network), self.normalization)
         return Task(model, cross_entropy, (examples.images, keys), labels)  # type: ignore[arg-type]
 
     def task(self, index: int, examples: Examples) -> Task:
-        """The examples under the permutation of task `index`. The first task has one too."""
-        permute = functools.partial(_permute, self._key(index), colours=self.colours)
+        """Builds task `index` by permuting the examples. The first task is permuted too."""
+        permute = functools.partial(_permute, self._key(index), normalization=self.normalization)
         images, labels = examples.images, examples.labels.astype(np.int32)
-        if images.size <= _MOST_NUMBERS_AT_ONCE:
-            return Task(_Model(self.network), cross_entropy, permute(images), jnp.asarray(labels))
-        parts = np.array_split(images, min(len(images), 1 + images.size // _MOST_NUMBERS_AT_ONCE))
+        if images.size <= _MAX_VALUES_ON_DEVICE:
+            return Task(_ApplyFn(self.network), cross_entropy, permute(images), jnp.asarray(labels))
+        parts = np.array_split(images, min(len(images), 1 + images.size // _MAX_VALUES_ON_DEVICE))
         inputs = np.concatenate([np.asarray(permute(part)) for part in parts])
-        return Task(_Model(self.network), cross_entropy, inputs, labels)  # type: ignore[arg-type]
+        return Task(_ApplyFn(self.network), cross_entropy, inputs, labels)  # type: ignore[arg-type]
 
 
-def permuted_tasks(
-    scenario: Permuted, dataset: Dataset, *, count: int, evaluate_on: str
-) -> list[Callable[[], TaskData]]:
-    """The tasks of Permuted MNIST, or of any data.
-
-    Args:
-        scenario: Permutes the examples.
-        dataset: The examples. The first tenth of its training part is held out for validation.
-        count: The number of tasks.
-        evaluate_on: "test" or "validation".
-    """
-    held_out = round(_VALIDATION_SHARE * len(dataset.train.labels))
-    if not held_out:
+def build_permuted_stream(
+    keys: Keys, dataset: Dataset, network: MLP, norm: Normalization, *, tasks: int, evaluate_on: str
+) -> Stream:
+    """Builds permuted tasks. The first tenth of the training data is held out for validation."""
+    size = round(_VALIDATION_SHARE * len(dataset.train.labels))
+    if not size:
         raise ValueError(f"{len(dataset.train.labels)} training examples are too few to split.")
-    train = Examples(*(array[held_out:] for array in dataset.train))
-    validation = Examples(*(array[:held_out] for array in dataset.train))
+    validation, train = dataset.train.take(np.s_[:size]), dataset.train.take(np.s_[size:])
     evaluation = {"test": dataset.test, "validation": validation}[evaluate_on]
+    spec = TaskSpec(dataset.classes or tuple(range(network.classes)), dataset.input_form)
+    scenario = Permuted(network, tuple(jax.random.key_data(keys.data).tolist()), norm, spec)
 
     def make_data(index: int) -> TaskData:
-        return TaskData(scenario.task(index, train), scenario.held_out(index, evaluation))
+        return TaskData(scenario.task(index, train), scenario.evaluation_task(index, evaluation))
 
-    return [functools.partial(make_data, index) for index in range(count)]
+    makers = [functools.partial(make_data, index) for index in range(tasks)]
+    return Stream(scenario.init(keys.init), makers, scenario)

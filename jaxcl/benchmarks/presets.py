@@ -1,5 +1,6 @@
 """Each method's settings on the benchmarks, where they differ from its defaults."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -12,12 +13,15 @@ Settings: TypeAlias = Mapping[str, Any]
 Presets: TypeAlias = Mapping[str, Mapping[str, Settings]]
 
 _ENERGY = {"energy": (0.95, 0.99, 0.99)}
+_ON_MNIST: Settings = {
+    "gpm": _ENERGY,
+    "sgp": _ENERGY,
+    "trgp": {**_ENERGY, "projection_threshold": 0.2},
+}
 
 MNIST: Presets = {
     "paper": {
-        "gpm": _ENERGY,
-        "sgp": _ENERGY,
-        "trgp": {**_ENERGY, "projection_threshold": 0.2},
+        **_ON_MNIST,
         "cuber": _ENERGY,
         # The paper gives the rank, the anchors, the kernel and a diagonal Q. It gives nothing
         # else: k, λ₂ and θ are CUBER's, and the bandwidth, the cut and λ₁ are from validation data.
@@ -33,9 +37,7 @@ MNIST: Presets = {
         },
     },
     "tuned": {
-        "gpm": _ENERGY,
-        "sgp": _ENERGY,
-        "trgp": {**_ENERGY, "projection_threshold": 0.2},
+        **_ON_MNIST,
         "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
         "lmsp": {
             "scaling_rank": (128, 100, 100),
@@ -46,29 +48,30 @@ MNIST: Presets = {
 }
 
 
-def _units(layer: str, norm: str, *, has_kernel: bool = True) -> tuple[str, ...]:
+def _unit_group(layer: str, norm: str, *, has_kernel: bool = True) -> tuple[str, ...]:
+    """Returns the paths of the parameters that LRFR prunes together for one layer's units."""
     kernel = (f"params/{layer}/kernel",) if has_kernel else ()
     return (*kernel, f"params/{norm}/scale", f"params/{norm}/bias")
 
 
-def _projection_family(
+def _convolutional_presets(
     *,
     units: tuple[tuple[str, ...], ...],
-    stored: int = 1000,
+    capacity: int = 1000,
     batch_size: int = 64,
     sgp_alpha: float = 10.0,
     owm: Settings | None = None,
     **spaces: Any,
 ) -> Presets:
-    """The settings of the GPM, SGP, TRGP and CUBER papers, given a benchmark's energy and samples.
+    """Returns the settings of the GPM, SGP, TRGP and CUBER papers for a convolutional network.
 
-    The baselines have those of the GPM paper, with `stored` examples for replay, of which ER
+    The baselines have those of the GPM paper, with `capacity` examples for replay, of which ER
     draws as many as the protocol's `batch_size`.
     """
     shared = {
         **dict.fromkeys(("gpm", "trgp", "cuber"), spaces),
-        **{method: {"capacity": stored} for method in ("gem", "agem", "mega")},
-        "er": {"capacity": stored, "batch_size": batch_size},
+        **{method: {"capacity": capacity} for method in ("gem", "agem", "mega")},
+        "er": {"capacity": capacity, "batch_size": batch_size},
         "sgp": {**spaces, "alpha": sgp_alpha},
         "ewc": {"weight": 5000.0},
         "owm": owm or {},
@@ -81,50 +84,45 @@ def _projection_family(
     }
 
 
-ALEXNET = _projection_family(
+ALEXNET = _convolutional_presets(
     energy=0.97,
     energy_step=0.003,
     samples=(24, 100, 100, 125, 125),
-    stored=2000,
+    capacity=2000,
     owm={"alpha": (1e-5, 1e-5, 1e-5, 1e-4, 1e-2), "annealing_epochs": 25, "max_norm": 10.0},
-    units=tuple(_units(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
+    units=tuple(_unit_group(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
 )
 
 
-OWN_SPLIT = _projection_family(samples=128, units=(), batch_size=16)
-# In the order of use, in which a block's shortcut follows its two convolutions.
+USER_SPLIT = _convolutional_presets(samples=128, units=(), batch_size=16)
+# The examples to sample for each layer. A block's shortcut follows its two convolutions.
 _RESNET_SAMPLES = (10,) * 9 + (50,) * 4 + (100,) * 7
-
-
-def reduced_resnet(*, energy: float, stored: int, sgp_alpha: float) -> Presets:
-    """The settings on the ResNet of 5-Datasets and MiniImageNet."""
-    return _projection_family(
-        energy=energy,
-        stored=stored,
-        sgp_alpha=sgp_alpha,
-        samples=_RESNET_SAMPLES,
-        units=tuple(_units(f"{block}/conv1", f"{block}/norm1") for block in BLOCK_NAMES),
-    )
+# Returns the presets for the ResNet of 5-Datasets and MiniImageNet.
+reduced_resnet = functools.partial(
+    _convolutional_presets,
+    samples=_RESNET_SAMPLES,
+    units=tuple(_unit_group(f"{block}/conv1", f"{block}/norm1") for block in BLOCK_NAMES),
+)
 
 
 def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
-    """The settings of Adam-NSCL's and LRFR's code."""
+    """Returns the settings from Adam-NSCL's and LRFR's code, for the pre-activation ResNet."""
     null = {
         "factor": factor,
         "normalize": True,
         "batch_mean": True,
         "moment_batch_size": batch_size,
     }
-    # A block's first norm follows the residual stream, which no one kernel makes.
+    # A block's first norm follows the residual stream, so no single kernel feeds it.
     units = tuple(
         units
         for block in BLOCK_NAMES
         for units in (
-            _units("", f"{block}/norm1", has_kernel=False),
-            _units(f"{block}/conv1", f"{block}/norm2"),
+            _unit_group("", f"{block}/norm1", has_kernel=False),
+            _unit_group(f"{block}/conv1", f"{block}/norm2"),
         )
     )
-    others = _projection_family(samples=_RESNET_SAMPLES, units=units)
+    others = _convolutional_presets(samples=_RESNET_SAMPLES, units=units)
     # No settings are published for the baselines here. Replay draws a batch of the training size,
     # and GEM half of one for each old task.
     replay = {"capacity": 2000, "batch_size": batch_size}
@@ -133,15 +131,8 @@ def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
         **dict.fromkeys(("agem", "mega", "er"), replay),
         "gem": {**replay, "batch_size": batch_size // 2},
     }
-    return {
-        "paper": {
-            **others["paper"],
-            **shared,
-            "lrfr": {**null, "units": units, "ranking": "columns", "sparsity": 0.1},
-        },
-        "tuned": {
-            **others["tuned"],
-            **shared,
-            "lrfr": {**null, "units": units, "ranking": "norm_scales"},
-        },
+    lrfr: Presets = {
+        "paper": {"lrfr": {**null, "units": units, "ranking": "columns", "sparsity": 0.1}},
+        "tuned": {"lrfr": {**null, "units": units, "ranking": "norm_scales"}},
     }
+    return {preset: {**others[preset], **shared, **lrfr[preset]} for preset in PRESETS}

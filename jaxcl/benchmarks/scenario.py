@@ -1,4 +1,4 @@
-"""What turns raw examples into tasks. It holds no data, and is saved with a run."""
+"""Defines scenarios, which turn raw examples into tasks, and the streams made from them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -14,38 +14,38 @@ from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
 
-class Colours(NamedTuple):
-    """The mean and standard deviation of inputs / 255: of all, or along their last axis."""
+class Normalization(NamedTuple):
+    """The mean and standard deviation of inputs / 255, overall or along their last axis."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
 
-class Reading(NamedTuple):
-    """How one task reads raw examples: the label of each logit, and the form of its inputs."""
+class TaskSpec(NamedTuple):
+    """The class label of each of a task's logits, and the shape and scale of its inputs."""
 
     classes: tuple[Label, ...]
     form: Form
 
 
 class Scenario(Protocol):
-    """A network, and the way from a task's raw examples to its inputs."""
+    """A network and each task's preprocessing. It holds no data, and is saved with a run."""
 
-    def reading(self, index: int) -> Reading:
-        """How task `index` reads its examples."""
+    def spec(self, index: int) -> TaskSpec:
+        """Returns the classes and the input form of task `index`."""
 
     def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
-        """The scenario in which the last task is `index`, and has examples of these classes."""
+        """Returns a scenario whose last task is `index`, and has these classes."""
 
     def init(self, key: Array) -> PyTree:
-        """The initial parameters."""
+        """Returns the network's initial parameters."""
 
     def task(self, index: int, examples: Examples) -> Task:
-        """Task `index`, from examples in its form that are labelled by their logit's place."""
+        """Builds task `index` from examples in its input form, labelled by class index."""
 
 
 class Keys(NamedTuple):
-    """A run's seed, and the keys for its tasks and its initial parameters."""
+    """A run's seed, and the random keys for its data and its initial parameters."""
 
     seed: int
     data: Array
@@ -54,13 +54,13 @@ class Keys(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """What a run starts from. `learn_tasks` takes the first two.
+    """The initial parameters and the sequence of tasks, as `learn_tasks` takes them.
 
     Attributes:
         params: The initial parameters.
-        tasks: One function for each task, which makes its data.
-        scenario: What makes them.
-        choices: Sentences on what was picked for the user's own data.
+        tasks: One function for each task, which builds its data when it is called.
+        scenario: The network and the preprocessing from which the tasks are built.
+        choices: For the user's own data, sentences that describe the tasks and the chosen network.
     """
 
     params: PyTree

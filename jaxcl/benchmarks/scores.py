@@ -1,4 +1,4 @@
-"""The figures of the LMSP paper (UAI 2025) and of LRFR's slides. None of them is ours."""
+"""The results published in the LMSP paper (UAI 2025) and LRFR's slides, not measured by jaxcl."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -10,7 +10,7 @@ LRFR_BENCHMARKS = ("cifar100_10", "cifar100_20", "tiny_imagenet_25")
 
 
 class Score(NamedTuple):
-    """ACC and BWT in percent."""
+    """The final average accuracy (ACC) and the backward transfer (BWT), in percent."""
 
     acc: float
     bwt: float | None = None

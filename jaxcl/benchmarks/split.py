@@ -1,8 +1,8 @@
-"""Tasks that each have classes, and a head, of their own."""
+"""Builds tasks that each have their own classes and their own output head."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -16,13 +16,13 @@ from jaxcl._data.labels import Label
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.benchmarks.scenario import Colours, Reading
+from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
 _CROP_PADDING = 4
 # The logit of a class that a task does not have. −∞ would make gradients NaN.
-_NEVER = -1e30
+_MASKED_LOGIT = -1e30
 
 
 class Batch(NamedTuple):
@@ -34,52 +34,54 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """A network on raw inputs.
+    """An `apply_fn` that normalises raw inputs and applies a network with a head for each task.
 
     Attributes:
         network: Maps normalised inputs and their tasks' indices to logits.
-        colours: How each task's inputs are normalised.
-        counts: The number of classes of each task, if not all fill their head.
+        normalizations: The statistics by which each task's inputs are normalised.
+        counts: The number of classes of each task, or () if every task uses all its logits.
     """
 
     network: nn.Module
-    colours: tuple[Colours, ...]
+    normalizations: tuple[Normalization, ...]
     counts: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, network: Any, colours: tuple[Colours, ...], readings: Sequence[Reading]) -> Self:
-        """Widens the network's heads as far as the tasks need. They never shrink."""
-        counts = tuple(len(reading.classes) for reading in readings)
-        # A lone head would not be looked up, and so could not be joined by another.
+    def for_tasks(
+        cls, network: Any, norms: tuple[Normalization, ...], specs: Sequence[TaskSpec]
+    ) -> Self:
+        """Returns a classifier with enough heads and logits for the tasks. Heads never shrink."""
+        counts = tuple(len(spec.classes) for spec in specs)
+        # A single head is not traced as a lookup table, so no second one could be added later.
         network = network.clone(
             tasks=max(network.tasks, len(counts), 2), classes=max(network.classes, *counts)
         )
-        return cls(network, colours, counts if min(counts) < network.classes else ())
+        return cls(network, norms, counts if min(counts) < network.classes else ())
 
     def _arguments(self, batch: Batch) -> tuple[Array, Array]:
-        colours = jnp.array(self.colours, jnp.float32)[batch.task]
-        mean, std = jnp.expand_dims(colours.swapaxes(0, 1), range(2, batch.images.ndim))
+        statistics = jnp.array(self.normalizations, jnp.float32)[batch.task]
+        mean, std = jnp.expand_dims(statistics.swapaxes(0, 1), range(2, batch.images.ndim))
         return (batch.images.astype(jnp.float32) / 255 - mean) / std, batch.task
 
-    def _of_own_classes(self, logits: Array, batch: Batch) -> Array:
+    def _mask_unused_classes(self, logits: Array, batch: Batch) -> Array:
         if not self.counts:
             return logits
         is_own = jnp.arange(logits.shape[-1]) < jnp.array(self.counts)[batch.task, None]
-        return jnp.where(is_own, logits, _NEVER)
+        return jnp.where(is_own, logits, _MASKED_LOGIT)
 
     def init(self, key: Array, batch: Batch) -> PyTree:
-        """The parameters, with any running statistics."""
+        """Returns the initial variables: the parameters, and any running statistics."""
         return self.network.init(key, *self._arguments(batch))
 
     def __call__(self, variables: PyTree, batch: Batch) -> Array:
-        """The logits in evaluation mode."""
+        """Returns the logits in evaluation mode."""
         logits = jnp.asarray(self.network.apply(variables, *self._arguments(batch)))
-        return self._of_own_classes(logits, batch)
+        return self._mask_unused_classes(logits, batch)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Training:
-    """A classifier's `train_fn`. Unlike a bound method, it is equal for equal classifiers."""
+class _TrainFn:
+    """A classifier's `train_fn`. Unlike a bound method, it compares equal for equal classifiers."""
 
     model: Classifier
 
@@ -92,11 +94,11 @@ class _Training:
             rngs={"dropout": key},
             mutable=[] if frozen else ["batch_stats"],
         )
-        return self.model._of_own_classes(logits, batch), leaves_by_path(statistics)
+        return self.model._mask_unused_classes(logits, batch), leaves_by_path(statistics)
 
 
 def crop_and_flip(key: Array, batch: Batch) -> Batch:
-    """Pads each image with black, crops it to its size at random, and mirrors every second one."""
+    """Pads each image with black, takes a random crop, and mirrors it with probability 1/2."""
 
     def augment(key: Array, image: Array) -> Array:
         crop_key, flip_key = jax.random.split(key)
@@ -118,37 +120,37 @@ class Split:
 
     Attributes:
         model: The classifier.
-        readings: Each task's classes and form.
+        specs: Each task's classes and input form.
         shape: The shape of the network's input. Smaller images are padded with black to it, and
             grey ones repeated.
         augment: Whether training batches are cropped and flipped.
     """
 
     model: Classifier
-    readings: tuple[Reading, ...]
+    specs: tuple[TaskSpec, ...]
     shape: tuple[int, ...]
     augment: bool = False
 
-    def reading(self, index: int) -> Reading:
-        """A task's classes and form."""
-        return self.readings[index]
+    def spec(self, index: int) -> TaskSpec:
+        """Returns the classes and the input form of task `index`."""
+        return self.specs[index]
 
     def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
-        """Adds a head. Its inputs are read and normalised as the first task's are."""
+        """Adds a task and its head. Its inputs are converted and normalised like the first's."""
         if len(classes) < 2:
             raise ValueError(f"A task needs two or more classes, and this has only {classes[0]!r}.")
-        readings = (*self.readings[:index], Reading(classes, self.readings[0].form))
-        colours = (*self.model.colours[:index], self.model.colours[0])
-        model = Classifier.of(self.model.network, colours, readings)
-        return dataclasses.replace(self, model=model, readings=readings)
+        specs = (*self.specs[:index], TaskSpec(classes, self.specs[0].form))
+        normalizations = (*self.model.normalizations[:index], self.model.normalizations[0])
+        model = Classifier.for_tasks(self.model.network, normalizations, specs)
+        return dataclasses.replace(self, model=model, specs=specs)
 
     def init(self, key: Array) -> PyTree:
-        """The initial parameters."""
+        """Returns the network's initial variables."""
         example = Batch(jnp.zeros((1, *self.shape), jnp.uint8), jnp.zeros(1, jnp.int32))
         return _init(self.model, key, example)
 
     def task(self, index: int, examples: Examples) -> Task:
-        """Task `index`, on the host."""
+        """Builds task `index` from NumPy arrays, which stay on the host."""
         images: Any = examples.images
         if images.shape[1:] != self.shape:
             images = images.reshape(*images.shape[:3], -1)
@@ -159,11 +161,11 @@ class Split:
         labels: Any = examples.labels.astype(np.int32)
         batch = Batch(images, indices)
         augment = crop_and_flip if self.augment else None
-        return Task(self.model, cross_entropy, batch, labels, _Training(self.model), augment)
+        return Task(self.model, cross_entropy, batch, labels, _TrainFn(self.model), augment)
 
 
 def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Dataset]:
-    """One data set for each group of labels. A label becomes its place in the group."""
+    """Returns a data set for each group of labels, relabelled by their index in the group."""
 
     def part(examples: Examples, wanted: np.ndarray, *, needs_all: bool) -> Examples:
         indices, labels = np.nonzero(examples.labels[:, None] == wanted)
@@ -184,49 +186,48 @@ def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Datas
     ]
 
 
-def held_out_count(validation_share: float, count: int) -> int:
-    """How many of `count` training examples are for validation: of any share, at least one."""
+def validation_size(validation_share: float, count: int) -> int:
+    """Returns how many of `count` examples to hold out. A positive share gives at least one."""
     return max(int(validation_share * count), 1) if validation_share else 0
 
 
-def image_tasks(
-    rng: np.random.Generator,
+def build_split_stream(
+    keys: Keys,
     datasets: Sequence[Dataset],
     scenario: Split,
     *,
     validation_share: float,
     evaluate_on: str,
     max_images: int,
-) -> list[Callable[[], TaskData]]:
-    """One task for each data set.
+) -> Stream:
+    """Builds one task from each data set.
 
     Args:
-        rng: Draws the validation images.
+        keys: The key for the initial parameters, and the seed that picks the validation images.
         datasets: Each task's images and labels.
-        scenario: Makes tasks of them.
+        scenario: The network and the preprocessing.
         validation_share: The share of the training images that is held out.
-        evaluate_on: "test" or "validation".
-        max_images: If positive, the most training images of a task, and the most test images.
+        evaluate_on: The split on which accuracy is measured, "test" or "validation".
+        max_images: If positive, the limit on a task's training images, and on its test images.
     """
     check_interval("validation_share", validation_share, "[0, 1)")
     check_count("max_images", max_images, minimum=0)
     if evaluate_on == "validation" and not validation_share:
         raise ValueError("evaluate_on=validation needs a positive validation_share.")
+    rng = np.random.default_rng(keys.seed)
 
     def make_data(index: int, train: np.ndarray, test: np.ndarray) -> TaskData:
-        def task(examples: Examples, indices: np.ndarray) -> Task:
-            return scenario.task(index, Examples(*(array[indices] for array in examples)))
+        dataset, task = datasets[index], functools.partial(scenario.task, index)
+        size = validation_size(validation_share, len(train))
+        validation = task(dataset.train.take(train[:size])) if size else None
+        evaluation = (evaluate_on == "validation" and validation) or task(dataset.test.take(test))
+        return TaskData(task(dataset.train.take(train[size:])), evaluation, validation)
 
-        dataset = datasets[index]
-        held_out = held_out_count(validation_share, len(train))
-        validation = task(dataset.train, train[:held_out]) if held_out else None
-        evaluation = (evaluate_on == "validation" and validation) or task(dataset.test, test)
-        return TaskData(task(dataset.train, train[held_out:]), evaluation, validation)
-
-    def drawn(examples: Examples) -> np.ndarray:
+    def shuffled_rows(examples: Examples) -> np.ndarray:
         return rng.permutation(len(examples.labels))[: max_images or None]
 
-    return [
-        functools.partial(make_data, index, drawn(dataset.train), drawn(dataset.test))
+    makers = [
+        functools.partial(make_data, index, *map(shuffled_rows, (dataset.train, dataset.test)))
         for index, dataset in enumerate(datasets)
     ]
+    return Stream(scenario.init(keys.init), makers, scenario)

@@ -1,4 +1,4 @@
-"""The arguments of `jaxcl run` and `jaxcl report`."""
+"""Defines and parses the flags of `jaxcl run` and `jaxcl report`."""
 
 import dataclasses
 import functools
@@ -11,8 +11,9 @@ from ml_collections import ConfigDict, config_flags
 
 from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
 from jaxcl._driver.config import flatten_settings, get_config
+from jaxcl._driver.preparation import Run, prepare_run
 from jaxcl._utils.checks import check_choice, check_count, check_interval
-from jaxcl.benchmarks import Dataset, read_dataset
+from jaxcl.benchmarks import read_dataset
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCALES, SCENARIOS
 from jaxcl.benchmarks.seeding import check_seed
@@ -23,20 +24,16 @@ from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The runs of one command, as they were asked for.
+    """The parsed flags of `jaxcl run`. Fields that are not described here hold their flag's value.
 
     Attributes:
-        seeds: Each seed, with its folder unless that is the default one.
-        read_own: Reads the user's data, if they gave any.
+        prepare: Takes `seed=`, reads the data, and returns that seed's run.
+        seeds: The folder of each seed, or None for the default folder.
     """
 
-    benchmark: str
-    method: str
     config: ConfigDict
+    prepare: Callable[..., Run]
     seeds: Mapping[int, Path | None]
-    data_dir: Path
-    download: bool
-    read_own: Callable[[], Dataset] | None
     checkpoint_interval: float
     compilation_cache: str
     parallel: bool
@@ -58,19 +55,19 @@ def parse_common(arguments: Sequence[str]) -> tuple[bool, list[str]]:
     return values.traceback, others
 
 
-def _define_flags() -> flags.FlagValues:
+def _run_flags() -> flags.FlagValues:
     values = _common_flags()
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
-    string("benchmark", "demo", "One of those in `jaxcl list`.")
+    string("benchmark", "demo", "One of the benchmarks that `jaxcl list` shows.")
     string("dataset", None, "Your own data instead: an .npz file, a folder, or tfds:NAME.")
-    string("scenario", "split", f"How tasks are made of it: {' or '.join(SCENARIOS)}.")
-    string("channels", None, "Where its channels are, if that is unclear: first or last.")
-    integer("image_size", DEFAULT_IMAGE_SIZE, "Its images are shrunk to at most this side.")
+    string("scenario", "split", f"How your data is divided into tasks: {' or '.join(SCENARIOS)}.")
+    string("channels", None, "Your images' channel axis, if it is ambiguous: first or last.")
+    integer("image_size", DEFAULT_IMAGE_SIZE, "Your images are shrunk to at most this side.")
     string("method", "lmsp", f"One of {', '.join(METHODS)}.")
     string("preset", "tuned", f"The method's settings: {' or '.join(PRESETS)}.")
     string("scale", "full", f"The protocol: {' or '.join(SCALES)}. The first is the published one.")
-    integer("seed", 0, "Draws the tasks, the weights and the batches.")
+    integer("seed", 0, "The seed of the tasks, the initial weights and the order of batches.")
     string("seeds", None, "Several seeds instead, as in 0,1,2. Each runs in WORKDIR/seedN.")
     integer("tasks", None, "The number of tasks, if not the benchmark's.")
     integer("epochs", None, "Epochs per task, if not the benchmark's.")
@@ -79,24 +76,24 @@ def _define_flags() -> flags.FlagValues:
     string("workdir", None, "The run's folder, if not runs/BENCHMARK-METHOD-HASH/seedN.")
     summary = "The seconds between checkpoints within a task."
     flags.DEFINE_float("checkpoint_interval", DEFAULT_INTERVAL, summary, flag_values=values)
-    summary = "Where compiled code is kept, if not ~/.cache/jaxcl/compiled. Empty for nowhere."
+    summary = "The folder for compiled code, if not ~/.cache/jaxcl/compiled. Empty turns it off."
     string("compilation_cache", None, summary)
-    flags.DEFINE_bool("parallel", False, "Share batches and anchors among all devices.", values)
-    string("coordinator", None, "For several hosts: the first one's HOST:PORT, or auto.")
+    flags.DEFINE_bool("parallel", False, "Shard batches and anchors across all devices.", values)
+    string("coordinator", None, "For several hosts: the first host's HOST:PORT, or auto.")
     integer("processes", None, "The number of processes, with --coordinator=HOST:PORT.")
-    integer("process_id", None, "This one's index, from 0.")
+    integer("process_id", None, "The index of this process, from 0.")
     return values
 
 
 def describe_flags() -> str:
-    """One line for each flag."""
-    values = _define_flags()
+    """Returns a line of help for each flag of `jaxcl run`."""
+    values = _run_flags()
     shown = {name: "" if values[name].default is None else values[name].default for name in values}
     return "\n".join(f"  {f'--{name}={shown[name]}':<29}{values[name].help}" for name in values)
 
 
 def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path]:
-    """Reads the arguments after `jaxcl report`: the folders, and the page to write."""
+    """Parses the arguments after `jaxcl report` into the runs' folders and the file to write."""
     values = _common_flags()
     flags.DEFINE_string("output", "report.html", "The HTML file to write.", values)
     _, *folders = values(["jaxcl", *arguments])
@@ -141,7 +138,7 @@ def _seeds(values: flags.FlagValues, workdir: Path | None) -> dict[int, Path | N
 
 
 def parse_seeds(text: str) -> list[int]:
-    """The seeds in a list such as "0,1,2"."""
+    """Parses a comma-separated list of seeds, such as "0,1,2"."""
     parts = [part.strip() for part in text.split(",")]
     if not all(map(str.isdecimal, parts)) or len(set(map(int, parts))) < len(parts):
         raise ValueError(f"--seeds must be different whole numbers, as in 0,1,2; got {text!r}.")
@@ -167,7 +164,7 @@ def _cluster(values: flags.FlagValues) -> Cluster | None:
 def parse_run(arguments: Sequence[str]) -> Request:
     """Parses the arguments after `jaxcl run`. Raises `flags.Error` or `ValueError` if invalid."""
     # Which settings exist depends on the method, so the other flags are read first.
-    values, argv = _define_flags(), ["jaxcl", *arguments]
+    values, argv = _run_flags(), ["jaxcl", *arguments]
     values(argv, known_only=True)
     benchmark = _benchmark(values)
     config = get_config(benchmark, values.method, preset=values.preset, scale=values.scale)
@@ -183,7 +180,7 @@ def parse_run(arguments: Sequence[str]) -> Request:
             raise ValueError(
                 f"Unknown setting --{name} for {values.method}; choose from {', '.join(settings)}."
             )
-        # The config's own flags can set a number, but not unset one.
+        # The flags of ml_collections can set a number, but cannot set it to None.
         if value == "None" and name.startswith("config.method."):
             config.method[name.removeprefix("config.method.")] = None
             argv.remove(argument)
@@ -196,25 +193,21 @@ def parse_run(arguments: Sequence[str]) -> Request:
     folder = values.dataset and _expand(values.dataset)
     if folder and folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
         raise ValueError(f"{output} would be read as data. Give a --workdir outside --dataset.")
-    read_own = values.dataset and functools.partial(
+    read_user_data = values.dataset and functools.partial(
         read_dataset,
         values.dataset if values.dataset.startswith("tfds:") else folder,
         data_dir=data_dir,
         channels=values.channels or None,
         image_size=values.image_size,
     )
+    data = {"data_dir": data_dir, "download": values.download, "read_user_data": read_user_data}
+    cache = values.compilation_cache
     return Request(
-        benchmark=benchmark,
-        method=values.method,
         config=values.config,
+        prepare=functools.partial(prepare_run, benchmark, values.method, values.config, **data),
         seeds=_seeds(values, output if values.workdir else None),
-        data_dir=data_dir,
-        download=values.download,
-        read_own=read_own,
         checkpoint_interval=values.checkpoint_interval,
-        compilation_cache=default_cache()
-        if values.compilation_cache is None
-        else values.compilation_cache,
+        compilation_cache=default_cache() if cache is None else cache,
         parallel=values.parallel or values.coordinator is not None,
         cluster=_cluster(values),
     )

@@ -1,4 +1,4 @@
-"""Carries out a run behind a progress bar, from wherever its folder has come to."""
+"""Trains or resumes a run with a progress bar, and stops it cleanly on a signal."""
 
 import contextlib
 import signal
@@ -10,25 +10,24 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxcl._driver.preparation import Run, defaults_of, settings_of
+from jaxcl._driver.preparation import Run, check_same_run
 from jaxcl._driver.results import FILE_NAME, read_results, write_results
-from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 from jaxcl.training.processes import agreed, is_first_process
 from jaxcl.training.progress import Position, Progress
 
-_BAR = "{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left{postfix}"
+_BAR = "{desc} {percentage:3.0f}% |{bar}| {elapsed} elapsed, {remaining} left{postfix}"
 
 
 class Stopped(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM. Its argument is the signal's number."""
+    """Raised on Ctrl-C or SIGTERM. Its argument is the signal's number."""
 
 
 @contextlib.contextmanager
 def _stopping_on_signals() -> Iterator[Callable[[], None]]:
-    """Turns both signals into `Stopped`, and a second one into the end of the process.
+    """Raises `Stopped` on the first SIGINT or SIGTERM, and lets a second one end the process.
 
-    Python drops an exception that is raised in a finaliser, so what is yielded raises it again.
+    Python drops an exception that is raised in a finaliser. The yielded function raises it again.
     """
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
@@ -52,24 +51,18 @@ def _stopping_on_signals() -> Iterator[Callable[[], None]]:
             signal.signal(number, handler)
 
 
-def _finished(run: Run, workdir: Path) -> dict[str, Any] | None:
+def _stored_results(run: Run, workdir: Path) -> dict[str, Any] | None:
     if not (workdir / FILE_NAME).exists():
         return None
     results = read_results(workdir)
-    try:
-        there = settings_of(results)
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{workdir / FILE_NAME} is not a jaxcl results file.") from error
-    check_same_settings(
-        workdir, there, settings_of(run.identity), defaults=defaults_of(run.identity)
-    )
+    check_same_run(workdir, results, run.identity)
     print(f"{workdir} holds this run already. Delete it to train again.", file=sys.stderr)
     return results
 
 
 def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -> dict[str, Any]:
-    """Trains what `workdir` does not hold yet, and saves the results there."""
-    results = agreed("results", lambda: _finished(run, workdir), bool)
+    """Trains or resumes the run unless `workdir` has its results already, and returns them."""
+    results = agreed("results", lambda: _stored_results(run, workdir), bool)
     if results is not None:
         return results
     with (
@@ -85,15 +78,15 @@ def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -
             print(f"Resuming {where} {start.tasks + bool(start.position)}.", file=sys.stderr)
         stages, epochs = 1 + len(run.method.later_stages), run.schedule.epochs
 
-        def epochs_before(progress: Progress) -> int:
+        def epochs_done(progress: Progress) -> int:
             at = progress.position or Position(0)
             return (min(progress.tasks, tasks) * stages + at.stage) * epochs + at.epoch
 
-        # The mean rate is the better guide, because epochs after a task boundary take longer.
+        # Estimate the time left from the mean rate, since epochs after a task boundary are slower.
         with tqdm(
             desc=f"{run.identity['method']} on {run.identity['benchmark']}",
             total=tasks * stages * epochs,
-            initial=epochs_before(start),
+            initial=epochs_done(start),
             bar_format=_BAR,
             smoothing=0,
             disable=not is_first_process(),
@@ -102,8 +95,8 @@ def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -
             def note(progress: Progress) -> None:
                 opened.note(progress)
                 check()
-                if epochs_before(progress) > bar.n:
-                    bar.update(epochs_before(progress) - bar.n)
+                if epochs_done(progress) > bar.n:
+                    bar.update(epochs_done(progress) - bar.n)
 
             def on_epoch(task: int, loss: float) -> None:
                 bar.set_postfix_str(f"task {task + 1}/{tasks}, loss {loss:.3f}", refresh=False)

@@ -1,4 +1,4 @@
-"""Sets JAX up for a command: its devices, its processes and its cache of compiled code."""
+"""Configures JAX for a command: its devices, its processes and its compilation cache."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _MAX_CACHE_BYTES = 2**27
 
 
 class Cluster(NamedTuple):
-    """The processes of a run. What is None is left for JAX to detect, as under Slurm."""
+    """The arguments of `jax.distributed.initialize`. If all are None, JAX detects them."""
 
     coordinator: str | None = None
     processes: int | None = None
@@ -26,7 +26,7 @@ class Cluster(NamedTuple):
 
 @contextlib.contextmanager
 def on_all_devices(cluster: Cluster | None) -> Iterator[None]:
-    """Shares work among this host's devices, or among those of all the cluster's processes."""
+    """Sets a data-parallel mesh over this host's devices, or over those of the whole cluster."""
     if cluster == Cluster():
         jax.distributed.initialize()
     elif cluster is not None:
@@ -42,12 +42,12 @@ def on_all_devices(cluster: Cluster | None) -> Iterator[None]:
 
 
 def default_cache() -> str:
-    """JAX's own folder if the user has set one, and else one in the user's cache."""
+    """Returns the compilation cache that JAX is configured with, or else one under ~/.cache."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return jax.config.values["jax_compilation_cache_dir"] or f"{home}/jaxcl/compiled"
 
 
-def _made(folder: str) -> str | None:
+def _writable_folder(folder: str) -> str | None:
     try:
         (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
         if not os.access(path, os.W_OK):
@@ -60,16 +60,16 @@ def _made(folder: str) -> str | None:
 
 @contextlib.contextmanager
 def caching_in(folder: str | None) -> Iterator[None]:
-    """Keeps all compiled code in `folder`, or nowhere. A run does not depend on it."""
+    """Uses `folder` as JAX's persistent compilation cache, or no cache for None or ""."""
     # Only the first process fills the cache. If it loads a program that the others compile, they
     # can wait for each other for ever, as they do on CPUs under JAX 0.12.
     if jax.process_count() > 1:
         folder = None
     # A run compiles hundreds of programs that each take less than JAX's threshold of a second.
     settings: dict[str, object] = {"jax_persistent_cache_min_compile_time_secs": 0.0}
-    # JAX's own folder may be remote, and has its own limit.
+    # A folder that the user gave to JAX may be remote, and keeps its own size limit.
     if not folder or folder != jax.config.values["jax_compilation_cache_dir"]:
-        settings["jax_compilation_cache_dir"] = _made(folder) if folder else None
+        settings["jax_compilation_cache_dir"] = _writable_folder(folder) if folder else None
         settings["jax_compilation_cache_max_size"] = _MAX_CACHE_BYTES
     before = {name: jax.config.values[name] for name in settings}
 

@@ -1,4 +1,4 @@
-"""`jaxcl run`, `jaxcl report` and `jaxcl list`."""
+"""Implements `jaxcl run`, `jaxcl report` and `jaxcl list`, and reports their errors."""
 
 import contextlib
 import functools
@@ -13,11 +13,12 @@ from pathlib import Path
 
 import jax
 from absl import flags
+from ml_collections import ConfigDict
 from tqdm import tqdm
 
 import jaxcl
 from jaxcl._driver.config import default_workdir, get_config
-from jaxcl._driver.preparation import prepare_run, settings_of
+from jaxcl._driver.preparation import settings_of
 from jaxcl._driver.results import FILE_NAME
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
@@ -26,10 +27,9 @@ from jaxcl.cli.arguments import Request, describe_flags, parse_common, parse_rep
 from jaxcl.cli.execution import Stopped, finish_run
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.methods import METHODS
-from jaxcl.reporting import tables
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
-from jaxcl.reporting.tables import Results
+from jaxcl.reporting.tables import Results, accuracy_matrix, results_table
 from jaxcl.training.processes import agreed, is_first_process
 
 _USAGE = """\
@@ -47,28 +47,22 @@ Any setting can be changed too, as in --config.method.rank=10 or --config.protoc
 
 
 def _finish(request: Request, seed: int) -> tuple[Results, Path]:
-    """The results of one seed, and their folder."""
-    chosen = request.benchmark, request.method, request.config
-    prepare = functools.partial(
-        prepare_run,
-        *chosen,
-        seed=seed,
-        data_dir=request.data_dir,
-        download=request.download,
-        read_own=request.read_own,
-    )
+    """Trains, resumes or reads the run of one seed, and returns its results and its folder."""
+    prepare = functools.partial(request.prepare, seed=seed)
     run = agreed("settings or data", prepare, lambda run: settings_of(run.identity))
-    data = run.identity["data_checksum"] if request.read_own else ""
-    workdir = request.seeds[seed] or default_workdir(Path("runs"), *chosen, seed, data=data)
+    benchmark, method = run.identity["benchmark"], run.identity["method"]
+    data = "" if benchmark in BENCHMARKS else run.identity["data_checksum"]
+    default = default_workdir(Path("runs"), benchmark, method, request.config, seed, data=data)
+    workdir = request.seeds[seed] or default
     return finish_run(run, workdir, interval=request.checkpoint_interval), workdir
 
 
-def _show(finished: Sequence[tuple[Results, Path]]) -> None:
+def _print_results(finished: Sequence[tuple[Results, Path]]) -> None:
     rows: dict[str, list[Results]] = {}
     for result, _ in finished:
         rows.setdefault(result["method"], []).append(result)
-        print(f"\n{tables.accuracy_matrix(result)}")
-    print(f"\n{tables.results_table(rows).markdown()}\n")
+        print(f"\n{accuracy_matrix(result)}")
+    print(f"\n{results_table(rows).markdown()}\n")
     for _, workdir in finished:
         print(f"Results: {workdir / FILE_NAME}")
 
@@ -87,7 +81,7 @@ def _report(arguments: Sequence[str]) -> None:
     sections = sort_results(find_results(folders))
     for section in sections:
         print(printable(f"{section.title}: {section.note}"), end="\n\n")
-        table = tables.results_table(section.rows).markdown()
+        table = results_table(section.rows).markdown()
         print(table, *map(printable, section.footnotes), sep="\n", end="\n\n")
     write_text(output, report_page(sections))
     print(f"Report: {output}")
@@ -100,37 +94,35 @@ def _run(arguments: Sequence[str]) -> None:
     with devices, caching_in(first.compilation_cache):
         finished = [_finish(request, seed) for request in requests for seed in request.seeds]
     if is_first_process():
-        _show(finished)
+        _print_results(finished)
 
 
 def _list(arguments: Sequence[str]) -> None:
     if arguments:
         raise ValueError(f"`jaxcl list` takes no arguments, got {arguments[0]!r}.")
 
-    def entry(name: str, summary: str, settings: dict[str, object]) -> None:
+    def entry(name: str, summary: str, settings: ConfigDict) -> None:
         print(f"  {name:<18}{summary}")
-        line = " ".join(f"{key}={value}".replace(" ", "") for key, value in settings.items())
-        for wrapped in textwrap.wrap(line, 80):
-            print(" " * 20 + wrapped)
+        pairs = (f"{key}={value}".replace(" ", "") for key, value in settings.to_dict().items())
+        for line in textwrap.wrap(" ".join(pairs), 80):
+            print(" " * 20 + line)
 
     print("Benchmarks (--benchmark=NAME), with their settings (--config.protocol.SETTING=VALUE):")
     for name, benchmark in BENCHMARKS.items():
-        entry(name, benchmark.summary, get_config(name, "finetune").protocol.to_dict())
+        entry(name, benchmark.summary, get_config(name, "finetune").protocol)
     print("\nYour own data (--dataset=PATH --scenario=NAME), with its settings likewise:")
-    for name, own in SCENARIOS.items():
-        entry(name, find_benchmark(own).summary, get_config(own, "finetune").protocol.to_dict())
-    print(
-        "\nMethods (--method=NAME), with their settings on pmnist (--config.method.SETTING=VALUE):"
-    )
+    for name, protocol in SCENARIOS.items():
+        entry(name, find_benchmark(protocol).summary, get_config(protocol, "finetune").protocol)
+    print("\nMethods (--method=NAME), with their pmnist settings (--config.method.SETTING=VALUE):")
     for name, factory in METHODS.items():
         summary = (inspect.getdoc(factory) or "").partition("\n")[0]
-        entry(name, summary, get_config("pmnist", name).method.to_dict())
+        entry(name, summary, get_config("pmnist", name).method)
 
 
 _COMMANDS = {"run": _run, "report": _report, "list": _list}
 
 
-def _say(message: object) -> None:
+def _print_message(message: object) -> None:
     tqdm.write(f"jaxcl: {' '.join(str(message).split())}", file=sys.stderr)
 
 
@@ -150,13 +142,15 @@ def _print_error(error: Exception, *, show_traceback: bool) -> None:
     summary = str(error).strip().partition("\n")[0].rstrip(".")
     is_xla_error = isinstance(error, jax.errors.JaxRuntimeError)
     if _is_users_mistake(error):
-        _say(error)
+        _print_message(error)
     elif show_traceback:
         traceback.print_exception(error)
     elif isinstance(error, MemoryError) or (is_xla_error and "RESOURCE_EXHAUSTED" in str(error)):
-        _say(f"out of memory. {summary}")
+        _print_message(f"out of memory. {summary}")
     else:
-        _say(f"unexpected {type(error).__name__}: {summary}. Add --traceback to see where.")
+        _print_message(
+            f"unexpected {type(error).__name__}: {summary}. Add --traceback to see where."
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -171,12 +165,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             check_choice("command", arguments[0], _COMMANDS)
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+                warnings.showwarning = lambda message, *_, **__: _print_message(
+                    f"warning: {message}"
+                )
                 _COMMANDS[arguments[0]](arguments[1:])
     except Exception as error:
         _print_error(error, show_traceback=show_traceback)
         return 1
     except KeyboardInterrupt as stop:
-        _say("stopped. Run the same command again to resume.")
+        _print_message("stopped. Run the same command again to resume.")
         return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     return 0

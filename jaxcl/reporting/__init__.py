@@ -1,1 +1,1 @@
-"""Tables and figures from the contents of results files."""
+"""Turns the results of runs into tables, figures and an HTML report."""

@@ -1,4 +1,4 @@
-"""A table of text and numbers, and its forms. Text stays text in each of them."""
+"""Writes a table of text and means as Markdown, CSV, LaTeX or HTML, with all text escaped."""
 
 import csv
 import io
@@ -25,7 +25,7 @@ _LATEX = {
 
 
 class Mean(NamedTuple):
-    """A figure over seeds. It shows the sample standard deviation if it has one."""
+    """A mean over seeds, which is printed with its sample standard deviation if it has one."""
 
     mean: float
     spread: float | None = None
@@ -40,7 +40,7 @@ Cell = str | Mean | None
 
 
 def mean_of(values: Iterable[float | None], *, digits: int = 2, spread: bool = True) -> Mean | None:
-    """The mean of the values that are known, if any is."""
+    """Returns the mean of the values that are not None, or None if there are no such values."""
     if not (known := [value for value in values if value is not None]):
         return None
     deviation = statistics.stdev(known) if spread and len(known) > 1 else None
@@ -48,7 +48,7 @@ def mean_of(values: Iterable[float | None], *, digits: int = 2, spread: bool = T
 
 
 def printable(cell: Cell) -> str:
-    """One line, with nothing that a terminal would act on."""
+    """Returns a cell as one line of text, with control characters replaced by spaces."""
     return "-" if cell is None else "".join(c if c.isprintable() else " " for c in str(cell))
 
 
@@ -58,7 +58,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 class Table(NamedTuple):
-    """A header, and rows of its length."""
+    """A table with a header, and rows that each have one cell for every column."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -72,17 +72,17 @@ class Table(NamedTuple):
         return [any(isinstance(row[i], Mean) for row in self.rows) for i in columns]
 
     def without_empty_columns(self) -> "Table":
-        """Drops the columns in which nothing is known."""
+        """Returns the table without the columns whose cells are all None."""
         kept = [i for i in range(len(self.header)) if any(row[i] is not None for row in self.rows)]
         return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
 
     def markdown(self) -> str:
-        """It also lines up in a terminal."""
+        """Returns a Markdown table, padded so that its columns also line up in a terminal."""
         header, *rows = self._texts(_MARKDOWN)
         return markdown_table(header, rows)
 
     def csv(self) -> str:
-        """A mean and its spread get a column each, and no text reads as a formula."""
+        """Returns CSV, with two columns for a `Mean`. Text that looks like a formula is quoted."""
 
         def fields(cell: Cell, has_numbers: bool) -> list[str]:
             if isinstance(cell, Mean):
@@ -101,7 +101,7 @@ class Table(NamedTuple):
         return file.getvalue()
 
     def latex(self) -> str:
-        """A tabular, which needs the booktabs package."""
+        """Returns a LaTeX `tabular`, which needs the booktabs package."""
         header, *rows = self._texts(_LATEX)
         align = ["right" if has_numbers else "left" for has_numbers in self._has_numbers()]
         rows = rows or [[""] * len(header)]  # Without a row, tabulate would declare no columns.

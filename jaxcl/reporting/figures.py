@@ -1,4 +1,4 @@
-"""Results as pictures. Each function draws rows of runs on the same tasks, as means over seeds."""
+"""Plots results with Matplotlib. Each figure shows rows of runs as means over their seeds."""
 
 import io
 import itertools
@@ -17,17 +17,17 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.tables import Results, Rows
 
-_MOST_COLUMNS = 6
+_MAX_COLUMNS = 6
 
 
 def as_png(figure: Figure) -> bytes:
-    """The content of an image file."""
+    """Returns a figure as the bytes of a PNG file."""
     figure.savefig(file := io.BytesIO(), format="png", dpi=120)
     return file.getvalue()
 
 
 def _label(name: str, width: int = 40) -> str:
-    """A name as plain text. Matplotlib reads "$" as mathematics, and hides a leading "_"."""
+    """Wraps and escapes a name. Matplotlib reads "$" as mathematics, and hides a leading "_"."""
     text = textwrap.fill(printable(name), width, max_lines=3, placeholder="…").replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
 
@@ -40,8 +40,8 @@ def _style(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "marker": "os^Dv"[index // 10 % 5], "markersize": 5}
 
 
-def tidy(axes: Axes, *, counts: bool = False) -> None:
-    """The look that all plots share. With `counts`, the horizontal axis has whole numbers."""
+def style_axes(axes: Axes, *, counts: bool = False) -> None:
+    """Applies the style that all plots share. With `counts`, the x axis has integer ticks."""
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     if counts:
@@ -59,8 +59,8 @@ def _add_legend(figure: Figure) -> Figure:
     return figure
 
 
-def _matrix(runs: Sequence[Results]) -> np.ndarray:
-    """The mean accuracy (tasks, tasks) after a task and on a task, NaN where there is none."""
+def _mean_accuracy_matrix(runs: Sequence[Results]) -> np.ndarray:
+    """Returns the mean accuracy matrix, indexed [after task, on task], with NaN where unknown."""
     tasks = len(runs[0]["accuracy"][-1])
     matrix = np.full((tasks, tasks), np.nan)
     for lines in zip(*(run["accuracy"] for run in runs), strict=True):
@@ -69,24 +69,24 @@ def _matrix(runs: Sequence[Results]) -> np.ndarray:
 
 
 def accuracy_figure(rows: Rows, *, tasks: int = 1, mean: bool = True) -> Figure:
-    """How each of the first `tasks`, and the mean of all so far, fares as tasks are added."""
+    """Plots the accuracy on the first `tasks` tasks, and the mean accuracy, after each task."""
     tasks = min(tasks, *(len(runs[0]["accuracy"][-1]) for runs in rows.values()))
     figure, panels = _panels(rows, tasks + mean)
     for index, (name, runs) in enumerate(rows.items()):
-        matrix = _matrix(runs)
+        matrix = _mean_accuracy_matrix(runs)
         means = [line[: task + 1].mean() for task, line in enumerate(matrix)]
         for axes, curve in zip(panels, [*matrix.T[:tasks], means], strict=False):
             axes.plot(np.arange(len(matrix)) + 1, curve, label=_label(name), **_style(index))
     titles = [*(f"Task {task + 1}" for task in range(tasks)), "Mean over the tasks so far"]
     for axes, title in zip(panels, titles, strict=False):
         axes.set(title=title, xlabel="Tasks learnt")
-        tidy(axes, counts=True)
+        style_axes(axes, counts=True)
     panels[0].set_ylabel("Accuracy (%)")
     return _add_legend(figure)
 
 
 def memory_figure(rows: Rows) -> Figure:
-    """The final accuracy against what is stored to predict, and against all that is stored."""
+    """Plots the final accuracy against the memory needed to predict, and to keep learning."""
     figure, panels = _panels(rows, 2)
     kinds = {
         "to predict": ("model", "predict"),
@@ -101,15 +101,15 @@ def memory_figure(rows: Rows) -> Figure:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
-        tidy(axes)
+        style_axes(axes)
     panels[0].set_ylabel("ACC (%)")
     return _add_legend(figure)
 
 
 def matrices_figure(rows: Rows) -> Figure:
-    """Each row's accuracy matrix, on one scale of colours."""
-    matrices = {name: _matrix(runs) for name, runs in rows.items()}
-    columns = min(len(rows), _MOST_COLUMNS)
+    """Plots each row's accuracy matrix as a heat map, with one colour scale for all."""
+    matrices = {name: _mean_accuracy_matrix(runs) for name, runs in rows.items()}
+    columns = min(len(rows), _MAX_COLUMNS)
     lines = math.ceil(len(rows) / columns)
     figure = Figure(figsize=(1.4 + 1.75 * columns, 0.6 + 2.1 * lines), layout="constrained")
     grid = figure.subplots(lines, columns, squeeze=False)
@@ -131,17 +131,17 @@ def matrices_figure(rows: Rows) -> Figure:
     return figure
 
 
-def _having(rows: Rows, key: str) -> dict[str, list[Any]]:
-    """The rows with that diagnostic, and its value for each seed."""
+def _diagnostic(rows: Rows, key: str) -> dict[str, list[Any]]:
+    """Returns each seed's value of a diagnostic, for the rows that have it."""
     values = {name: [run.get("diagnostics", {}).get(key) for run in rows[name]] for name in rows}
     return {name: known for name in rows if (known := [value for value in values[name] if value])}
 
 
 def capacity_figure(rows: Rows) -> Figure | None:
-    """The share of each layer's inputs that is protected, or of its units that HAT has used."""
-    widths = {name: seeds[0] for name, seeds in _having(rows, "widths").items()}
+    """Plots the protected share of each layer's input dimensions, or HAT's share of used units."""
+    widths = {name: seeds[0] for name, seeds in _diagnostic(rows, "widths").items()}
     shares = {}
-    for name, seeds in _having(rows, "ranks").items():
+    for name, seeds in _diagnostic(rows, "ranks").items():
         # Older files lack the widths, and so borrow those of the same protocol.
         protocol = rows[name][0]["config"]["protocol"]
         alike = (n for n in widths if rows[n][0]["config"]["protocol"] == protocol)
@@ -150,7 +150,7 @@ def capacity_figure(rows: Rows) -> Figure | None:
             shares[name] = {
                 path: fmean(ranks[path] for ranks in seeds) / sizes[path] for path in known
             }
-    for name, seeds in _having(rows, "units_used").items():
+    for name, seeds in _diagnostic(rows, "units_used").items():
         shares[name] = {path: fmean(used[path] for used in seeds) for path in seeds[0]}
     if not (paths := list(dict.fromkeys(path for layers in shares.values() for path in layers))):
         return None
@@ -172,10 +172,10 @@ def capacity_figure(rows: Rows) -> Figure | None:
 
 
 def regimes_figure(rows: Rows) -> Figure | None:
-    """How often an old space was protected, scaled or released, over all layers and tasks."""
+    """Plots how often an old task's subspace was protected, scaled or released, in all layers."""
     counts = {
         name: np.sum([list(layers.values()) for layers in seeds], axis=(0, 1)) / len(seeds)
-        for name, seeds in _having(rows, "regimes").items()
+        for name, seeds in _diagnostic(rows, "regimes").items()
     }
     if not (counts := {name: each for name, each in counts.items() if each.sum()}):
         return None
@@ -193,8 +193,10 @@ def regimes_figure(rows: Rows) -> Figure | None:
 
 
 def rank_figure(rows: Rows) -> Figure | None:
-    """Each layer's covariance rank and null space after each task, for each row's first seed."""
-    if not (shown := {name: rows[name][0]["diagnostics"] for name in _having(rows, "null_sizes")}):
+    """Plots each layer's covariance rank and null-space size by task, for a row's first seed."""
+    if not (
+        shown := {name: rows[name][0]["diagnostics"] for name in _diagnostic(rows, "null_sizes")}
+    ):
         return None
     figure = Figure(figsize=(1 + 3.6 * len(shown), 7), layout="constrained")
     grid = figure.subplots(2, len(shown), sharex="col", sharey=True, squeeze=False)
@@ -209,7 +211,7 @@ def rank_figure(rows: Rows) -> Figure | None:
                 axes.plot(labels, 100 * share, marker=".", color=colour, label=f"after task {task}")
             axes.set(title=f"{_label(name, 30)}: {title}", ylim=(0, 102))
             axes.tick_params(axis="x", labelrotation=90, labelsize="small")
-            tidy(axes)
+            style_axes(axes)
     figure.supylabel("Share of the layer's input dimensions (%)")
     grid[1, 0].legend(frameon=False, fontsize="small")
     return figure

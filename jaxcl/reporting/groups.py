@@ -1,4 +1,4 @@
-"""Finds results, and sorts them into what may be averaged and what may be compared."""
+"""Finds results files, and groups them into rows to average and sections to compare."""
 
 import json
 import os
@@ -18,17 +18,17 @@ from jaxcl.reporting.tables import Results, Rows, is_as_published, results_table
 
 T = TypeVar("T")
 
-_LONGEST_NAME = 32
+_MAX_NAME_LENGTH = 32
 
 
 class Section(NamedTuple):
-    """Runs on the same tasks.
+    """A section of the report, with all the runs that were made on the same tasks.
 
     Attributes:
         title: The benchmark and its scale.
-        note: A sentence on the data, and on whether published figures compare.
-        rows: The runs, by their settings.
-        footnotes: The settings of the rows that are named by a number.
+        note: A sentence on the data, and on whether published results are comparable.
+        rows: The runs, grouped by their settings.
+        footnotes: The full names of the rows that were numbered because their names are too long.
     """
 
     title: str
@@ -37,21 +37,23 @@ class Section(NamedTuple):
     footnotes: Sequence[str]
 
 
-def _checked(folder: Path) -> Results:
+def _read_validated(folder: Path) -> Results:
     run = read_results(folder)
     try:
-        hash((_row(run), _tasks(run), run["seed"], float(run["acc"]), *run.get("diagnostics", ())))
+        # Use every entry that the report needs, so that a bad one is blamed on its file.
+        hash((_row_key(run), _section_key(run), run["seed"], *run.get("diagnostics", ())))
+        float(run["acc"])
         results_table({"": [run]})
         lengths = [len(np.asarray(row, float)) for row in run["accuracy"]]
         if len(lengths) > 1 and lengths != list(range(1, len(lengths) + 1)):
-            raise ValueError("its accuracy is no lower triangle")
+            raise ValueError("its accuracy matrix is not lower-triangular")
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{folder / FILE_NAME} is not a whole results file: {error!r}.") from error
+        raise ValueError(f"{folder / FILE_NAME} is incomplete or damaged: {error!r}.") from error
     return run
 
 
 def find_results(paths: Iterable[Path]) -> dict[Path, Results]:
-    """All results files at or below the paths.
+    """Reads all the results files at or below the paths.
 
     Raises:
         ValueError: If a path has none, or one cannot be read. No run is left out silently.
@@ -63,12 +65,12 @@ def find_results(paths: Iterable[Path]) -> dict[Path, Results]:
         files = [path] if path.name == FILE_NAME and path.is_file() else files
         if not files:
             raise ValueError(f"There is no {FILE_NAME} in {path}.")
-        found |= {file.resolve(): _checked(file.parent) for file in files}
+        found |= {file.resolve(): _read_validated(file.parent) for file in files}
     return found
 
 
-def _flat(config: Mapping[str, Any]) -> dict[str, str]:
-    """{"group.name": value}, in which one value for all layers equals a list of one."""
+def _settings_as_text(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns {"group.name": value as text}. A list of one value is written as that value."""
 
     def shown(value: Any) -> str:
         value = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
@@ -78,24 +80,26 @@ def _flat(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
-    """Today's settings, or none for a method or benchmark of the user's own."""
+    """Returns the current settings of a preset, or {} if jaxcl lacks the method or benchmark."""
     try:
-        return _flat(get_config(run["benchmark"], run["method"], preset=preset, scale=scale))
+        return _settings_as_text(
+            get_config(run["benchmark"], run["method"], preset=preset, scale=scale)
+        )
     except ValueError:
         return {}
 
 
 def _settings(run: Results) -> dict[str, str]:
-    """With the defaults of options that are newer than the run."""
+    """Returns a run's settings, with defaults for the options that were added since it ran."""
     options = method_defaults(run["method"]) | run["config"]["method"]
-    return _flat({**run["config"], "method": options})
+    return _settings_as_text({**run["config"], "method": options})
 
 
-def _row(run: Results) -> Hashable:
+def _row_key(run: Results) -> Hashable:
     return str(run["method"]), *sorted(_settings(run).items())
 
 
-def _tasks(run: Results) -> Hashable:
+def _section_key(run: Results) -> Hashable:
     return (
         str(run["benchmark"]),
         run["scale"],
@@ -112,8 +116,8 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _name(run: Results, others: Sequence[Results]) -> str:
-    """The method, and how it differs from its nearest preset, or else from its other runs."""
+def _row_name(run: Results, others: Sequence[Results]) -> str:
+    """Names a row by its method and its differences from the nearest preset, or else other rows."""
     own, choices = _settings(run), []
     for preset in PRESETS:
         for scale in SCALES:
@@ -135,13 +139,13 @@ def _name(run: Results, others: Sequence[Results]) -> str:
 
 def _section(runs: Sequence[Results]) -> Section:
     first, places = runs[0], {name: place for place, name in enumerate(METHODS)}
-    groups = _grouped(runs, _row)
-    named = [(_name(group[0], [other[0] for other in groups]), group) for group in groups]
+    groups = _grouped(runs, _row_key)
+    named = [(_row_name(group[0], [other[0] for other in groups]), group) for group in groups]
     named.sort(key=lambda pair: (places.get(pair[1][0]["method"], -1), pair[0]))
     rows: dict[str, Sequence[Results]] = {}
     footnotes: list[str] = []
     for name, group in named:
-        if len(name) > _LONGEST_NAME or name in rows:
+        if len(name) > _MAX_NAME_LENGTH or name in rows:
             short = f"{group[0]['method']} #{len(footnotes) + 1}"
             footnotes.append(f"{short} is {name}.")
             name = short
@@ -155,15 +159,15 @@ def _section(runs: Sequence[Results]) -> Section:
 
 
 def sort_results(found: Mapping[Path, Results]) -> list[Section]:
-    """Runs share a row only if all their settings and data are equal. A seed counts once."""
+    """Groups runs by their tasks, and into rows by their settings. A repeated run counts once."""
 
     def identity(path: Path) -> Hashable:
-        return _tasks(found[path]), _row(found[path]), found[path]["seed"]
+        return _section_key(found[path]), _row_key(found[path]), found[path]["seed"]
 
     runs = []
     for first, *repeats in _grouped(found, identity):
         runs.append(found[first])
         for path in repeats:
             warnings.warn(f"{path} repeats the run in {first}, and is left out.", stacklevel=2)
-    sections = map(_section, _grouped(runs, _tasks))
+    sections = map(_section, _grouped(runs, _section_key))
     return sorted(sections, key=lambda section: (-len(section.rows), section.title))

@@ -1,4 +1,4 @@
-"""All results as one HTML page, which loads nothing and runs nothing."""
+"""Builds the report as one self-contained HTML page, with no scripts or external files."""
 
 import base64
 import html
@@ -31,10 +31,10 @@ img { max-width: 100%; }
 </style>
 <h1>jaxcl report</h1>
 <p>ACC is the mean accuracy after the last task, and BWT the mean change in a task's accuracy since
-it was learnt, both in percent. Figures are means over seeds, ± the sample standard deviation.
-"Published" is the ACC / BWT of the LMSP paper or of LRFR's slides. "Predict" is what serves all
-tasks beside the model, and "Learn" is what else is kept to go on learning. Seconds compare only
-between runs on one idle machine.</p>"""
+it was learnt, both in percent. Values are means over seeds, ± the sample standard deviation.
+"Published" is the ACC / BWT of the LMSP paper or of LRFR's slides. "Predict" is the memory needed
+beside the model to predict on all tasks, and "Learn" the further memory needed to keep learning.
+Seconds are comparable only between runs on the same idle machine.</p>"""
 
 _FIGURES = (
     (figures.accuracy_figure, "Accuracy over tasks", "As more tasks are learnt."),
@@ -49,7 +49,7 @@ _FIGURES = (
     (
         figures.regimes_figure,
         "Regimes",
-        "What became of the old spaces, over all layers and tasks, with the mean counts of a run.",
+        "How often an old task's subspace was protected, scaled or released, with counts per run.",
     ),
     (figures.rank_figure, "Covariance rank and null space", "For the first seed."),
 )
@@ -67,7 +67,7 @@ def _section(number: int, section: Section) -> Iterator[str]:
 
 
 def report_page(sections: Sequence[Section]) -> str:
-    """The page."""
+    """Returns the HTML of the report, with a table and figures for each section."""
     links = (
         f'<li><a href="#section{number}">{html.escape(section.title)}</a></li>'
         for number, section in enumerate(sections)

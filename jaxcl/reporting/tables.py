@@ -1,4 +1,4 @@
-"""Results as tables."""
+"""Builds the table that compares runs, and the accuracy matrix of one run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,13 +19,13 @@ def _megabytes(part: str) -> Column:
 
 
 def is_as_published(run: Results) -> bool:
-    """Whether a run has the papers' protocol and data, so that their figures compare with it."""
+    """Returns whether a run has the papers' protocol and data, and so is comparable to theirs."""
     is_test = run["config"]["protocol"]["evaluate_on"] == "test"
     return run["scale"] == "full" and is_test and not run["unofficial_size"]
 
 
 def published_score(run: Results) -> Score | None:
-    """The published figure for a run's method, if the run compares with it."""
+    """Returns the published score of a run's method, if there is one and it is comparable."""
     return SCORES.get(run["benchmark"], {}).get(run["method"]) if is_as_published(run) else None
 
 
@@ -46,13 +46,13 @@ COLUMNS: Mapping[str, Column] = {
 def results_table(
     rows: Rows, columns: Sequence[str] = tuple(COLUMNS), *, title: str = "Method"
 ) -> Table:
-    """A line for each row, with those of the named `COLUMNS` that have anything to show."""
+    """Returns a table of the named `COLUMNS` for each row, without the columns that are empty."""
     lines = [[name, *(COLUMNS[column](runs) for column in columns)] for name, runs in rows.items()]
     return Table([title, *columns], lines).without_empty_columns()
 
 
 def accuracy_matrix(results: Results) -> str:
-    """The accuracy on every task after each, as a lower triangle."""
+    """Formats the accuracy on each task after each task as a lower-triangular table."""
     accuracy, split = results["accuracy"], results["config"]["protocol"]["evaluate_on"]
     label = "" if results["scale"] == "full" else f" ({results['scale']} scale)"
     title = f"{results['method']} on {results['benchmark']}{label}"

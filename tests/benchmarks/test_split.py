@@ -16,11 +16,11 @@ from jaxcl._data.published.loading import load_dataset
 from jaxcl._driver.config import get_config, scale_of
 from jaxcl._driver.preparation import prepare_run
 from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
-from jaxcl._networks.layers import Conv, Heads, Norm
-from jaxcl.benchmarks import split as images
+from jaxcl._networks.layers import Conv, Heads, Norm, cross_entropy
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.scenario import Keys
+from jaxcl.benchmarks.split import Batch, Classifier, crop_and_flip
 from jaxcl.methods.measuring import Probe, task_layout
 from jaxcl.training import Schedule, learn_tasks
 from jaxcl.training.optimizers import Rates
@@ -61,7 +61,7 @@ def test_the_networks_have_the_published_sizes(network, size, head_inputs, count
 def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
     picture = np.zeros((2000, 32, 32, 1), np.uint8)
     picture[:, 10, 5] = 255
-    augmented = images.crop_and_flip(KEY, images.Batch(picture, None)).images
+    augmented = crop_and_flip(KEY, Batch(picture, None)).images
     _, rows, columns, _ = np.nonzero(np.asarray(augmented))
     assert (augmented.dtype, len(rows), set(rows)) == (np.uint8, 2000, set(range(6, 15)))
     assert set(columns) == {*range(1, 10), *range(22, 31)}
@@ -189,9 +189,9 @@ def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_the
 
 
 def test_alexnets_matrices_have_the_published_sizes_and_all_layers_their_gradients():
-    model = images.Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].stream.colours * 2)
-    batch = images.Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
-    task = methods.Task(model, images.cross_entropy, batch, batch.task)
+    model = Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].stream.normalizations * 2)
+    batch = Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
+    task = methods.Task(model, cross_entropy, batch, batch.task)
     samples = get_config("cifar100_split", "cuber").method.samples
     arguments = Probe(task, samples), jax.eval_shape(model.init, KEY, batch)
     layers = jax.eval_shape(Probe.samples, *arguments).layers

@@ -195,7 +195,7 @@ def test_running_out_of_memory_is_named(error, monkeypatch, capsys):
 def test_the_traceback_flag_changes_neither_the_runs_nor_their_folders(monkeypatch):
     def runs(*flags):
         monkeypatch.setattr(subcommands, "finish_run", finish := mock.Mock())
-        monkeypatch.setattr(subcommands, "_show", mock.Mock())
+        monkeypatch.setattr(subcommands, "_print_results", mock.Mock())
         assert cli.main(["run", *flags]) == 0
         return [(call.args[0].identity, call.args[1]) for call in finish.call_args_list]
 

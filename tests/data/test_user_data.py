@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxcl._data.forms import conform
+from jaxcl._data.forms import convert_inputs
 from jaxcl.benchmarks import make_dataset, make_stream, read_dataset
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -79,9 +79,11 @@ def test_unclear_channels_are_settled_by_the_flag():
 def test_an_example_is_scaled_as_the_training_data_was_whatever_its_batch():
     for bright, dark, expected in [(np.uint16(257), np.uint16(200), 200 / 257), (1.0, 0.8, 0.8)]:
         form = dataset(GREY * bright).form
-        np.testing.assert_allclose(conform("x", np.full((1, 10, 8), dark), form), expected, 1e-6)
+        np.testing.assert_allclose(
+            convert_inputs("x", np.full((1, 10, 8), dark), form), expected, 1e-6
+        )
     ratings = dataset(RNG.integers(0, 6, (2, 12, 3)) / 5).form
-    low, high = (conform("x", np.full((1, 3), value), ratings) for value in (1.4, 2.8))
+    low, high = (convert_inputs("x", np.full((1, 3), value), ratings) for value in (1.4, 2.8))
     np.testing.assert_allclose(high, 2 * low)
 
 
@@ -372,7 +374,7 @@ def test_classes_that_do_not_divide_are_assigned_whole():
     assert (train.size, test.size, validation.size) == (18, 20, 2)
     logits = np.asarray(jax.jit(test.apply_fn)(stream.params, test.inputs))
     assert logits[:, 2].max() < -1e29 < logits[:, :2].min()
-    mean, std = 255 * np.array(stream.scenario.model.colours[0])
+    mean, std = 255 * np.array(stream.scenario.model.normalizations[0])
     np.testing.assert_allclose([mean, std], [x.mean(axis=0), [*x.std(axis=0)[:2], 7]], rtol=1e-5)
     with pytest.raises(ValueError, match="7 make at most --tasks=3"):
         make_stream(make_dataset(x, y), tasks=4)

@@ -197,8 +197,8 @@ def test_the_accuracy_matrix_is_a_lower_triangle():
     [
         ([], "Name the folders"),
         (["good", "missing"], "no results.json in missing"),
-        (["good", "cut"], "cut/results.json is not a"),
-        (["good", "ragged"], "ragged/results.json is not a whole"),
+        (["good", "cut"], "cut/results.json is incomplete"),
+        (["good", "ragged"], "ragged/results.json is incomplete or damaged"),
         (["good", "newer"], "upgrade jaxcl"),
         (["good", "--output=good/results.json"], "must end in .html"),
         (["good", "--outptu=x.html"], "outptu"),

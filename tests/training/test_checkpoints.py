@@ -16,7 +16,7 @@ import pytest
 from jaxcl import methods, training
 from jaxcl.training.checkpoints import storage
 from jaxcl.training.checkpoints.folder import list_checkpoints
-from jaxcl.training.fast_path import reduced_problem as fast_path
+from jaxcl.training.fast_path import reduced_problem
 from tests.common import KEY, init_params
 from tests.resumable import RUNS, is_within, run, stream
 
@@ -170,9 +170,11 @@ def test_a_setting_that_is_new_since_the_checkpoint_counts_as_its_default(stoppe
 
 
 def test_another_machine_s_choice_of_bases_changes_nothing(tmp_path, monkeypatch):
-    expected, free_basis = unbroken("gpm"), fast_path.free_basis
+    expected, free_basis = unbroken("gpm"), reduced_problem.free_basis
     stop("gpm", tmp_path, functools.partial(is_within, task=3))
-    monkeypatch.setattr(fast_path, "free_basis", lambda *spaces: -free_basis(*spaces)[:, ::-1])
+    monkeypatch.setattr(
+        reduced_problem, "free_basis", lambda *spaces: -free_basis(*spaces)[:, ::-1]
+    )
     assert_same_run(run("gpm", tmp_path), expected)
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxcl import cli, runs
-from jaxcl.cli import jax_setup as runtime
+from jaxcl.cli import jax_setup
 from jaxcl.methods import Variables
 from jaxcl.training import epochs
 from jaxcl.training.fast_path import reduced_problem as fast_path
@@ -120,8 +120,8 @@ def test_processes_with_other_settings_both_stop(tmp_path, start_two):
 def test_only_auto_leaves_the_cluster_for_jax_to_detect(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: calls.append((a, k)))
-    for cluster in (runtime.Cluster(), runtime.Cluster("127.0.0.1:1", 2, 0)):
-        with runtime.on_all_devices(cluster):
+    for cluster in (jax_setup.Cluster(), jax_setup.Cluster("127.0.0.1:1", 2, 0)):
+        with jax_setup.on_all_devices(cluster):
             pass
     assert calls[0] == ((), {})
     assert calls[1][1] == {

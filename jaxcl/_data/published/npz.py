@@ -30,11 +30,7 @@ def read_demo_digits() -> Dataset:
     """Reads the packaged MNIST digits: 400 of each class for training, and 100 for testing."""
     resource = importlib.resources.files("jaxcl._data.published") / "mnist_5k.npz"
     with resource.open("rb") as file, np.load(file) as archive:
-        images, labels = archive["images"], archive["labels"]
+        digits = Examples(archive["images"], archive["labels"])
     # The file cycles through the classes, so every slice of it is balanced.
-    train, test = slice(-_DEMO_TEST_SIZE), slice(-_DEMO_TEST_SIZE, None)
-    return Dataset(
-        Examples(images[train], labels[train]),
-        Examples(images[test], labels[test]),
-        "5,000 MNIST digits packaged with jaxcl",
-    )
+    train, test = digits.take(np.s_[:-_DEMO_TEST_SIZE]), digits.take(np.s_[-_DEMO_TEST_SIZE:])
+    return Dataset(train, test, "5,000 MNIST digits packaged with jaxcl")

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxcl._data import tfds
 from jaxcl._data.dataset import Dataset, Examples, reading
-from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, conform, find_form
+from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, convert_inputs, find_form
 from jaxcl._data.image_files import most_common_size, read_images, read_size
-from jaxcl._data.labels import find_classes, number_labels, read_labels
+from jaxcl._data.labels import class_indices, find_classes, read_labels
 from jaxcl._data.user.class_folders import SPLIT_NAMES, find_files
 from jaxcl._utils.archives import Archive
 
@@ -54,11 +54,11 @@ def make_dataset(
     if (x_test is None) != (y_test is None):
         raise ValueError("Give both x_test and y_test, or neither.")
     form = find_form("x_train", x_train, channels=channels, image_size=image_size)
-    inputs = conform("x_train", x_train, form)
+    inputs = convert_inputs("x_train", x_train, form)
     labels = read_labels("y_train", y_train, count=len(inputs))
     if len(classes := find_classes(labels)) < 2:
         raise ValueError(f"The data has only the class {classes[0]!r}, and needs two or more.")
-    train = Examples(inputs, number_labels("y_train", labels, classes))
+    train = Examples(inputs, class_indices("y_train", labels, classes))
     if x_test is None:
         if (counts := np.bincount(train.labels)).min() < 2:
             raise ValueError(
@@ -66,9 +66,9 @@ def make_dataset(
                 "on and one to test on."
             )
         return Dataset(*_hold_out(train), "arrays" + _SOURCE_SUFFIXES[""], classes, form)
-    inputs = conform("x_test", x_test, form)
+    inputs = convert_inputs("x_test", x_test, form)
     labels = read_labels("y_test", y_test, count=len(inputs))
-    test = Examples(inputs, number_labels("The test data", labels, classes))
+    test = Examples(inputs, class_indices("The test data", labels, classes))
     if untested := [classes[i] for i in np.setdiff1d(train.labels, test.labels)]:
         warnings.warn(f"The test data has no example of the classes {untested}.", stacklevel=2)
     return Dataset(train, test, "arrays", classes, form)
@@ -80,8 +80,7 @@ def _hold_out(examples: Examples) -> tuple[Examples, Examples]:
     for label in np.unique(examples.labels):
         members = rng.permutation(np.flatnonzero(examples.labels == label))
         is_test[members[: max(1, len(members) // _TEST_ONE_IN)]] = True
-    train, test = (Examples(*(array[split] for array in examples)) for split in (~is_test, is_test))
-    return train, test
+    return examples.take(~is_test), examples.take(is_test)
 
 
 def read_dataset(

@@ -28,7 +28,7 @@ def _differences(there: Any, here: Any, default: Any, path: tuple[str, ...]) -> 
 def check_same_settings(
     folder: Path, there: Mapping[str, Any], here: Mapping[str, Any], *, defaults: Any = None
 ) -> None:
-    """Raises with the difference, unless a folder's settings, filled by `defaults`, are `here`."""
+    """Raises unless the stored settings, `there`, equal `here`. `defaults` fills their gaps."""
     if changed := list(_differences(there, here, defaults, ())):
         raise ValueError(
             f"{folder} holds another run: {'; '.join(changed)}. Choose another folder."

@@ -2,7 +2,7 @@
 
 Orbax needs a tree's structure to restore it, but a method's state changes shape with every task.
 So the structure is stored too. A record is stored under its class's name and its fields' names:
-renaming either is a change of format, and a new field needs a default.
+renaming either needs an entry in `_STORED_NAMES`, and a new field needs a default.
 """
 
 import dataclasses
@@ -16,18 +16,39 @@ import numpy as np
 
 # Orbax refuses empty arrays, and takes as long over a scalar as over a matrix.
 _INLINE_BYTES = 256
+# jaxcl's classes and fields that were renamed, and the old names under which they are still stored.
+_STORED_NAMES = {
+    "Normalization": "Colours",
+    "TaskSpec": "Reading",
+    "Classifier.normalizations": "colours",
+    "Permuted.normalization": "colours",
+    "Permuted.shared_spec": "shared",
+    "Split.specs": "readings",
+}
+
+
+def _stored_name(kind: type, field: str = "") -> str:
+    """Returns the name under which a class, or one of its fields, is stored."""
+    renamed = _STORED_NAMES if kind.__module__.startswith("jaxcl.") else {}
+    return renamed.get(f"{kind.__name__}.{field}".rstrip("."), field or kind.__name__)
+
+
+def _stored_fields(kind: Any) -> dict[str, str]:
+    """Returns {stored name: attribute} for the fields of a dataclass or a named tuple."""
+    names = kind._fields if issubclass(kind, tuple) else [f.name for f in dataclasses.fields(kind)]
+    return {_stored_name(kind, name): name for name in names}
 
 
 def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarray]]:
-    """Returns the structure and the arrays that it names. Shared arrays stay shared.
+    """Returns a value's structure as JSON data, and its large arrays. Shared arrays stay shared.
 
     Args:
         value: Arrays, numbers, strings and None, in dictionaries, lists, tuples and `records`.
         records: The dataclasses, named tuples and enums that may occur.
     """
     known = set(records)
-    if len({kind.__name__ for kind in known}) < len(known):
-        raise ValueError(f"Two records have one name: {sorted(k.__name__ for k in known)}.")
+    if len(set(map(_stored_name, known))) < len(known):
+        raise ValueError(f"Two records have one name: {sorted(map(_stored_name, known))}.")
     arrays: dict[str, np.ndarray] = {}
     described: dict[int, dict[str, Any]] = {}
 
@@ -60,16 +81,15 @@ def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarr
                 f"A {kind.__name__} cannot be saved: it is not in the method's records."
             )
         if isinstance(node, enum.Enum):
-            return {"record": kind.__name__, "member": node.name}
-        is_tuple = isinstance(node, tuple)
-        names = node._fields if is_tuple else [field.name for field in dataclasses.fields(node)]
-        return {"record": kind.__name__, "fields": {n: walk(getattr(node, n)) for n in names}}
+            return {"record": _stored_name(kind), "member": node.name}
+        fields = {key: walk(getattr(node, name)) for key, name in _stored_fields(kind).items()}
+        return {"record": _stored_name(kind), "fields": fields}
 
     return walk(value), arrays
 
 
 def array_entries(structure: Any) -> dict[str, Mapping[str, Any]]:
-    """{name: shape and dtype}, for the arrays that `encode` returned beside it."""
+    """Returns {name: shape and dtype} for the arrays that a structure from `encode` refers to."""
     entries = jax.tree.leaves(
         structure, is_leaf=lambda n: isinstance(n, dict) and {"name", "dtype"} <= n.keys()
     )
@@ -77,8 +97,8 @@ def array_entries(structure: Any) -> dict[str, Mapping[str, Any]]:
 
 
 def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[type]) -> Any:
-    """The inverse of `encode`. Nothing is imported or called but the given `records`."""
-    known: dict[str, Any] = {kind.__name__: kind for kind in records}
+    """Rebuilds a value from the output of `encode`. It calls no class other than the `records`."""
+    known: dict[str, Any] = {_stored_name(kind): kind for kind in records}
     loaded: dict[str, Any] = {}
 
     def load(entry: Mapping[str, Any], array: np.ndarray) -> Any:
@@ -106,7 +126,8 @@ def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[t
             case {"record": name, "member": member}:
                 return known[name][member]
             case {"record": name, "fields": fields}:
-                return known[name](**{field: walk(item) for field, item in fields.items()})
+                names = _stored_fields(known[name])
+                return known[name](**{names.get(key, key): walk(v) for key, v in fields.items()})
         return node
 
     try:

@@ -39,19 +39,15 @@ class Checkpoints(NamedTuple):
     note: Callable[[Progress], None]
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Returns the checkpoints in a folder, newest first."""
-    paths = [path for path in folder.glob("*") if _NAME.fullmatch(path.name)]
+def list_checkpoints(folder: Path, *, task_ends_only: bool = False) -> list[Path]:
+    """Returns the checkpoints in a folder, or only those at the end of a task, newest first."""
+    pattern = "*-after-*" if task_ends_only else "*"
+    paths = [path for path in folder.glob(pattern) if _NAME.fullmatch(path.name)]
     return sorted(paths, key=_serial, reverse=True)
 
 
 def _serial(path: Path) -> int:
     return int(path.name.partition("-")[0])
-
-
-def ends_a_task(path: Path) -> bool:
-    """Returns whether a checkpoint was written at a task boundary."""
-    return "-after-" in path.name
 
 
 def read_newest(paths: Sequence[Path]) -> tuple[Path, Stored]:
@@ -102,18 +98,18 @@ def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
 
 
 def _delete_others(newest: Path, previous: Path) -> None:
-    """Keeps these two and the last two task ends. Any between the two were damaged: rename them."""
+    """Keeps only these two and the last two task ends. Those between the two are marked damaged."""
     for path in list_checkpoints(newest.parent):
         if _serial(previous) < _serial(path) < _serial(newest):
             path.rename(path.with_name(f"damaged-{path.name}"))
-    paths = list_checkpoints(newest.parent)
-    for path in set(paths) - {newest, previous, *list(filter(ends_a_task, paths))[:2]}:
+    task_ends = list_checkpoints(newest.parent, task_ends_only=True)
+    for path in set(list_checkpoints(newest.parent)) - {newest, previous, *task_ends[:2]}:
         shutil.rmtree(path, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder and keeps other runs out of it. The lock ends with its process."""
+    """Creates the folder and locks it against other runs. The lock ends with the process."""
     lock = filelock.FileLock(folder / ".lock", blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -147,10 +143,10 @@ def open_checkpoints(
     kept, and the newest two that end a task. Of several processes, only the first writes.
 
     Args:
-        folder: Where the checkpoints are, or are to be.
+        folder: The folder of checkpoints. It is created if it is missing.
         method: The run's method.
         params: Its initial parameters. Only their structure and shapes are used.
-        settings: JSON data that tells this run from any other: its seed, data, schedule and the
+        settings: JSON data that identifies this run: its seed, data, schedule and the
             method's options. Checkpoints with other settings are refused.
         defaults: The values to assume for settings that older checkpoints lack.
         interval: The seconds between checkpoints within a task.
@@ -187,7 +183,7 @@ def open_checkpoints(
         def save(progress: Progress) -> None:
             nonlocal previous, saved_at, unsaved
             if at := progress.position:
-                # A step can spoil the weights with a finite loss. The loop says so after the epoch.
+                # Never save weights that are not finite. The loop raises for them after the epoch.
                 if not is_finite((at.loss, at.trained)):
                     return
                 progress = progress._replace(position=at._replace(loss=float(at.loss)))

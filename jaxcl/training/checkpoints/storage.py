@@ -89,13 +89,13 @@ def _reason(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _checkpointer() -> Iterator[Any]:
-    """Yields an Orbax checkpointer with its log muted, which has pages for each save and error."""
+    """Yields an Orbax checkpointer, and mutes Orbax's log, which prints pages for every save."""
     import orbax.checkpoint as ocp  # It is slow to import.
 
-    def is_not_orbaxs(record: logging.LogRecord) -> bool:
+    def is_not_from_orbax(record: logging.LogRecord) -> bool:
         return "orbax" not in Path(record.pathname).parts
 
-    (logger := absl.logging.get_absl_logger()).addFilter(is_not_orbaxs)
+    (logger := absl.logging.get_absl_logger()).addFilter(is_not_from_orbax)
     # Each process acts alone, and Orbax must not wait for the others.
     index = jax.process_index()
     alone = {
@@ -107,7 +107,7 @@ def _checkpointer() -> Iterator[Any]:
         with ocp.Checkpointer(ocp.StandardCheckpointHandler(**alone), **alone) as checkpointer:
             yield checkpointer
     finally:
-        logger.removeFilter(is_not_orbaxs)
+        logger.removeFilter(is_not_from_orbax)
 
 
 def write_stored(path: Path, value: Any, records: Iterable[type], about: Mapping[str, Any]) -> None:
@@ -152,7 +152,7 @@ def _read_arrays(path: Path, structure: Any) -> Mapping[str, np.ndarray]:
         return checkpointer.restore(path.absolute() / "arrays", target)
 
 
-def _check_whole(path: Path, header: Mapping[str, Any]) -> None:
+def _verify_checksums(path: Path, header: Mapping[str, Any]) -> None:
     if _checksum(header["content"]) != header["crc32"]:
         raise ValueError("its header has another checksum than was saved")
     for name, checksum in header["content"]["files"].items():
@@ -171,7 +171,7 @@ def read_stored(path: Path) -> Stored:
         header = json.loads((path / _HEADER).read_bytes())
         is_newer = header["format_version"] > FORMAT_VERSION
         if not is_newer:
-            _check_whole(path, header)
+            _verify_checksums(path, header)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
     if is_newer:
