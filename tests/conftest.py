@@ -12,6 +12,8 @@ _XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):  # XLA's older code generator is three times as fast.
     _XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
+# OpenBLAS's threads busy-wait for each other, which is ten times slower when workers share cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # The same examples on every run, so that a failure repeats tomorrow.
 hypothesis.settings.register_profile(

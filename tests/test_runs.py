@@ -279,7 +279,8 @@ def test_a_baseline_learns_on_when_its_heads_grow(method, tmp_path):
     old = labels < 4
     np.savez(tmp_path / "data.npz", x=features[old], y=labels[old])
     flags = [f"--dataset={tmp_path / 'data.npz'}", f"--workdir={tmp_path / 'run'}", "--tasks=2"]
-    assert cli.main(["run", f"--method={method}", "--epochs=10", *flags]) == 0
+    small = ["--epochs=10", "--config.protocol.width=4"]
+    assert cli.main(["run", f"--method={method}", *small, *flags]) == 0
     model = runs.load(tmp_path / "run")
     assert model.task_count == 2
     if method == "multitask":

@@ -1,7 +1,6 @@
 """The convolutional benchmarks, on made-up files."""
 
 import dataclasses
-import itertools
 from contextlib import nullcontext
 
 import chex
@@ -124,11 +123,13 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
     assert "not the official" in run.identity["data_source"]
     assert run.identity["unofficial_size"]
     task = run.stream.tasks[-1]().train.take(jnp.arange(2))
-    for other, preset in itertools.product(methods.METHODS, PRESETS):
-        options = get_config(benchmark, other, preset=preset).method.to_dict()
+    for other, factory in methods.METHODS.items():
+        tuned, paper = (get_config(benchmark, other, preset=p).method.to_dict() for p in PRESETS)
         is_refused = other == "hat" and benchmark != "cifar100_split"
-        with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():
-            methods.METHODS[other](**options).init(run.stream.params, task)
+        # Most methods have the same options in both presets, and `init` traces the whole network.
+        for options in [paper] if paper == tuned else [paper, tuned]:
+            with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():
+                factory(**options).init(run.stream.params, task)
     state = run.method.before_task(
         KEY, run.method.init(run.stream.params, task), run.stream.params, task
     )

@@ -229,7 +229,9 @@ def test_several_seeds_are_the_runs_of_each_and_share_their_compiled_code(capsys
     assert one["accuracy"] == alone["accuracy"] != three["accuracy"]
 
 
-def test_a_second_process_compiles_nothing_that_the_first_did():
+def test_a_second_process_compiles_nothing_that_the_first_did(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")  # As conftest.py does here.
+
     def compiled(workdir):
         flags = ["--method=finetune", "--tasks=1", "--epochs=1", "--compilation_cache=compiled"]
         subprocess.run([sys.executable, "-m", "jaxcl", "run", *flags, workdir], check=True)

@@ -88,10 +88,16 @@ def test_a_run_survives_kill_9_and_has_its_folder_to_itself_until_then(tmp_path)
     assert not list(tmp_path.glob(".draft*"))
 
 
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory):
+    stop("gpm", folder := tmp_path_factory.mktemp("stopped"), functools.partial(is_within, task=3))
+    return folder
+
+
 @pytest.fixture
-def stopped(tmp_path):
-    stop("gpm", tmp_path, functools.partial(is_within, task=3))
-    return tmp_path
+def stopped(stopped_once, tmp_path):
+    """A copy of the checkpoints of a GPM run that was stopped within its third task."""
+    return shutil.copytree(stopped_once, tmp_path / "stopped")
 
 
 def largest_file(folder):
@@ -169,13 +175,12 @@ def test_a_setting_that_is_new_since_the_checkpoint_counts_as_its_default(stoppe
         opening(2).__enter__()
 
 
-def test_another_machine_s_choice_of_bases_changes_nothing(tmp_path, monkeypatch):
+def test_another_machine_s_choice_of_bases_changes_nothing(stopped, monkeypatch):
     expected, free_basis = unbroken("gpm"), reduced_problem.free_basis
-    stop("gpm", tmp_path, functools.partial(is_within, task=3))
     monkeypatch.setattr(
         reduced_problem, "free_basis", lambda *spaces: -free_basis(*spaces)[:, ::-1]
     )
-    assert_same_run(run("gpm", tmp_path), expected)
+    assert_same_run(run("gpm", stopped), expected)
 
 
 def test_steps_in_other_coordinates_cost_only_their_stage(stopped):
