@@ -1,7 +1,6 @@
 """The convolutional benchmarks, on made-up files."""
 
 import dataclasses
-import itertools
 from contextlib import nullcontext
 
 import chex
@@ -16,11 +15,11 @@ from jaxcl._data.published.loading import load_dataset
 from jaxcl._driver.config import get_config, scale_of
 from jaxcl._driver.preparation import prepare_run
 from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
-from jaxcl._networks.layers import Conv, Heads, Norm
-from jaxcl.benchmarks import split as images
+from jaxcl._networks.layers import Conv, Heads, Norm, cross_entropy
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.scenario import Keys
+from jaxcl.benchmarks.split import Batch, Classifier, crop_and_flip
 from jaxcl.methods.measuring import Probe, task_layout
 from jaxcl.training import Schedule, learn_tasks
 from jaxcl.training.optimizers import Rates
@@ -61,7 +60,7 @@ def test_the_networks_have_the_published_sizes(network, size, head_inputs, count
 def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
     picture = np.zeros((2000, 32, 32, 1), np.uint8)
     picture[:, 10, 5] = 255
-    augmented = images.crop_and_flip(KEY, images.Batch(picture, None)).images
+    augmented = crop_and_flip(KEY, Batch(picture, None)).images
     _, rows, columns, _ = np.nonzero(np.asarray(augmented))
     assert (augmented.dtype, len(rows), set(rows)) == (np.uint8, 2000, set(range(6, 15)))
     assert set(columns) == {*range(1, 10), *range(22, 31)}
@@ -124,11 +123,13 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
     assert "not the official" in run.identity["data_source"]
     assert run.identity["unofficial_size"]
     task = run.stream.tasks[-1]().train.take(jnp.arange(2))
-    for other, preset in itertools.product(methods.METHODS, PRESETS):
-        options = get_config(benchmark, other, preset=preset).method.to_dict()
+    for other, factory in methods.METHODS.items():
+        tuned, paper = (get_config(benchmark, other, preset=p).method.to_dict() for p in PRESETS)
         is_refused = other == "hat" and benchmark != "cifar100_split"
-        with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():
-            methods.METHODS[other](**options).init(run.stream.params, task)
+        # Most methods have the same options in both presets, and `init` traces the whole network.
+        for options in [paper] if paper == tuned else [paper, tuned]:
+            with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():
+                factory(**options).init(run.stream.params, task)
     state = run.method.before_task(
         KEY, run.method.init(run.stream.params, task), run.stream.params, task
     )
@@ -189,9 +190,9 @@ def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_the
 
 
 def test_alexnets_matrices_have_the_published_sizes_and_all_layers_their_gradients():
-    model = images.Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].stream.colours * 2)
-    batch = images.Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
-    task = methods.Task(model, images.cross_entropy, batch, batch.task)
+    model = Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].stream.normalizations * 2)
+    batch = Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
+    task = methods.Task(model, cross_entropy, batch, batch.task)
     samples = get_config("cifar100_split", "cuber").method.samples
     arguments = Probe(task, samples), jax.eval_shape(model.init, KEY, batch)
     layers = jax.eval_shape(Probe.samples, *arguments).layers
