@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._utils.eager import array_module, is_traced
 from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
 
 _WIDE_CAPACITY = 1024
@@ -74,12 +75,14 @@ def bucket(rank: int, limit: int) -> int:
     return min(size, limit)
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
 def resize(subspace: Subspace, *, capacity: int) -> Subspace:
     """Pads the basis with zero columns, or drops its last columns."""
+    if capacity == subspace.capacity:
+        return subspace
+    xp = array_module(subspace)
     padding = [(0, 0)] * (subspace.basis.ndim - 1) + [(0, max(0, capacity - subspace.capacity))]
-    basis = jnp.pad(subspace.basis[..., :capacity], padding)
-    return Subspace(basis, jnp.minimum(subspace.rank, capacity))
+    basis = xp.pad(xp.asarray(subspace.basis)[..., :capacity], padding)
+    return jax.tree.map(jnp.asarray, Subspace(basis, xp.minimum(subspace.rank, capacity)))
 
 
 def widen(subspace: Subspace) -> Subspace:
@@ -89,9 +92,9 @@ def widen(subspace: Subspace) -> Subspace:
 
 def shrink_to_bucket(subspace: Subspace) -> Subspace:
     """Drops the padding beyond the rank's bucket. Under `jit` the shape is left unchanged."""
-    if isinstance(subspace.rank, jax.core.Tracer):
+    if is_traced(subspace):
         return subspace
-    return resize(subspace, capacity=bucket(int(np.max(subspace.rank)), subspace.capacity))
+    return resize(subspace, capacity=bucket(int(np.asarray(subspace.rank).max()), subspace.capacity))
 
 
 def project_onto(subspace: Subspace, vectors: Array) -> Array:
