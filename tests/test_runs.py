@@ -200,6 +200,7 @@ def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
         expected = r"$|Data: |Tasks: |Network: |Normalisation: |Resuming |gpm on own_split +\d"
         (line,) = [x for x in capsys.readouterr().err.splitlines() if not re.match(expected, x)]
         assert line.startswith("jaxcl: ")
+        assert not line.startswith("jaxcl: unexpected")
         assert cause in line
         assert not (finished / workdir / "results.json").exists()
 

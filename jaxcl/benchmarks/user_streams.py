@@ -51,7 +51,7 @@ def _describe_data(dataset: Dataset) -> str:
 def user_split_stream(
     keys: Keys, datasets: Sequence[Dataset], *, tasks: int, network: str, width: int, **rest: Any
 ) -> Stream:
-    """Assigns the classes to tasks in order. If some are left over, the first tasks get them."""
+    """Assigns the classes to tasks in order. If they do not divide, early tasks get one more."""
     (dataset,) = datasets
     check_choice("network", network, ("auto", "convnet", "mlp"))
     check_count("width", width)
@@ -93,7 +93,7 @@ def user_permuted_stream(
     (dataset,) = datasets
     check_count("width", width)
     norm, norm_summary = _fit_normalization(dataset)
-    # Users' data is often sorted by class, so its first tenth would be no fair validation set.
+    # Users' data is often sorted by class, so its first tenth would not be representative.
     order = np.random.default_rng(keys.seed).permutation(len(dataset.train.labels))
     shuffled = dataset._replace(train=dataset.train.take(order))
     network = MLP((width, width), len(dataset.classes))

@@ -14,6 +14,7 @@ from jaxcl.benchmarks import permuted
 from jaxcl.cli import subcommands
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
+from tests.made_up import write_dataset
 
 SHORT = ["run", "--method=gpm", "--tasks=2", "--epochs=1", "--workdir=out"]
 
@@ -148,7 +149,14 @@ def test_a_mistake_gives_one_line_before_any_training(command, cause, capsys):
     assert cli.main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+    assert not line.startswith("jaxcl: unexpected")
     assert not Path("runs").exists()
+
+
+def test_a_mistake_that_is_found_while_jax_traces_is_no_bug(capsys):
+    write_dataset("cifar100", Path("data"), train_per_class=1, test_per_class=1)
+    assert cli.main(["run", "--benchmark=cifar100_10", "--config.protocol.shortcut=none"]) == 1
+    assert capsys.readouterr().err.startswith("jaxcl: Unknown shortcut 'none'")
 
 
 BUGS = {
