@@ -2,8 +2,9 @@
 
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import ablation, beside_the_paper
+from experiments.published import ABLATIONS
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import ABLATIONS, LMSP_BENCHMARKS
+from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
 from jaxcl.reporting.tables import Rows
 
 _PUBLISHED = {

@@ -16,7 +16,7 @@ from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
 from jaxcl._tracing.program import Operand
 from jaxcl._tracing.sites import Lookup, Site
 from jaxcl._tracing.traceable import restore_static_leaves, traceable_inputs, traceable_model
-from jaxcl._utils.checks import PerLayer, check_count
+from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.pytrees import PyTree
 
 State = TypeVar("State")
@@ -116,8 +116,7 @@ def example_limits(
     if max_examples is None:
         return {}
     limits = model.layout.per_layer("max_examples", max_examples)
-    for limit in limits.values():
-        check_count("max_examples", limit)
+    check_layers(check_count, "max_examples", max_examples)
     size = len(max(jax.tree.leaves(inputs), key=jnp.size))
     (examples,) = follow_masks(model.program, params, inputs, np.ones(size, bool))
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -38,6 +38,12 @@ def check_interval(name: str, value: object, interval: str) -> None:
     below = number < high if interval[-1] == ")" else number <= high
     if not (above and below):
         raise ValueError(f"{name} must be a number in {interval}, got {value!r}.")
+
+
+def check_layers(check: Callable[..., None], name: str, value: PerLayer[Any], *rule: str) -> None:
+    """Applies `check_count` or `check_interval` to every value of a per-layer option."""
+    for one in option_values(value) or [value]:
+        check(name, one, *rule)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -13,6 +13,7 @@ from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import MLP
 from jaxcl._networks.layers import cross_entropy
+from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
 from jaxcl.methods.base import Task
@@ -30,27 +31,22 @@ def _permute(key: Array, images: Array, normalization: Normalization) -> Array:
     return pixels[:, jax.random.permutation(key, pixels.shape[1])]
 
 
-@dataclasses.dataclass(frozen=True)
-class _ApplyFn:
-    """An `apply_fn` that compares equal for equal networks, so that compiled code is reused."""
-
-    network: MLP
-
-    def __call__(self, params: PyTree, inputs: Array) -> PyTree:
-        return self.network.apply({"params": params}, inputs)
+@functools.cache
+def _apply_fn(network: MLP) -> ApplyFn:
+    """Returns the same `apply_fn` for equal networks, so that compiled code is reused."""
+    return lambda params, inputs: network.apply({"params": params}, inputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class _PermutingApplyFn:
-    """An `apply_fn` that takes raw images and their task's key, and permutes them itself."""
+@functools.cache
+def _permuting_apply_fn(network: MLP, normalization: Normalization) -> ApplyFn:
+    """Returns an `apply_fn` that takes raw images and their task's key, and permutes them."""
 
-    model: _ApplyFn
-    normalization: Normalization
-
-    def __call__(self, params: PyTree, inputs: tuple[Array, Array]) -> PyTree:
+    def apply_fn(params: PyTree, inputs: tuple[Array, Array]) -> PyTree:
         images, keys = inputs
         key = jax.random.wrap_key_data(keys[0])
-        return self.model(params, _permute(key, images, self.normalization))
+        return _apply_fn(network)(params, _permute(key, images, normalization))
+
+    return apply_fn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,18 +86,19 @@ class Permuted:
         """Builds a task that permutes each batch when it is used, and so copies no images."""
         key_data, labels = jax.random.key_data(self._key(index)), examples.labels
         keys = np.broadcast_to(key_data, (len(labels), len(key_data)))
-        model = _PermutingApplyFn(_ApplyFn(self.network), self.normalization)
+        model = _permuting_apply_fn(self.network, self.normalization)
         return Task(model, cross_entropy, (examples.images, keys), labels)  # type: ignore[arg-type]
 
     def task(self, index: int, examples: Examples) -> Task:
         """Builds task `index` by permuting the examples. The first task is permuted too."""
         permute = functools.partial(_permute, self._key(index), normalization=self.normalization)
         images, labels = examples.images, examples.labels.astype(np.int32)
+        apply_fn = _apply_fn(self.network)
         if images.size <= _MAX_VALUES_ON_DEVICE:
-            return Task(_ApplyFn(self.network), cross_entropy, permute(images), jnp.asarray(labels))
+            return Task(apply_fn, cross_entropy, permute(images), jnp.asarray(labels))
         parts = np.array_split(images, min(len(images), 1 + images.size // _MAX_VALUES_ON_DEVICE))
         inputs = np.concatenate([np.asarray(permute(part)) for part in parts])
-        return Task(_ApplyFn(self.network), cross_entropy, inputs, labels)  # type: ignore[arg-type]
+        return Task(apply_fn, cross_entropy, inputs, labels)  # type: ignore[arg-type]
 
 
 def build_permuted_stream(

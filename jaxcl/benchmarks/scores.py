@@ -19,9 +19,10 @@ class Score(NamedTuple):
         return " / ".join(f"{value:g}" for value in self if value is not None)
 
 
-def _by_benchmark(
+def by_benchmark(
     benchmarks: Sequence[str], **rows: Sequence[T | None]
 ) -> dict[str, Mapping[str, T]]:
+    """Turns a table's rows, of one cell per benchmark, into {benchmark: {row: cell}}."""
     return {
         benchmark: {method: cell for method, row in rows.items() if (cell := row[i]) is not None}
         for i, benchmark in enumerate(benchmarks)
@@ -29,7 +30,7 @@ def _by_benchmark(
 
 
 # {benchmark: {method: score}}, from the paper's Table 1 and the slides' table.
-SCORES: Mapping[str, Mapping[str, Score]] = _by_benchmark(
+SCORES: Mapping[str, Mapping[str, Score]] = by_benchmark(
     LMSP_BENCHMARKS,
     multitask=(Score(96.70), Score(79.58), Score(91.54), Score(69.46)),
     owm=(Score(90.71, -1), Score(50.94, -30), None, None),
@@ -41,7 +42,7 @@ SCORES: Mapping[str, Mapping[str, Score]] = _by_benchmark(
     trgp=(Score(96.26, -1.01), Score(74.98, -0.15), Score(92.41, -0.08), Score(64.46, -0.89)),
     cuber=(Score(97.04, -0.11), Score(75.29, 0.14), Score(92.85, -0.13), Score(63.67, 0.11)),
     lmsp=(Score(97.48, 0.16), Score(74.21, 0.94), Score(93.78, 0.07), Score(64.2, 1.55)),
-) | _by_benchmark(
+) | by_benchmark(
     LRFR_BENCHMARKS,
     ewc=(Score(70.77, -2.83), Score(71.66, -3.72), Score(52.33, -6.17)),
     mas=(Score(66.93, -4.03), Score(63.84, -6.29), Score(47.96, -7.04)),
@@ -54,51 +55,3 @@ SCORES: Mapping[str, Mapping[str, Score]] = _by_benchmark(
     adns=(Score(77.21, -2.32), Score(77.33, -3.25), Score(59.77, -4.58)),
     lrfr=(Score(81.30, 0.11), Score(82.95, -1.37), Score(62.28, -4.05)),
 )
-
-# The paper's Table 3: the gain over GPM on each task when it is learnt.
-FORWARD_TRANSFER: Mapping[str, Mapping[str, float]] = _by_benchmark(
-    LMSP_BENCHMARKS,
-    trgp=(0.18, 2.01, 1.98, 2.36),
-    cuber=(0.80, 2.79, 1.96, 3.13),
-    lmsp=(0.92, 2.89, 2.43, 2.79),
-)
-
-# The paper's Table 4: training time over GPM's. LMSP is at rank 25, and at rank 5 with one anchor.
-RELATIVE_TIME: Mapping[str, Mapping[str, float]] = _by_benchmark(
-    LMSP_BENCHMARKS,
-    owm=(None, 2.41, None, None),
-    ewc=(1.49, 1.76, 1.52, 1.22),
-    hat=(1.23, 1.62, 1.47, 0.91),
-    agem=(2.57, 3.48, 2.41, 1.79),
-    er=(1.34, 1.49, 1.40, 0.82),
-    gpm=(1.0, 1.0, 1.0, 1.0),
-    trgp=(1.37, 1.65, 1.21, 1.34),
-    cuber=(1.52, 1.86, 1.55, 1.61),
-    lmsp=(0.52, 0.46, 0.67, 0.33),
-    lmsp_rank_5=(0.37, 0.24, 0.42, 0.18),
-)
-
-# The paper's Figures 1 and 2, as {option: {value: score}}. They end in its Permuted MNIST row.
-ABLATIONS: Mapping[str, Mapping[int | str, Score]] = {
-    "rank": {
-        5: Score(96.43, -1.07),
-        10: Score(96.49, -0.87),
-        15: Score(96.86, -0.47),
-        20: Score(97.03, -0.18),
-        25: Score(97.48, 0.16),
-    },
-    "anchors": {
-        5: Score(95.56, -1.42),
-        10: Score(96.24, -0.32),
-        15: Score(96.91, 0.07),
-        20: Score(97.34, -0.12),
-        25: Score(97.48, 0.16),
-    },
-    "kernel": {
-        "uniform": Score(97.45, 0.10),
-        "triangular": Score(97.45, 0.11),
-        "cosine": Score(97.45, 0.11),
-        "epanechnikov": Score(97.46, 0.10),
-        "gaussian": Score(97.48, 0.16),
-    },
-}

@@ -78,23 +78,14 @@ class Classifier:
         logits = jnp.asarray(self.network.apply(variables, *self._arguments(batch)))
         return self._mask_unused_classes(logits, batch)
 
-
-@dataclasses.dataclass(frozen=True)
-class _TrainFn:
-    """A classifier's `train_fn`. Unlike a bound method, it compares equal for equal classifiers."""
-
-    model: Classifier
-
-    def __call__(
+    def train(
         self, variables: PyTree, batch: Batch, key: Array, frozen: bool
     ) -> tuple[Array, Mapping[str, Array]]:
-        logits, statistics = self.model.network.apply(
-            variables,
-            *self.model._arguments(batch),
-            rngs={"dropout": key},
-            mutable=[] if frozen else ["batch_stats"],
-        )
-        return self.model._mask_unused_classes(logits, batch), leaves_by_path(statistics)
+        """Returns the logits in training mode, and the new running statistics."""
+        mutable, rngs = [] if frozen else ["batch_stats"], {"dropout": key}
+        arguments = self._arguments(batch)
+        logits, statistics = self.network.apply(variables, *arguments, rngs=rngs, mutable=mutable)
+        return self._mask_unused_classes(logits, batch), leaves_by_path(statistics)
 
 
 def crop_and_flip(key: Array, batch: Batch) -> Batch:
@@ -112,6 +103,8 @@ def crop_and_flip(key: Array, batch: Batch) -> Batch:
 
 
 _init = jax.jit(Classifier.init, static_argnums=0)
+# Equal classifiers get the same bound method, so that compiled code is reused.
+_train_fn = functools.cache(lambda model: model.train)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +154,7 @@ class Split:
         labels: Any = examples.labels.astype(np.int32)
         batch = Batch(images, indices)
         augment = crop_and_flip if self.augment else None
-        return Task(self.model, cross_entropy, batch, labels, _TrainFn(self.model), augment)
+        return Task(self.model, cross_entropy, batch, labels, _train_fn(self.model), augment)
 
 
 def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Dataset]:

@@ -1,4 +1,4 @@
-"""Chooses a network and a norm_summary for the user's own data, and divides it into tasks."""
+"""Chooses a network and a normalisation for the user's own data, and divides it into tasks."""
 
 import dataclasses
 import math

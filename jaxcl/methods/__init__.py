@@ -17,24 +17,14 @@ from jaxcl.methods.replay.er import er
 
 # A factory's keyword arguments are the method's settings on the command line.
 METHODS: Mapping[str, Callable[..., Method]] = {
-    "lmsp": lmsp,
-    "lrfr": lrfr,
-    "gpm": gpm,
-    "sgp": sgp,
-    "trgp": trgp,
-    "cuber": cuber,
-    "adam_nscl": adam_nscl,
-    "owm": owm,
-    "ewc": ewc,
-    "mas": mas,
-    "hat": hat,
-    "gem": gem,
-    "agem": agem,
-    "mega": mega,
-    "er": er,
-    "finetune": finetune,
-    "multitask": multitask,
-    "separate": separate,
+    factory.__name__: factory
+    for family in (
+        (lmsp, lrfr, gpm, sgp, trgp, cuber, adam_nscl),
+        (owm, ewc, mas, hat),
+        (gem, agem, mega, er),
+        (finetune, multitask, separate),
+    )
+    for factory in family
 }
 
 __all__ = [

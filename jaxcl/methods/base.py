@@ -1,6 +1,6 @@
 """The interface of a method: a named tuple of pure functions, like an optax transformation."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
-from jaxcl.transforms.gradient_projection import init_constrained, with_extra_args
 
 LossFn = Callable[[PyTree, Array], Array]
 TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]
@@ -201,40 +200,6 @@ class FastPathRule(StepRule):
     __replace__ = _replace
 
 
-def train_params(
-    optimizer: optax.GradientTransformation,
-    wrap: Callable[..., optax.GradientTransformation] = lambda optimizer, **_: optimizer,
-    *,
-    projects_updates: bool = False,
-) -> optax.GradientTransformationExtraArgs:
-    """Builds a `StepRule.optimizer` that trains the model's parameters with an optax chain.
-
-    Args:
-        optimizer: The user's optimizer. It sees the model's own tree, for which it may hold a mask.
-        wrap: `wrap(optimizer, params=, plan=, step=, value=)` puts stateless transformations around
-            the optimizer. It is called in every step, so the chain never holds an outdated plan.
-        projects_updates: Whether to warn of an optimizer that projecting cannot constrain.
-    """
-    inner = with_extra_args(optimizer)
-
-    def init(variables: Variables) -> optax.OptState:
-        params = variables.params
-        return init_constrained(inner, params) if projects_updates else inner.init(params)
-
-    def update(
-        gradients: Variables, state: optax.OptState, variables: Variables, **extra: Any
-    ) -> tuple[Variables, optax.OptState]:
-        # The optimizer enters the chain with its current state, which is all that the chain holds.
-        resumed = optax.GradientTransformationExtraArgs(lambda _: state, inner.update)
-        params = variables.params
-        chain = wrap(resumed, params=params, **extra)
-        updates, chain_state = chain.update(gradients.params, chain.init(params), params, **extra)
-        new_state = jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(chain_state))
-        return gradients._replace(params=updates), new_state
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
 class Report(NamedTuple):
     """A method's memory use after its last task, not counting padding, and its diagnostics.
 
@@ -257,10 +222,11 @@ def _unchanged(key: Array, state: MethodState, params: PyTree, task: Task) -> Me
     return state
 
 
-def check_finished(index: int, count: int) -> None:
-    """Raises unless `index` is that of one of `count` finished tasks."""
-    if not 0 <= index < count:
-        raise ValueError(f"There is no task {index}: {count} have been finished.")
+def finished_task(records: Sequence[Any], index: int) -> Any:
+    """Returns the record of a finished task, and raises if there is no such task."""
+    if not 0 <= index < len(records):
+        raise ValueError(f"There is no task {index}: {len(records)} have been finished.")
+    return records[index]
 
 
 class Method(NamedTuple):

@@ -17,7 +17,7 @@ from jaxcl._tracing.gradients import LayerGradients, layer_gradients
 from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import trace_model
-from jaxcl._utils.checks import PerLayer, check_count, option_values
+from jaxcl._utils.checks import PerLayer, option_values
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Task
@@ -25,12 +25,6 @@ from jaxcl.methods.base import Task
 Statistics = TypeVar("Statistics", Moments, Samples)
 
 _LOOKUP_BATCH = 256
-
-
-def check_samples(samples: PerLayer[int]) -> None:
-    """Raises unless every number of samples is positive."""
-    for count in option_values(samples) or [samples]:
-        check_count("samples", count)
 
 
 class Probe(struct.PyTreeNode):

@@ -37,12 +37,6 @@ def accumulate(moment: Moment, rows: Array) -> Moment:
 
 
 @jax.jit
-def moment_of(rows: Array) -> Moment:
-    """Returns the second moment of rows (..., n, width)."""
-    return accumulate(Moment.zero(rows.shape[-1], stack=rows.shape[:-2]), rows)
-
-
-@jax.jit
 def energy_kept(subspace: Subspace, rows: Array) -> Array:
     """Returns the fraction ‖XU‖² / ‖X‖² of rows X (..., n, width) in a subspace; 1 if X = 0."""
     rows = divide_or_zero(rows, jnp.max(jnp.abs(rows)))

@@ -15,7 +15,7 @@ from jax import Array
 from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import ApplyFn
-from jaxcl._utils.checks import PerLayer, check_interval, option_values
+from jaxcl._utils.checks import PerLayer, check_interval, check_layers
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.subspaces.linalg import matmul
 
@@ -24,12 +24,6 @@ class InverseMomentsState(NamedTuple):
     """The state of `scale_by_inverse_moments`: {path: P (*stack, width, width)}."""
 
     inverses: dict[str, Array]
-
-
-def check_alpha(alpha: PerLayer[float]) -> None:
-    """Raises unless every α is positive."""
-    for value in option_values(alpha) or [alpha]:
-        check_interval("alpha", value, "(0, inf)")
 
 
 def identities(layout: Layout) -> dict[str, Array]:
@@ -94,7 +88,7 @@ def scale_by_inverse_moments(
         layout: Its layers, as in `empty_subspaces(...).layout`.
         alpha: α, for all layers or for each. A smaller one protects more.
     """
-    check_alpha(alpha)
+    check_layers(check_interval, "alpha", alpha, "(0, inf)")
 
     def update(
         updates: PyTree, state: InverseMomentsState, params: PyTree, *, inputs: PyTree, **_: Any

@@ -92,10 +92,12 @@ def test_batch_norm_has_the_gradients_of_its_definition():
     )
 
 
-@pytest.mark.parametrize(("ours", "plain"), [(max_pool, nn.max_pool), (mean_pool, nn.avg_pool)])
-def test_pooling_is_flaxs(ours, plain):
+@pytest.mark.parametrize(("pool", "reduce"), [(max_pool, jnp.max), (mean_pool, jnp.mean)])
+def test_pooling_drops_an_odd_last_row_as_pytorchs_does(pool, reduce):
     images = normal(np.random.default_rng(0), 2, 5, 6, 3)
-    assert_same_values_and_gradients(ours, lambda x: plain(x, (2, 2), (2, 2)), images)
+    assert_same_values_and_gradients(
+        pool, lambda x: reduce(x[:, :4].reshape(2, 2, 2, 3, 2, 3), axis=(2, 4)), images
+    )
 
 
 @pytest.mark.parametrize("one_in", [2, 5])

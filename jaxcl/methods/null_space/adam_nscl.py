@@ -11,7 +11,8 @@ from jax import Array
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, replace_leaves
-from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables, train_params
+from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables
+from jaxcl.methods.chains import train_params
 from jaxcl.methods.measuring import task_layout
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan

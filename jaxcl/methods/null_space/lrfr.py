@@ -22,16 +22,8 @@ from jax import Array
 
 from jaxcl._utils.checks import check_choice, check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.methods.base import (
-    Method,
-    MethodState,
-    Report,
-    Step,
-    StepRule,
-    Task,
-    Variables,
-    train_params,
-)
+from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
+from jaxcl.methods.chains import train_params
 from jaxcl.methods.measuring import task_layout
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan

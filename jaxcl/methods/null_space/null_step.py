@@ -22,7 +22,7 @@ from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
-from jaxcl.methods.base import MethodState, Report, Task, check_finished
+from jaxcl.methods.base import MethodState, Report, Task, finished_task
 from jaxcl.transforms import project_to_null_space
 
 
@@ -173,8 +173,7 @@ def _unfrozen(joint: Layout, newest: Layout, planned: Layout | None) -> Layout:
 
 def with_own_params(state: MethodState, params: PyTree, index: int) -> PyTree:
     """Returns the shared weights with a finished task's own unprojected parameters."""
-    check_finished(index, len(state.memory.tasks))
-    return replace_leaves(params, state.memory.tasks[index].own)
+    return replace_leaves(params, finished_task(state.memory.tasks, index).own)
 
 
 def report_null_memory(state: MethodState) -> Report:

@@ -8,15 +8,7 @@ import optax
 from jax import Array
 
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes, within
-from jaxcl.methods.base import (
-    Method,
-    MethodState,
-    Report,
-    StepRule,
-    Task,
-    Variables,
-    check_finished,
-)
+from jaxcl.methods.base import Method, MethodState, Report, StepRule, Task, Variables, finished_task
 from jaxcl.transforms.gradient_projection import with_extra_args
 
 
@@ -68,10 +60,8 @@ def separate() -> Method:
         return MethodState((*state.memory, network))
 
     def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
-        check_finished(index, len(state.memory))
-        return replace_leaves(
-            params, jax.tree.map(within, leaves_by_path(params), state.memory[index])
-        )
+        network = finished_task(state.memory, index)
+        return replace_leaves(params, jax.tree.map(within, leaves_by_path(params), network))
 
     def report(state: MethodState) -> Report:
         # The first task's network counts as the model. The initial one serves only to learn.

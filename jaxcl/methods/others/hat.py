@@ -19,7 +19,7 @@ from jaxcl.methods.base import (
     StepRule,
     Task,
     Variables,
-    check_finished,
+    finished_task,
 )
 from jaxcl.methods.measuring import freeze_all_but_layers
 from jaxcl.methods.others.gating import Link, apply_gates, find_chain, update_masks
@@ -167,8 +167,8 @@ def hat(*, max_slope: float = 400.0, sparsity: float = 0.75) -> Method:
         return MethodState((*state.memory, Gated(plan.chain, gates)), plan)
 
     def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
-        check_finished(index, len(state.memory))
-        return apply_gates(state.memory[index].chain, state.memory[index].gates, params)
+        gated = finished_task(state.memory, index)
+        return apply_gates(gated.chain, gated.gates, params)
 
     def report(state: MethodState) -> Report:
         shares = {path: float(jnp.mean(gates > 0.5)) for path, gates in state.plan.used.items()}

@@ -12,17 +12,8 @@ from jax import Array
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, tree_nbytes, within
-from jaxcl.methods.base import (
-    Method,
-    MethodState,
-    Report,
-    Step,
-    StepRule,
-    Task,
-    Variables,
-    train_params,
-)
-from jaxcl.transforms.gradient_projection import with_extra_args
+from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
+from jaxcl.methods.chains import clipped, train_params
 
 # (key, params, batch) -> the batch's part of the sum that is divided by the task's size.
 Measure = Callable[[Array, PyTree, Task], PyTree]
@@ -132,10 +123,6 @@ def _importance_method(
     def penalty(plan: Anchors, variables: Variables, step: Step) -> Array | float:
         return weight * weighted_distance(variables.params, plan.values, plan.importance)
 
-    def clipped(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-        clipping = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
-        return train_params(optax.chain(clipping, with_extra_args(optimizer)))
-
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         new = _anchored(params, task)
         total = new.importance
@@ -150,7 +137,9 @@ def _importance_method(
         # The memory is the number of finished tasks.
         init=lambda params, task: MethodState(0, _anchored(params, task)),
         before_task=before_task,
-        step=StepRule(penalty=penalty, optimizer=clipped),
+        step=StepRule(
+            penalty=penalty, optimizer=lambda inner: train_params(clipped(inner, max_norm))
+        ),
         after_task=after_task,
         report=lambda state: Report(0, tree_nbytes(state.plan), {}),
         records=(Anchors,),

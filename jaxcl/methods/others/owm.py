@@ -8,21 +8,13 @@ from flax import struct
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._utils.checks import PerLayer, check_count, check_interval
+from jaxcl._utils.checks import PerLayer, check_count, check_interval, check_layers
 from jaxcl._utils.pytrees import PyTree, tree_nbytes
-from jaxcl.methods.base import (
-    Method,
-    MethodState,
-    Report,
-    Step,
-    StepRule,
-    Task,
-    Variables,
-    train_params,
-)
+from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
+from jaxcl.methods.chains import clipped, train_params
 from jaxcl.methods.measuring import freeze_all_but_layers, task_layout
-from jaxcl.transforms.gradient_projection import project_gradients, with_extra_args
-from jaxcl.transforms.inverse_moments import absorb_batch, check_alpha, identities, multiply_layers
+from jaxcl.transforms.gradient_projection import project_gradients
+from jaxcl.transforms.inverse_moments import absorb_batch, identities, multiply_layers
 
 
 class Projectors(struct.PyTreeNode):
@@ -54,7 +46,7 @@ def owm(
         annealing_epochs: If positive, each task takes αᵖ, with p from 0 to 1 over so many epochs.
         max_norm: The norm at which the gradient is clipped, if any.
     """
-    check_alpha(alpha)
+    check_layers(check_interval, "alpha", alpha, "(0, inf)")
     check_count("annealing_epochs", annealing_epochs, minimum=0)
     if max_norm is not None:
         check_interval("max_norm", max_norm, "(0, inf)")
@@ -69,10 +61,8 @@ def owm(
         return MethodState(plan=plan)
 
     def before_step(plan: Projectors, variables: Variables, step: Step) -> tuple[Projectors, Step]:
-        batch, alphas = (
-            step.batch,
-            task_layout(variables.params, step.batch).per_layer("alpha", alpha),
-        )
+        batch = step.batch
+        alphas = task_layout(variables.params, batch).per_layer("alpha", alpha)
         if annealing_epochs:
             power = jnp.minimum(plan.epochs / annealing_epochs, 1)
             alphas = {path: value**power for path, value in alphas.items()}
@@ -80,10 +70,6 @@ def owm(
             plan.inverses, batch.apply_fn, variables.params, batch.inputs, alpha=alphas
         )
         return plan.replace(inverses=inverses, epochs=plan.epochs + batch.size / plan.size), step
-
-    def clipped(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-        clipping = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
-        return train_params(optax.chain(clipping, with_extra_args(optimizer)), _projected)
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         frozen = freeze_all_but_layers(state.plan.held, params, task)
@@ -94,7 +80,7 @@ def owm(
         before_task=before_task,
         step=StepRule(
             before_step=before_step,
-            optimizer=clipped,
+            optimizer=lambda inner: train_params(clipped(inner, max_norm), _projected),
             freezes_statistics=lambda plan: plan.held is not None,
         ),
         after_task=after_task,

@@ -9,10 +9,10 @@ from jax import Array
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._protection.rules import check_energy, principal_subspaces
 from jaxcl._protection.statistics import Moments
-from jaxcl._utils.checks import PerLayer, check_interval, option_values
+from jaxcl._utils.checks import PerLayer, check_count, check_interval, check_layers, option_values
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.measuring import Probe, check_samples, task_layout, with_task_lookups
+from jaxcl.methods.measuring import Probe, task_layout, with_task_lookups
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import divide_or_zero, matmul
 
@@ -60,7 +60,7 @@ def _principal_method(
 ) -> Method:
     """Builds GPM, or SGP if `alpha` is given."""
     energy_after = rising_energy(energy, energy_step)
-    check_samples(samples)
+    check_layers(check_count, "samples", samples)
 
     def init(params: PyTree, task: Task) -> MethodState:
         task_layout(params, task, energy=energy, samples=samples)

@@ -17,10 +17,10 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.rules import local_subspaces
-from jaxcl._utils.checks import PerLayer, check_count, option_values
+from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
-from jaxcl.methods.measuring import Probe, check_samples, with_task_lookups
+from jaxcl.methods.measuring import Probe, with_task_lookups
 from jaxcl.methods.projection import regimes
 from jaxcl.methods.projection.accounting import report_memory
 from jaxcl.methods.projection.records import (
@@ -108,9 +108,8 @@ def lmsp(
         scaling_rate=scaling_rate,
         cut=cut,
     )
-    check_samples(samples)
-    for limit in option_values(scaling_rank):
-        check_count("scaling_rank", limit)
+    check_layers(check_count, "samples", samples)
+    check_layers(check_count, "scaling_rank", scaling_rank)
 
     # Lines 1 and 2: the first task has no old spaces and no plan, so it is plain training.
     init = functools.partial(

@@ -19,9 +19,15 @@ from jax import Array
 
 from jaxcl._protection.rules import check_cut
 from jaxcl._tracing.layout import Layout
-from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, option_values
+from jaxcl._utils.checks import (
+    PerLayer,
+    check_choice,
+    check_count,
+    check_interval,
+    check_layers,
+)
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.methods.base import MethodState, Variables, check_finished
+from jaxcl.methods.base import MethodState, Variables, finished_task
 from jaxcl.methods.projection.records import Candidates, Choice, Memory, gather
 from jaxcl.methods.projection.step import (
     CONSTRAINED_STEP,
@@ -52,8 +58,7 @@ class RegimeOptions:
         check_interval("correlation_threshold", self.correlation_threshold, "[-1, 1]")
         check_interval("penalty_weight", self.penalty_weight, "[0, inf)")
         check_choice("scaling", self.scaling, ("diagonal", "full", "merged"))
-        for rate in option_values(self.scaling_rate):
-            check_interval("scaling_rate", rate, "[0, inf)")
+        check_layers(check_interval, "scaling_rate", self.scaling_rate, "[0, inf)")
         check_cut(self.cut)
 
     @property
@@ -186,7 +191,6 @@ def current_params(state: MethodState, params: PyTree) -> PyTree:
 def task_params(state: MethodState, params: PyTree, index: int) -> PyTree:
     """Returns the scaled weights W̃ of a finished task, which are the output of Algorithm 1."""
     memory: Memory = state.memory
-    check_finished(index, len(memory.tasks))
-    task = memory.tasks[index]
+    task = finished_task(memory.tasks, index)
     bases = memory.scaled_bases(task.choices)
     return scale_params(params, memory.protected().layout, bases, task.scalings)

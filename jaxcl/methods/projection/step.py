@@ -19,7 +19,8 @@ from jax import Array
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.methods.base import FastPathRule, Step, Variables, train_params
+from jaxcl.methods.base import FastPathRule, Step, Variables
+from jaxcl.methods.chains import train_params
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.linalg import einsum, frobenius_norms, matmul
 from jaxcl.transforms import constrain, damp_gradients, project_gradients

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.rules import task_subspaces
-from jaxcl._utils.checks import PerLayer
+from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
-from jaxcl.methods.measuring import Probe, check_samples, with_task_lookups
+from jaxcl.methods.measuring import Probe, with_task_lookups
 from jaxcl.methods.projection import regimes
 from jaxcl.methods.projection.accounting import report_memory
 from jaxcl.methods.projection.gpm import rising_energy
@@ -123,7 +123,7 @@ def _trust_region_method(
 ) -> Method:
     """Builds a method in which each old task has one subspace, and each subspace has a regime."""
     energy_after = rising_energy(energy, energy_step)
-    check_samples(samples)
+    check_layers(check_count, "samples", samples)
 
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         memory: Memory = state.memory

@@ -12,7 +12,8 @@ from jax import Array
 from jaxcl import transforms
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, train_params
+from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task
+from jaxcl.methods.chains import train_params
 from jaxcl.methods.replay.buffer import Buffer, share_with
 from jaxcl.methods.replay.rehearsal import Replay, replay_key, replay_method
 

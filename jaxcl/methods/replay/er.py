@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxcl._utils.checks import check_count
-from jaxcl.methods.base import Method, Step, StepRule, Variables, train_params
+from jaxcl.methods.base import Method, Step, StepRule, Variables
+from jaxcl.methods.chains import train_params
 from jaxcl.methods.replay.buffer import offer
 from jaxcl.methods.replay.rehearsal import Replay, replay_key, replay_method
 

@@ -15,14 +15,7 @@ from jax import Array
 
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.methods.base import (
-    Method,
-    MethodState,
-    Report,
-    Step,
-    StepRule,
-    Task,
-)
+from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task
 from jaxcl.methods.replay.buffer import Buffer
 
 # This many stored examples are scored to notice a change of `apply_fn`.
