@@ -93,19 +93,15 @@ def _kernel_gradient(
     return total.T.reshape(kernel.shape)
 
 
-def _pull_back(
-    images: Array, kernel: Array, deltas: Array, *, stride: int, padding: int
-) -> tuple[Array, Array]:
-    arguments = (images, kernel, deltas, stride, padding)
-    return _images_gradient(*arguments), _kernel_gradient(*arguments)
-
-
 def _with_pull_back(images: Array, kernel: Array, stride: int, padding: int) -> tuple[Array, Any]:
     size, _, channels, _ = kernel.shape
     is_tiled = all((side + 2 * padding - 2) % TILE == 0 for side in images.shape[1:3])
     if (size, stride) == (3, 1) and is_tiled and channels >= _MIN_TILED_CHANNELS:
         return jax.vjp(functools.partial(winograd, padding=padding), images, kernel)
-    pull_back = functools.partial(_pull_back, stride=stride, padding=padding)
+
+    def pull_back(*arrays: Array) -> tuple[Array, ...]:
+        return tuple(of(*arrays, stride, padding) for of in (_images_gradient, _kernel_gradient))
+
     outputs = (_plain if stride == 1 else _by_patches)(images, kernel, stride, padding)
     return outputs, jax.tree_util.Partial(pull_back, images, kernel)
 

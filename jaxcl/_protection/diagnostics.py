@@ -130,17 +130,14 @@ def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples)
             shares.append(float(energy_kept(space, collected.layers[leaf.path])))
         else:
             gram = collected.layers[leaf.path].gram
-            shares.append(1 - _share(_trace(project_off(space, gram)), _trace(gram)))
+            traces = np.einsum("k...ii->k...", [project_off(space, gram), gram], dtype=float)
+            shares.append(1 - _share(traces[0].sum(), traces[1].sum()))
     if leaf.table_rows and use.table_rows:
         counts = np.asarray(collected.lookups[leaf.path], float)
         shares.append(
             1 - _share(counts[~np.asarray(subspaces.lookups[leaf.path])].sum(), counts.sum())
         )
     return min(shares, default=None)
-
-
-def _trace(matrices: jax.Array) -> float:
-    return float(np.asarray(matrices).diagonal(axis1=-2, axis2=-1).sum(dtype=float))
 
 
 def _removed(subspaces: Subspaces, leaf: Leaf, update: jax.Array) -> float:

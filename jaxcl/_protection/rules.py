@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces
 from jaxcl._protection.statistics import Moments, Samples, layer_keys
-from jaxcl._utils.checks import PerLayer, check_interval, check_type, option_values
+from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_type
 from jaxcl.subspaces.basis import Subspace, union
 from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
 from jaxcl.subspaces.local_models import (
@@ -25,9 +25,8 @@ _LOW_COVERAGE = 0.5
 
 def check_energy(energy: PerLayer[float]) -> None:
     """Raises unless every share of the energy is in (0, 1]."""
-    for share in option_values(energy) or [energy]:
-        if not isinstance(share, jax.core.Tracer):
-            check_interval("energy", share, "(0, 1]")
+    if not any(isinstance(share, jax.core.Tracer) for share in jax.tree.leaves(energy)):
+        check_layers(check_interval, "energy", energy, "(0, 1]")
 
 
 def check_cut(cut: float) -> None:

@@ -17,7 +17,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxcl._tracing.layout import Leaf, Policy
+from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Task
 from jaxcl.methods.measuring import task_layout
@@ -73,10 +73,6 @@ def update_masks(
     return {path: 1 - share for path, share in usage.items()}
 
 
-def _is_table_of_heads(leaf: Leaf) -> bool:
-    return leaf.lookup_axis == 0 and len(leaf.shape) == 3
-
-
 def find_chain(params: PyTree, task: Task) -> tuple[Link, ...]:
     """Finds the model's hidden layers, in order.
 
@@ -85,11 +81,9 @@ def find_chain(params: PyTree, task: Task) -> tuple[Link, ...]:
     """
     leaves, statistics = task_layout(params, task).leaves, task.statistics_paths(params)
     places = [i for i, leaf in enumerate(leaves) if leaf.input_axes is not None]
-    heads = [
-        i
-        for i, leaf in enumerate(leaves)
-        if _is_table_of_heads(leaf) and i > max(places, default=0)
-    ]
+    # The heads are a table of matrices, one for each task, which is read after the last layer.
+    tables = [i for i, leaf in enumerate(leaves) if leaf.lookup_axis == 0 and len(leaf.shape) == 3]
+    heads = [i for i in tables if i > max(places, default=0)]
     chain = []
     for start, end in itertools.pairwise(places + heads[:1]):
         layer, reader = leaves[start], leaves[end]

@@ -19,13 +19,7 @@ from jax import Array
 
 from jaxcl._protection.rules import check_cut
 from jaxcl._tracing.layout import Layout
-from jaxcl._utils.checks import (
-    PerLayer,
-    check_choice,
-    check_count,
-    check_interval,
-    check_layers,
-)
+from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, check_layers
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.methods.base import MethodState, Variables, finished_task
 from jaxcl.methods.projection.records import Candidates, Choice, Memory, gather
