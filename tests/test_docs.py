@@ -73,9 +73,7 @@ def test_the_pages_that_the_source_names_exist():
                 assert (ROOT / page).exists(), f"{path} names {page}"
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.name != "speed.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_files_that_a_page_names_exist(page):
     # Names with capitals, such as surface_COMMIT.json, are patterns.
     for path in re.findall(r"`((?:jaxcl|tests|experiments|docs|\.ci)/[a-z\d_/.]*)`", prose(page)):
