@@ -14,7 +14,7 @@ from jaxcl._protection.policies import Selector, resolve_policies, selected, war
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, fingerprint
+from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, fingerprint, poison
 
 
 class Projection(optax.GradientTransformationExtraArgs):
@@ -90,8 +90,9 @@ def project_gradients(
 
     Returns:
         An optax transformation, whose state holds the subspaces unless it is `stateless`. For each
-        task call `init` or `replace_subspaces`. It raises if the state is an earlier task's, or if
-        the parameters are not those that were traced.
+        task call `init` or `replace_subspaces`. An earlier task's state makes `update` raise, or
+        return only NaN where the state is traced, as under `jit`. It also raises if the parameters
+        are not those that were traced.
     """
     check_subspaces("subspaces", subspaces)
     return make_projection(
@@ -127,8 +128,8 @@ def make_projection(
             return project(
                 subspaces, updates, dict.fromkeys(paths, subspaces.task_count > 0)
             ), state
-        state = state.checked_against(subspaces.task_count, identity)
-        return project(state.subspaces, updates, state.held), state
+        is_stale = state.check_stale(subspaces.task_count, identity)
+        return poison(project(state.subspaces, updates, state.held), is_stale), state
 
     return Projection(init, update)
 
@@ -165,6 +166,7 @@ def constrain(
     """Wraps any optimizer in a projection, so that its updates never enter the protected space.
 
     The gradient is projected before the optimizer, and its update is projected again afterwards.
+    If every update is NaN under `jit`, the state may be an earlier task's: see `project_gradients`.
 
     Args:
         projection: From `project_gradients` or `project_to_null_space`.

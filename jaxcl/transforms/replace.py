@@ -12,6 +12,7 @@ from flax import nnx
 from jaxcl._protection.null_rule import NullSpaces
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Leaf, Policy, tighter
+from jaxcl._utils.eager import is_traced
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
 from jaxcl.transforms.gradient_projection import ConstrainState
 from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, ProjectToNullSpaceState
@@ -94,7 +95,7 @@ def _check_successor(current: Subspaces, new: Subspaces, *, is_nested: bool) -> 
                 "Were they made for another model?"
             )
         tighter(leaf, leaves.get(leaf.path, leaf))  # Raises if the shapes differ.
-    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((current, new))):
+    if is_traced(current, new):
         return
     protected = [
         leaf for leaf in current.layout.leaves if current.task_count and leaf.policy != Policy.FREE

@@ -1,6 +1,5 @@
 """The optimizer state of a projection, and the check that it is not left from an earlier task."""
 
-import functools
 from typing import Self
 
 import jax
@@ -11,6 +10,8 @@ from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Policy
+from jaxcl._utils.eager import array_module, is_traced
+from jaxcl._utils.pytrees import PyTree
 
 
 @jax.jit
@@ -56,31 +57,36 @@ class ProjectionState(struct.PyTreeNode):
             zip(sorted(self.subspaces.layout.by_path), jnp.unstack(self.frozen), strict=True)
         )
 
-    def checked_against(self, tasks: Array, identity: Array) -> Self:
-        """Returns this state, or raises if it is older than the subspaces of its transformation."""
-        if not isinstance(tasks, jax.core.Tracer) and np.asarray(tasks) == 0:
-            return self  # Nothing is older.
+    def check_stale(self, tasks: Array, identity: Array) -> Array | None:
+        """Raises if this state is older than the subspaces of its transformation.
 
-        def check(is_stale: Array, own: Array, wanted: Array) -> Array:
-            if not is_stale:
-                return own
+        Traced values cannot raise without a call to the host in every step. For them it returns
+        whether the state is stale, to be given to `poison`, and otherwise None.
+        """
+        if not is_traced(tasks) and np.asarray(tasks) == 0:
+            return None  # Nothing is older.
+        values = (self.subspaces.task_count, self.fingerprints, tasks, identity)
+        own, known, wanted, new = map(array_module(values).asarray, values)
+        is_stale = (own < wanted) | ((own == wanted) & (known != new).all())
+        if is_traced(is_stale):
+            return is_stale
+        if is_stale:
             raise ValueError(
                 f"The optimizer's state protects {own} task(s), but the optimizer was made with "
                 f"other subspaces, for {wanted}. Call optimizer.init(params) again for each task, "
                 "or jaxcl.replace_subspaces."
             )
+        return None
 
-        own = self.subspaces.task_count
-        is_stale = (own < tasks) | ((own == tasks) & jnp.all(self.fingerprints != identity))
-        if not isinstance(is_stale, jax.core.Tracer):
-            check(is_stale, own, tasks)
-            return self
-        # Only a step that is about to fail reaches the host.
-        check_on_host = functools.partial(
-            jax.pure_callback, check, jax.ShapeDtypeStruct((), jnp.int32), vmap_method="sequential"
-        )
-        own = jax.lax.cond(is_stale, check_on_host, lambda *values: values[1], is_stale, own, tasks)
-        return self.replace(subspaces=self.subspaces.replace(task_count=own))
+
+def poison(updates: PyTree, is_stale: Array | None) -> PyTree:
+    """Makes every floating-point update NaN if the state is stale."""
+
+    def poison_leaf(update: Array) -> Array:
+        is_float = jnp.issubdtype(jnp.result_type(update), jnp.inexact)
+        return jnp.where(is_stale, jnp.nan, update) if is_stale is not None and is_float else update
+
+    return jax.tree.map(poison_leaf, updates)
 
 
 class ProjectGradientsState(ProjectionState):

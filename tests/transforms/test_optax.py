@@ -219,8 +219,12 @@ def test_a_state_from_before_the_first_task_is_refused(spaces):
 @pytest.mark.parametrize("transform", [jax.jit, lambda update: update], ids=["jit", "eager"])
 def test_a_state_of_other_subspaces_for_as_many_tasks_is_refused(spaces, transform):
     state, more = constrained(spaces).init(PARAMS), protect(PARAMS, np.vstack(TASKS[:2]))
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="other subspaces"):
-        jax.block_until_ready(transform(constrained(more).update)(PARAMS, state, PARAMS))
+    if transform is jax.jit:
+        updates, _ = jax.jit(constrained(more).update)(PARAMS, state, PARAMS)
+        assert all(np.isnan(update).all() for update in updates.values())
+    else:
+        with pytest.raises(ValueError, match="other subspaces"):
+            constrained(more).update(PARAMS, state, PARAMS)
     for optimizer in (constrained(spaces), constrained(more)):
         replaced = jaxcl.replace_subspaces(state, more)
         assert_orthogonal(transform(optimizer.update)(PARAMS, replaced, PARAMS)[0], more)

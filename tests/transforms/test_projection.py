@@ -253,8 +253,9 @@ def test_donating_the_optimizer_state_spares_the_subspaces(spaces):
 def test_an_earlier_tasks_optimizer_state_is_refused(spaces, transform):
     later = protect(biased_net, PARAMS, OLD[:, ::-1], previous=spaces)
     first, second = (jaxcl.constrain(jaxcl.project_gradients(s), ADAMW) for s in (spaces, later))
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"init\(params\) again"):
-        jax.block_until_ready(transform(second.update)(PARAMS, first.init(PARAMS), PARAMS))
+    stale = first.init(PARAMS)
+    with pytest.raises(ValueError, match=r"init\(params\) again"):
+        transform(lambda updates: second.update(updates, stale, PARAMS))(PARAMS)
     # The state decides, so a step that was compiled for the first serves later tasks too.
     for optimizer in (first, second):
         updates, _ = transform(optimizer.update)(PARAMS, second.init(PARAMS), PARAMS)
