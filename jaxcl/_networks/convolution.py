@@ -99,8 +99,9 @@ def _with_pull_back(images: Array, kernel: Array, stride: int, padding: int) -> 
     if (size, stride) == (3, 1) and is_tiled and channels >= _MIN_TILED_CHANNELS:
         return jax.vjp(functools.partial(winograd, padding=padding), images, kernel)
 
-    def pull_back(*arrays: Array) -> tuple[Array, ...]:
-        return tuple(of(*arrays, stride, padding) for of in (_images_gradient, _kernel_gradient))
+    def pull_back(images: Array, kernel: Array, deltas: Array) -> tuple[Array, Array]:
+        arguments = images, kernel, deltas, stride, padding
+        return _images_gradient(*arguments), _kernel_gradient(*arguments)
 
     outputs = (_plain if stride == 1 else _by_patches)(images, kernel, stride, padding)
     return outputs, jax.tree_util.Partial(pull_back, images, kernel)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jaxcl._tracing.model import ApplyFn, trace_model
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.traceable import traceable_inputs, traceable_model
 from jaxcl._utils.checks import PerLayer, option_values
+from jaxcl._utils.compiling import jit_by_content
 from jaxcl._utils.pytrees import PyTree
 
 T = TypeVar("T", Moments, Samples)
@@ -30,7 +31,8 @@ def _check_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> None:
 
 
 def _collect(
-    update: Callable[[int, T | None, PyTree, PyTree], T],
+    update: Callable[[Any, int, T | None, PyTree, PyTree], T],
+    key: Array | None,
     apply_fn: ApplyFn,
     params: PyTree,
     batches: Iterable[PyTree],
@@ -44,7 +46,7 @@ def _collect(
             "input_mask must be a function of a batch, as in input_mask=lambda tokens: tokens != 0."
         )
     collected: T | None = None
-    compiled, has_tokens = jax.jit(update), input_mask is None
+    compiled, has_tokens = jit_by_content(update), input_mask is None
     for index, batch in enumerate(batches):
         inputs = traceable_inputs(batch)
         sizes = [np.size(array) for array in jax.tree.leaves(inputs) if np.ndim(array)]
@@ -53,7 +55,7 @@ def _collect(
         if collected is None:
             _check_model(apply_fn, params, inputs)
         # Waiting keeps batches from piling up in JAX's queue.
-        collected = jax.block_until_ready(compiled(index, collected, params, inputs))
+        collected = jax.block_until_ready(compiled(key, index, collected, params, inputs))
         if input_mask is not None and not has_tokens:
             read = min(option_values(max_examples)) if max_examples else None
             has_tokens = all(np.any(mask[:read]) for mask in jax.tree.leaves(input_mask(batch)))
@@ -100,10 +102,12 @@ def collect_moments(
         update_moments, input_mask=input_mask, batch_mean=batch_mean, max_examples=max_examples
     )
 
-    def update(_: int, moments: Moments | None, params: PyTree, inputs: PyTree) -> Moments:
+    def update(
+        _: None, index: int, moments: Moments | None, params: PyTree, inputs: PyTree
+    ) -> Moments:
         return add(moments, apply_fn, params, inputs)
 
-    return _collect(update, apply_fn, params, batches, input_mask, max_examples)
+    return _collect(update, None, apply_fn, params, batches, input_mask, max_examples)
 
 
 def collect_samples(
@@ -136,7 +140,9 @@ def collect_samples(
         update_samples, max_samples=max_samples, input_mask=input_mask, max_examples=max_examples
     )
 
-    def update(index: int, samples: Samples | None, params: PyTree, inputs: PyTree) -> Samples:
+    def update(
+        key: Array, index: int, samples: Samples | None, params: PyTree, inputs: PyTree
+    ) -> Samples:
         return add(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
-    return _collect(update, apply_fn, params, batches, input_mask, max_examples)
+    return _collect(update, key, apply_fn, params, batches, input_mask, max_examples)

@@ -10,9 +10,17 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces, warn_of_full_layers
+from jaxcl._protection.protected_spaces import (
+    Subspaces,
+    check_decomposed,
+    check_max_rank,
+    warn_if_capped,
+    warn_of_full_layers,
+)
 from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import check_interval, check_type
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.subspaces.basis import Complement, Subspace, bucket, project_off
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh
@@ -48,8 +56,9 @@ class NullSpaces(struct.PyTreeNode):
         return tree_nbytes(self.moments)
 
 
-def check_null_rule(energy: float | None, factor: float | None) -> None:
-    """Raises unless at most one of the two rules is asked for, with a valid number."""
+def check_null_rule(energy: float | None, factor: float | None, max_rank: int | None) -> None:
+    """Raises unless at most one of the two rules is asked for, and all numbers are valid."""
+    check_max_rank(max_rank)
     if energy is not None and factor is not None:
         raise ValueError("Give energy or factor, not both: they are two rules.")
     if energy is not None:
@@ -64,6 +73,7 @@ def null_spaces(
     previous: NullSpaces | None = None,
     energy: float | None = None,
     factor: float | None = None,
+    max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> NullSpaces:
     """Finds the input directions that all tasks so far hardly use, which is Adam-NSCL's rule.
@@ -79,6 +89,8 @@ def null_spaces(
         energy: Frees the directions that hold at most 1 − `energy` of the trace. By default 0.99.
         factor: The papers' rule instead: frees those with λ ≤ factor · max(λ_min, float32 floor).
             On whitened inputs that is all of them, so releasing over a tenth draws a warning.
+        max_rank: Protects at most this many directions of a layer, in a basis of that fixed size.
+            A layer that needs more draws a warning. By default ranks are padded to a few sizes.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
 
     Returns:
@@ -86,19 +98,24 @@ def null_spaces(
         energy, and one that the others drown out draws a warning.
     """
     check_type("moments", moments, Moments, "collect_moments")
-    check_null_rule(energy, factor)
+    check_null_rule(energy, factor, max_rank)
     tasks, newest = jnp.ones((), jnp.int32), moments
     if previous is not None:
         check_type("previous", previous, NullSpaces, "null_spaces")
         moments, tasks = previous.moments.joined(moments), previous.protected.task_count + 1
     moments.check_finite()
-    split = functools.partial(split_spectrum, energy=energy or DEFAULT_ENERGY, factor=factor)
+    split = functools.partial(
+        split_spectrum, energy=energy or DEFAULT_ENERGY, factor=factor, max_rank=max_rank
+    )
     leaves, sources = moments.layout.layers, moments.sources
     layers: dict[str, Subspace | Complement] = {}
     ranks, released = {}, {}
     for source, moment in moments.distinct.items():
         spectrum = leaves[source].over_groups(split)(moment.gram)
-        space = _thinner_basis(spectrum)
+        check_decomposed(source, spectrum)
+        if max_rank is not None:
+            warn_if_capped(source, spectrum.needed, max_rank, stacklevel=4)
+        space = _stored_basis(spectrum, max_rank)
         for path in (path for path in sources if sources[path] == source):
             layers[path], ranks[path], released[path] = space, spectrum.rank, spectrum.released
     warned = factor is not None and _warn_of_much_released(
@@ -128,19 +145,23 @@ class Spectrum(NamedTuple):
 
     Attributes:
         directions: (width, width), strongest first.
-        protected: How many of them are protected.
+        needed: How many of them the rule would protect.
+        protected: How many are protected, which is at most `max_rank`.
         rank: How many lie above the noise floor.
         released: The share of the trace that lies in the null space.
     """
 
     directions: Array
+    needed: Array
     protected: Array
     rank: Array
     released: Array
 
 
-@functools.partial(jax.jit, static_argnames=("energy", "factor"))
-def split_spectrum(gram: Array, *, energy: float, factor: float | None = None) -> Spectrum:
+@functools.partial(quick_jit, static_argnames=("energy", "factor", "max_rank"))
+def split_spectrum(
+    gram: Array, *, energy: float, factor: float | None = None, max_rank: int | None = None
+) -> Spectrum:
     """Finds the null space of XᵀX (width, width), given at any scale.
 
     Inputs that were always zero are null outright. Of the other directions, the weakest that hold
@@ -161,23 +182,30 @@ def split_spectrum(gram: Array, *, energy: float, factor: float | None = None) -
     else:
         weakest = jnp.min(values, where=is_live, initial=jnp.inf)
         is_protected = values > factor * jnp.maximum(weakest, floor)
+    needed = jnp.sum(is_protected)
+    is_protected &= jnp.arange(len(values)) < (max_rank or len(values))
     released = jnp.max(tails, where=~is_protected, initial=0)
-    return Spectrum(directions, jnp.sum(is_protected), jnp.sum(signal > 0), released)
+    return Spectrum(directions, needed, jnp.sum(is_protected), jnp.sum(signal > 0), released)
 
 
-def _thinner_basis(split: Spectrum) -> Subspace | Complement:
-    """Stores the protected space by its own basis, or by the null space's if that is thinner."""
-    width = split.directions.shape[-1]
+def _stored_basis(split: Spectrum, max_rank: int | None) -> Subspace | Complement:
+    """Stores the protected space by its own basis, or by the null space's if that is thinner.
 
-    def leading(directions: Array, rank: Array) -> Subspace:
-        size = width if isinstance(rank, jax.core.Tracer) else bucket(int(np.max(rank)) or 1, width)
-        is_real = jnp.arange(size) < rank[..., None, None]
-        return Subspace(directions[..., :size] * is_real, rank.astype(jnp.int32))
+    Which one is thinner depends on the values, so a basis of fixed shape is always the former.
+    """
+    xp, width = array_module(split), split.directions.shape[-1]
+    directions, protected = xp.asarray(split.directions), xp.asarray(split.protected)
 
-    protected, null = split.protected, width - split.protected
-    if isinstance(protected, jax.core.Tracer) or np.max(protected) <= np.max(null):
-        return leading(split.directions, protected)
-    return Complement(leading(split.directions[..., ::-1], null))
+    def leading(directions: Array, rank: Array, size: int | None = None) -> Subspace:
+        size = size or bucket(int(np.max(rank)) or 1, width)
+        basis = directions[..., :size] * (xp.arange(size) < xp.expand_dims(rank, (-2, -1)))
+        return Subspace(jax.device_put(basis), jax.device_put(rank.astype(np.int32)))
+
+    if max_rank is not None or is_traced(split):
+        return leading(directions, protected, min(max_rank or width, width))
+    if np.max(protected) <= np.max(width - protected):
+        return leading(directions, protected)
+    return Complement(leading(directions[..., ::-1], width - protected))
 
 
 @jax.jit
@@ -190,7 +218,7 @@ def _share_outside(protected: Subspace | Complement, gram: Array) -> Array:
 
 
 def _warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:
-    known = {p: np.max(s) for p, s in shares.items() if not isinstance(s, jax.core.Tracer)}
+    known = {p: np.max(s) for p, s in shares.items() if not is_traced(s)}
     if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
         warnings.warn(
             f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}", stacklevel=3

@@ -14,6 +14,7 @@ from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import ApplyFn, join_layouts, trace_model
 from jaxcl._tracing.traceable import traceable_inputs, traceable_model
 from jaxcl._utils.checks import check_count, check_type
+from jaxcl._utils.eager import array_module, eager_check, is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.subspaces.basis import (
     Complement,
@@ -51,7 +52,7 @@ class Subspaces(struct.PyTreeNode):
     @property
     def ranks(self) -> dict[str, int]:
         """The protected rank of each layer in the order of use, summed over its groups."""
-        return {path: int(np.sum(self.layers[path].rank)) for path in self.layout.layers}
+        return {path: int(np.asarray(self.layers[path].rank).sum()) for path in self.layout.layers}
 
     @property
     def widths(self) -> dict[str, int]:
@@ -68,7 +69,7 @@ class Subspaces(struct.PyTreeNode):
         size = self.lookups[path].nbytes if path in self.lookups else 0
         if space := self.layers.get(path):
             stored = space.free if isinstance(space, Complement) else space
-            size += stored.basis.itemsize * stored.width * int(np.sum(stored.rank))
+            size += stored.basis.itemsize * stored.width * int(np.asarray(stored.rank).sum())
         return size
 
     def project(self, leaf: Leaf, update: Array) -> Array:
@@ -85,6 +86,33 @@ class Subspaces(struct.PyTreeNode):
 def check_subspaces(name: str, value: Any) -> None:
     """Raises unless `value` is `Subspaces`."""
     check_type(name, value, Subspaces, "principal_subspaces or local_subspaces")
+
+
+def check_max_rank(max_rank: int | None) -> None:
+    """Raises unless `max_rank` is None or a positive integer."""
+    if max_rank is not None:
+        check_count("max_rank", max_rank)
+
+
+@eager_check
+def check_decomposed(path: str, result: PyTree) -> None:
+    """Raises if a decomposition has failed in a layer, which JAX reports by returning NaN."""
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(result)):
+        raise FloatingPointError(
+            f"A matrix decomposition failed in layer {path!r}, so it cannot be protected. Repeat "
+            "the call on another device, as under jax.default_device(jax.devices('cpu')[0])."
+        )
+
+
+@eager_check
+def warn_if_capped(path: str, rank: Array, max_rank: int, *, stacklevel: int = 6) -> None:
+    """Warns if a layer needs a larger rank than `max_rank` allows."""
+    if (needed := np.max(np.asarray(rank))) > max_rank:
+        warnings.warn(
+            f"Layer {path!r} needs rank {needed}, but max_rank={max_rank}: the weakest of the "
+            "directions that it needs are not protected.",
+            stacklevel=stacklevel,
+        )
 
 
 def empty_subspaces(
@@ -129,10 +157,9 @@ def grow_subspaces(
         max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
     """
-    if max_rank is not None:
-        check_count("max_rank", max_rank)
+    check_max_rank(max_rank)
     if previous is None:
-        previous = Subspaces({}, {}, Layout(()), jnp.zeros((), jnp.int32))
+        previous = Subspaces({}, {}, Layout(()), jax.device_put(np.int32(0)))
     check_subspaces("previous", previous)
     joint, used = join_layouts(previous.layout, layout), layout.layers
     layout.check_widths()
@@ -143,15 +170,17 @@ def grow_subspaces(
         if work not in done:
             old = known or Subspace.empty(leaf.width, stack=leaf.stack)
             new = grow(path, widen(old)) if path in used else old
+            check_decomposed(path, new)
             done[work] = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
         layers[path] = done[work]
+    xp = array_module(previous, lookups)
     read_rows = {
-        path: jnp.logical_or(previous.lookups.get(path, False), lookups.get(path, False))
+        path: jax.device_put(xp.logical_or(previous.lookups.get(path, 0), lookups.get(path, 0)))
         for path in joint.tables
     }
-    subspaces = Subspaces(layers, read_rows, joint, previous.task_count + 1)
+    subspaces = Subspaces(layers, read_rows, joint, jax.device_put(xp.add(previous.task_count, 1)))
     if warn_if_full:
-        warn_of_full_layers(previous, subspaces, stacklevel=4)
+        warn_of_full_layers(previous, subspaces, stacklevel=5)
     return subspaces
 
 
@@ -161,17 +190,11 @@ def _pad(subspace: Subspace) -> Subspace:
 
 
 def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
-    is_traced = isinstance(old.rank, jax.core.Tracer)
-    if (old.capacity if is_traced else np.max(np.asarray(old.rank))) > max_rank:
+    if (old.capacity if is_traced(old) else np.max(np.asarray(old.rank))) > max_rank:
         raise ValueError(
             f"max_rank={max_rank} would drop directions that layer {path!r} protects already."
         )
-    if not isinstance(new.rank, jax.core.Tracer) and (rank := np.max(new.rank)) > max_rank:
-        warnings.warn(
-            f"Layer {path!r} needs rank {rank}, but max_rank={max_rank}: the weakest "
-            "directions of the newest task are not protected.",
-            stacklevel=4,
-        )
+    warn_if_capped(path, new.rank, max_rank)
     return resize(new, capacity=min(max_rank, new.width))
 
 
@@ -200,12 +223,11 @@ def _full_parameters(subspaces: Subspaces) -> list[str]:
     return [leaf.path for leaf in subspaces.layout.leaves if leaf.path in full]
 
 
+@eager_check
 def warn_of_full_layers(
-    previous: Subspaces | None, subspaces: Subspaces, *, stacklevel: int = 3
+    previous: Subspaces | None, subspaces: Subspaces, *, stacklevel: int = 4
 ) -> None:
-    """Warns of the layers that the newest task has filled. Traced values are not checked."""
-    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(subspaces)):
-        return
+    """Warns of the layers that the newest task has filled."""
     known = _full_parameters(previous) if previous else []
     if full := [path for path in _full_parameters(subspaces) if path not in known]:
         warnings.warn(

@@ -5,28 +5,25 @@ import warnings
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces
 from jaxcl._protection.statistics import Moments, Samples, layer_keys
 from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_type
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import array_module, eager_check
 from jaxcl.subspaces.basis import Subspace, union
 from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
-from jaxcl.subspaces.local_models import (
-    LocalFit,
-    fit_local_models,
-    local_bases,
-    reconstruction_error,
-)
+from jaxcl.subspaces.local_models import LocalFit, LocalModel, fit_local_models, local_bases
 
 _LOW_COVERAGE = 0.5
 
 
+@eager_check
 def check_energy(energy: PerLayer[float]) -> None:
     """Raises unless every share of the energy is in (0, 1]."""
-    if not any(isinstance(share, jax.core.Tracer) for share in jax.tree.leaves(energy)):
-        check_layers(check_interval, "energy", energy, "(0, 1]")
+    check_layers(check_interval, "energy", energy, "(0, 1]")
 
 
 def check_cut(cut: float) -> None:
@@ -84,6 +81,7 @@ def task_subspaces(
     *,
     energy: PerLayer[float] = 0.97,
     previous: Subspaces | None = None,
+    max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> tuple[Subspaces, dict[str, Array]]:
     """Picks a basis for the new task from both old and new directions, which is TRGP's rule.
@@ -103,11 +101,18 @@ def task_subspaces(
         gram, share = layers[path].gram, energies[path]
         if moments.layout.layers[path].stack:
             return jax.vmap(functools.partial(cover_energy, energy=share))(old, gram)
-        new, masks[path] = pick_task_columns(old, gram, energy=share)
+        new, mask = pick_task_columns(old, gram, energy=share)
+        is_kept = np.arange(new.width) < (max_rank or new.width)
+        masks[path] = jax.device_put(array_module(mask).logical_and(mask, is_kept))
         return new
 
     grown = grow_subspaces(
-        previous, moments.layout, moments.lookups, grow, warn_if_full=warn_if_full
+        previous,
+        moments.layout,
+        moments.lookups,
+        grow,
+        max_rank=max_rank,
+        warn_if_full=warn_if_full,
     )
     return grown, masks
 
@@ -125,15 +130,35 @@ class LocalSpaces(NamedTuple):
 
     Attributes:
         bases: S, (anchors, width, rank). Each has orthonormal or zero columns.
-        sample_weights: (anchors, samples), the kernel's weight of each sample at each anchor.
+        models: The local low-rank models from which the bases come, stacked likewise.
         energy_kept: The share of the samples' squared norm that is protected afterwards.
-        reconstruction_error: The relative error of the local models' joint estimate (Eq. 3).
     """
 
     bases: Array
-    sample_weights: Array
+    models: LocalModel
     energy_kept: Array
-    reconstruction_error: Array
+
+
+@functools.partial(quick_jit, static_argnames="fit")
+def _add_local_spaces(
+    key: Array, old: Subspace, rows: Array, *, fit: LocalFit, cut: float
+) -> tuple[Subspace, LocalSpaces]:
+    """Fits the local spaces of one layer's inputs (n, width), and adds their union to `old`."""
+    models = fit_local_models(key, rows.T, fit=fit)
+    bases = local_bases(models)
+    new = union(old, bases, cut=cut)
+    return new, LocalSpaces(bases, models, energy_kept(new, rows))
+
+
+@eager_check
+def _warn_of_low_coverage(path: str, shares: Array, fit: LocalFit) -> None:
+    if (share := np.mean(np.asarray(shares))) < _LOW_COVERAGE:
+        warnings.warn(
+            f"The local spaces protect only {share:.0%} of the input energy of layer {path!r}. "
+            f"Raise bandwidth={fit.bandwidth} (a compact kernel needs about 1.5 or more), "
+            f"anchors={fit.anchors} or rank={fit.rank}.",
+            stacklevel=6,
+        )
 
 
 def local_subspaces(
@@ -200,21 +225,11 @@ def local_subspaces(
     local_spaces = {}
 
     def grow(path: str, old: Subspace) -> Subspace:
-        over_groups, matrix = leaves[path].over_groups, jnp.matrix_transpose(rows[path])
-        models = over_groups(functools.partial(fit_local_models, fit=fit))(keys[path], matrix)
-        bases = over_groups(local_bases)(models)
-        new = over_groups(functools.partial(union, cut=cut))(old, bases)
-        share = energy_kept(new, rows[path])
-        if not isinstance(share, jax.core.Tracer) and share < _LOW_COVERAGE:
-            warnings.warn(
-                f"The local spaces protect only {float(share):.0%} of the input energy of layer "
-                f"{path!r}. Raise bandwidth={bandwidth} (a compact kernel needs about 1.5 or "
-                f"more), anchors={anchors} or rank={rank}.",
-                stacklevel=4,
-            )
+        add = functools.partial(_add_local_spaces, fit=fit, cut=cut)
+        new, found = leaves[path].over_groups(add)(keys[path], old, rows[path])
+        _warn_of_low_coverage(path, found.energy_kept, fit)
         if return_local_spaces and not leaves[path].stack:
-            error = reconstruction_error(models, matrix)
-            local_spaces[path] = LocalSpaces(bases, models.column_weights, share, error)
+            local_spaces[path] = found
         return new
 
     subspaces = grow_subspaces(

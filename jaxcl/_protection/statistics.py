@@ -15,6 +15,7 @@ from jaxcl._tracing.model import ApplyFn, join_layouts
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._utils.checks import PerLayer, check_count
 from jaxcl._utils.devices import replicated
+from jaxcl._utils.eager import eager_check
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.subspaces.energy import Moment, accumulate
 
@@ -185,7 +186,9 @@ def update_samples(
     def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:
         (key, draw_key), kept = jax.random.split(state[0]), state[1]
         # Without a limit all rows get the same priority, and so keep their order.
-        draws = jax.random.uniform(draw_key, is_real.shape, jnp.float32) * (max_samples is not None)
+        draws = jnp.zeros(is_real.shape, jnp.float32)
+        if max_samples is not None:
+            draws = jax.random.uniform(draw_key, is_real.shape, jnp.float32)
         draws = jnp.where(is_real, draws, -1)
         # A bad row always wins its place, so that it is reported and not sampled away.
         draws = jnp.where(jnp.all(jnp.isfinite(rows), axis=1), draws, 2)
@@ -209,11 +212,12 @@ def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:
     return keys
 
 
+@eager_check
 def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "inputs") -> None:
     """Raises for the first layer with a NaN or an infinity. Traced values are not checked."""
     for path in layout.layers:
         for array in jax.tree.leaves(layers.get(path)):
-            if not isinstance(array, jax.core.Tracer) and not np.isfinite(array).all():
+            if not np.isfinite(array).all():
                 raise ValueError(
                     f"The {what} of layer {path!r} are NaN, infinite or too large for float32."
                 )

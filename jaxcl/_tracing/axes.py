@@ -121,6 +121,8 @@ def _origins(operation: Operation, position: int) -> Sequence[int | None] | None
     name, options = operation.name, operation.options
     if name in COPYING and len(operation.results) > 1:
         return None
+    if name.startswith("reduce_window_"):
+        return _pooling_origins(operation)
     if name not in {*REARRANGING, *COPYING, *_ELEMENTWISE, *_REDUCING, *_MIXING}:
         return None
     own: list[int | None] = list(range(operation.operand_type(position).ndim))
@@ -153,6 +155,13 @@ def _origins(operation: Operation, position: int) -> Sequence[int | None] | None
                 for axis, padding in zip(own, options["padding_config"], strict=True)
             ]
     return own
+
+
+def _pooling_origins(operation: Operation) -> list[int | None]:
+    """Keeps the axes along which the window covers one element at a time, such as the batch."""
+    names = ("window_dimensions", "window_strides", "base_dilation", "padding")
+    windows = zip(*(operation.options[name] for name in names), strict=True)
+    return [axis if window == (1, 1, 1, (0, 0)) else None for axis, window in enumerate(windows)]
 
 
 def _dot_origins(operation: Operation, position: int) -> list[int | None]:

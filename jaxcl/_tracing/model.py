@@ -61,6 +61,7 @@ class TracedModel:
         """Evaluates the model, and calls `layer_fn` on the input rows of each plain layer's site.
 
         `layer_fn` maps rows (n, width) to (n, outputs), or returns None to keep the layer's result.
+        It must be pure, because it runs inside any `jax.checkpoint` that encloses the layer.
         """
         sites = {s.operand.route[0]: s for path in self.plain_layers for s in self.sites[path]}
 

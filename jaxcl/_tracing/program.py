@@ -6,7 +6,7 @@ Only this module, `axes.py`, `products.py`, `weights.py` and `padding.py` depend
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,12 +34,24 @@ class Loop(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Remat:
+    """One call of a function under `jax.checkpoint`, with the options that it was given."""
+
+    policy: Callable[..., Any] | None
+    prevent_cse: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
-    """One equation of a jaxpr. Its operands and results are variables, numbered as slots."""
+    """One equation of a jaxpr. Its operands and results are variables, numbered as slots.
+
+    `remats` holds the inlined calls of `jax.checkpoint` that enclose it, outermost first.
+    """
 
     equation: Any
     operands: tuple[int, ...]
     results: tuple[int, ...]
+    remats: tuple[Remat, ...] = ()
 
     @property
     def name(self) -> str:
@@ -88,6 +100,35 @@ class Operation:
         return results if primitive.multiple_results else [results]
 
 
+Apply = Callable[[Operation, Sequence[Any]], Sequence[Any]]
+
+
+def _evaluate(
+    operations: Sequence[Operation],
+    slots: Mapping[int, Any],
+    wanted: Collection[int],
+    apply: Apply,
+    depth: int | None,
+) -> dict[int, Any]:
+    """Returns the `wanted` slots. It keeps the checkpoints from `depth` on, or none for None."""
+    slots, done = dict(slots), 0
+    for remats, members in itertools.groupby(
+        operations, lambda operation: () if depth is None else operation.remats[depth : depth + 1]
+    ):
+        group = list(members)
+        done += len(group)
+        if depth is None or not remats:
+            for operation in group:
+                results = apply(operation, [slots[slot] for slot in operation.operands])
+                slots.update(zip(operation.results, results, strict=True))
+            continue
+        needed = set(wanted).union(*(operation.operands for operation in operations[done:]))
+        made = needed & {slot for operation in group for slot in operation.results}
+        block = functools.partial(_evaluate, group, slots, made, apply, depth + 1)
+        slots |= jax.checkpoint(block, policy=remats[0].policy, prevent_cse=remats[0].prevent_cse)()
+    return {slot: slots[slot] for slot in wanted}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     """The operations that a function's outputs depend on. Its arguments are the first slots."""
@@ -102,14 +143,13 @@ class Program:
         bodies = filter(None, (operation.body for operation in self.operations))
         return found + [operation for body in bodies for operation in body.find(primitive)]
 
-    def run(
-        self, arguments: Sequence[Any], apply: Callable[[Operation, Sequence[Any]], Sequence[Any]]
-    ) -> list[Any]:
-        """Evaluates the function, with `apply(operation, operands)` computing each operation."""
+    def run(self, arguments: Sequence[Any], apply: Apply, *, remat: bool = True) -> list[Any]:
+        """Evaluates the function, with `apply(operation, operands)` computing each operation.
+
+        With `remat`, each `jax.checkpoint` of the function is kept, so `apply` must be pure.
+        """
         slots = {**self.constants, **dict(enumerate(arguments))}
-        for operation in self.operations:
-            results = apply(operation, [slots[slot] for slot in operation.operands])
-            slots.update(zip(operation.results, results, strict=True))
+        slots = _evaluate(self.operations, slots, self.outputs, apply, 0 if remat else None)
         return [slots[slot] for slot in self.outputs]
 
     def record(
@@ -131,7 +171,8 @@ class Program:
             recorded.update(zip(inside, values, strict=True))
             return results
 
-        return self.run(arguments, apply), [recorded[index] for index in range(len(wanted))]
+        outputs = self.run(arguments, apply, remat=False)
+        return outputs, [recorded[index] for index in range(len(wanted))]
 
 
 class Operand(NamedTuple):
@@ -195,15 +236,15 @@ def _read_jaxpr(traced: Any) -> Program:
         constants[slot := next(unused_slots)] = value
         return slot
 
-    def add(equation: Any, operands: tuple[int, ...]) -> tuple[int, ...]:
+    def add(equation: Any, operands: tuple[int, ...], remats: tuple[Remat, ...]) -> tuple[int, ...]:
         results = tuple(next(unused_slots) for _ in equation.outvars)
-        operations.append(Operation(equation, operands, results))
+        operations.append(Operation(equation, operands, results, remats))
         if equation.primitive.name in _DEDUPLICATED:
             work = (equation.primitive, operands, repr(equation.params))
             return first_results.setdefault(work, results)
         return results
 
-    def inline(body: Any, operands: Sequence[int]) -> tuple[int, ...]:
+    def inline(body: Any, operands: Sequence[int], remats: tuple[Remat, ...]) -> tuple[int, ...]:
         jaxpr = _open_jaxpr(body)
         slots = dict(zip(jaxpr.invars, operands, strict=True))
         slots.update(zip(jaxpr.constvars, map(constant, getattr(body, "consts", ())), strict=True))
@@ -216,13 +257,16 @@ def _read_jaxpr(traced: Any) -> Program:
 
         for equation in jaxpr.eqns:
             if body_name := _TRANSPARENT_CALLS.get(equation.primitive.name):
-                results = inline(equation.params[body_name], read(equation.invars))
+                options, inner = equation.params, remats
+                if "policy" in options:
+                    inner += (Remat(options["policy"], options["prevent_cse"] is not False),)
+                results = inline(options[body_name], read(equation.invars), inner)
             else:
-                results = add(equation, read(equation.invars))
+                results = add(equation, read(equation.invars), remats)
             slots.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
 
-    outputs = inline(traced, range(argument_count))
+    outputs = inline(traced, range(argument_count), ())
     return Program(_drop_unused(operations, outputs), constants, outputs)
 
 

@@ -35,3 +35,17 @@ def array_module(*trees: Any) -> ModuleType:
     work without compiling, and the same code can still be traced.
     """
     return jnp if is_traced(trees) else np
+
+
+def first_indices(mask: Any, count: int) -> Any:
+    """Returns the indices of the first `count` true entries of a mask (n,), padded with −1."""
+    xp = array_module(mask)
+    mask = xp.pad(xp.asarray(mask), (0, count))
+    indices = xp.argsort(~mask, stable=True)[:count]
+    return xp.where(mask[indices], indices, -1).astype(np.int32)
+
+
+def is_among_largest(values: Any, count: int) -> Any:
+    """Marks the `count` largest of `values` (n,), and the earlier ones among equals."""
+    xp = array_module(values)
+    return xp.argsort(xp.argsort(-xp.asarray(values), stable=True)) < count

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
 from jax import Array
 
 from jaxcl._tracing.model import ApplyFn
+from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
+from jaxcl._utils.shuffling import permutation
 
 LossFn = Callable[[PyTree, Array], Array]
 TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]
@@ -20,6 +21,15 @@ TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Arr
 @jax.jit
 def _take(arrays: PyTree, indices: Array) -> PyTree:
     return jax.tree.map(lambda array: array[indices], arrays)
+
+
+def _is_in_host_memory(arrays: PyTree) -> bool:
+    """Returns whether NumPy can read the arrays without a copy."""
+    is_local = jax.default_backend() == "cpu" and jax.device_count() == 1 and not is_traced(arrays)
+    return all(
+        isinstance(array, np.ndarray) or (is_local and isinstance(array.dtype, np.dtype))
+        for array in jax.tree.leaves(arrays)
+    )
 
 
 class Task(struct.PyTreeNode):
@@ -65,14 +75,15 @@ class Task(struct.PyTreeNode):
         """Returns the task with only the examples at `indices`. No others leave the host."""
         if (lengths := {len(array) for array in jax.tree.leaves(self)}) != {self.size}:
             raise ValueError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
-        if self.is_on_host and not isinstance(indices, jax.core.Tracer):
-            return jax.tree.map(lambda array: jnp.asarray(array[np.asarray(indices)]), self)
+        if _is_in_host_memory(self) and not is_traced(indices):
+            rows = np.asarray(indices)  # NumPy compiles nothing for a task of a new size.
+            return jax.tree.map(lambda array: jax.device_put(np.asarray(array)[rows]), self)
         inputs, labels = _take((self.inputs, self.labels), indices)
         return self.replace(inputs=inputs, labels=labels)
 
     def batches(self, key: Array, size: int) -> Iterator[tuple[Array, "Task"]]:
         """Yields a random key and a batch, as a small task, for one shuffled pass over the data."""
-        order = np.asarray(jax.random.permutation(key, self.size))
+        order = permutation(key, self.size)
         for start in range(0, self.size, size):
             yield jax.random.fold_in(key, start), self.take(order[start : start + size])
 

@@ -1,6 +1,6 @@
 """Runs the collectors on a random sample of the current task, for the methods' hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self, TypeVar
 
 import jax
@@ -19,9 +19,12 @@ from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import trace_model
 from jaxcl._utils.checks import PerLayer, option_values
 from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.shuffling import permutation
 from jaxcl.methods.base import Task
 
+T = TypeVar("T")
 Statistics = TypeVar("Statistics", Moments, Samples)
 
 _LOOKUP_BATCH = 256
@@ -42,7 +45,7 @@ class Probe(struct.PyTreeNode):
     def draw(cls, key: Array, task: Task, samples: PerLayer[int]) -> Self:
         """Draws as many examples as any layer needs, or all if the task has fewer."""
         values = tuple(option_values(samples))
-        batch = task.take(np.asarray(jax.random.permutation(key, task.size))[: max(values)])
+        batch = task.take(permutation(key, task.size)[: max(values)])
         return cls(batch, FrozenDict(samples) if isinstance(samples, Mapping) else values)
 
     @jax.jit
@@ -84,6 +87,29 @@ class Probe(struct.PyTreeNode):
         )
 
 
+def fold_batches(add: Callable[[T | None, Array, Task], T], key: Array, task: Task, size: int) -> T:
+    """Applies `total = add(total, key, batch)`, from None, to each of `task.batches(key, size)`.
+
+    Under `jit` the full batches are one loop, so that the program does not grow with the task.
+    """
+    if not task.size:
+        raise ValueError("The task has no examples.")
+    order = permutation(key, task.size)
+    total, done = add(None, jax.random.fold_in(key, 0), task.take(order[:size])), size
+
+    def add_full_batch(index: Array, total: T) -> T:
+        batch = task.take(jax.lax.dynamic_slice_in_dim(order, index * size, size))
+        return add(total, jax.random.fold_in(key, index * size), batch)
+
+    if is_traced(total) and (full := task.size // size) > 1:
+        total, done = jax.lax.fori_loop(1, full, add_full_batch, total), full * size
+    for start in range(done, task.size, size):
+        batch = task.take(order[start : start + size])
+        # Waiting keeps batches from piling up in JAX's queue.
+        total = jax.block_until_ready(add(total, jax.random.fold_in(key, start), batch))
+    return total
+
+
 @jax.jit
 def _lookups(params: PyTree, batch: Task) -> dict[str, Array]:
     return read_layer_inputs(batch.apply_fn, params, batch.inputs).lookups()
@@ -93,7 +119,7 @@ def _task_lookups(params: PyTree, task: Task, layout: Layout) -> dict[str, Array
     """Counts the rows of each table that the whole task reads. A sample would miss rare tokens."""
     counts = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
     for start in range(0, task.size if counts else 0, _LOOKUP_BATCH):
-        indices = (start + np.arange(min(_LOOKUP_BATCH, task.size))) % task.size
+        indices = (start + np.arange(_LOOKUP_BATCH)) % task.size
         counts = jax.tree.map(jnp.add, counts, _lookups(params, task.take(indices)))
     return counts
 

@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
 
@@ -33,7 +34,8 @@ class Subspace(struct.PyTreeNode):
     @classmethod
     def empty(cls, width: int, *, stack: tuple[int, ...] = ()) -> Self:
         """Returns the zero subspace of a layer with `width` inputs, or a stack of them."""
-        return cls(jnp.zeros((*stack, width, 0), jnp.float32), jnp.zeros(stack, jnp.int32))
+        zeros = np.zeros((*stack, width, 0), np.float32), np.zeros(stack, np.int32)
+        return cls(*jax.device_put(zeros))
 
     @property
     def width(self) -> int:
@@ -82,7 +84,7 @@ def resize(subspace: Subspace, *, capacity: int) -> Subspace:
     xp = array_module(subspace)
     padding = [(0, 0)] * (subspace.basis.ndim - 1) + [(0, max(0, capacity - subspace.capacity))]
     basis = xp.pad(xp.asarray(subspace.basis)[..., :capacity], padding)
-    return jax.tree.map(jnp.asarray, Subspace(basis, xp.minimum(subspace.rank, capacity)))
+    return jax.device_put(Subspace(basis, xp.minimum(subspace.rank, capacity)))
 
 
 def widen(subspace: Subspace) -> Subspace:
@@ -92,9 +94,11 @@ def widen(subspace: Subspace) -> Subspace:
 
 def shrink_to_bucket(subspace: Subspace) -> Subspace:
     """Drops the padding beyond the rank's bucket. Under `jit` the shape is left unchanged."""
-    if is_traced(subspace):
+    # A failed decomposition leaves NaN and a rank of zero, and must not be dropped as padding.
+    if is_traced(subspace) or np.isnan(np.asarray(subspace.basis)[..., :1]).any():
         return subspace
-    return resize(subspace, capacity=bucket(int(np.asarray(subspace.rank).max()), subspace.capacity))
+    rank = int(np.asarray(subspace.rank).max())
+    return resize(subspace, capacity=bucket(rank, subspace.capacity))
 
 
 def project_onto(subspace: Subspace, vectors: Array) -> Array:
@@ -119,7 +123,8 @@ def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
         count: How many of them to append. They must be independent of `subspace`.
 
     Returns:
-        A subspace of capacity min(width, capacity + n).
+        A subspace of capacity min(width, capacity + n). If the directions are not finite, as after
+        a failed decomposition, its whole basis is NaN.
     """
     offered = directions.shape[1]
     if offered == 0:
@@ -127,11 +132,16 @@ def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
     count = jnp.minimum(count, subspace.width - subspace.rank).astype(jnp.int32)
     wanted = jnp.arange(offered) < count
     # One pass of Gram-Schmidt loses orthogonality on weak directions; a second restores it.
-    for _ in range(2):
-        directions = qr(project_off(subspace, directions * wanted))[0]
+    directions = jax.lax.fori_loop(
+        0,
+        2,
+        lambda _, new: qr(project_off(subspace, new * wanted))[0],
+        directions.astype("float32"),
+    )
     capacity = min(subspace.width, subspace.capacity + offered)
     positions = jnp.arange(capacity) - subspace.rank
     appended = take_columns(directions, jnp.where(positions < count, positions, -1))
+    appended = jnp.where(jnp.isfinite(directions).all(), appended, jnp.nan)
     return Subspace(resize(subspace, capacity=capacity).basis + appended, subspace.rank + count)
 
 
@@ -180,7 +190,7 @@ def span(subspace: Subspace, other: Subspace) -> Subspace:
     return extend(subspace, directions, jnp.sum(sines > SAME_DIRECTION))
 
 
-@jax.jit
+@quick_jit
 def contain(subspace: Subspace, bases: Array) -> Array:
     """Moves each of `bases` (spaces, width, rank) to the nearest orthonormal basis in `subspace`.
 
@@ -206,7 +216,7 @@ def _leading_part(subspace: Subspace, symmetric: Array, rank: Array) -> Subspace
     return Subspace(matmul(subspace.basis, vectors) * (columns < rank), rank)
 
 
-@jax.jit
+@quick_jit
 def difference(subspace: Subspace, part: Subspace) -> Subspace:
     """Returns the orthogonal complement of `part` within `subspace`, which must contain it."""
     overlap = matmul(subspace.basis.T, part.basis)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl.subspaces.basis import Subspace, extend, project_off
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmul
@@ -72,7 +73,7 @@ def _needed(shares: Array, energy: float) -> Array:
     return jnp.cumsum(shares[::-1])[::-1] > 1 - energy
 
 
-@jax.jit
+@quick_jit
 def cover_energy(subspace: Subspace, gram: Array, *, energy: float) -> Subspace:
     """Extends a subspace U by the fewest directions that give ‖XU‖² ≥ energy · ‖X‖² (GPM's rule).
 
@@ -91,7 +92,7 @@ def cover_energy(subspace: Subspace, gram: Array, *, energy: float) -> Subspace:
     return extend(subspace, directions, jnp.sum(_needed(shares, energy)))
 
 
-@jax.jit
+@quick_jit
 def pick_task_columns(subspace: Subspace, gram: Array, *, energy: float) -> tuple[Subspace, Array]:
     """Selects a task's basis from old and new directions, ranked by energy (TRGP's rule).
 

@@ -29,7 +29,9 @@ def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision=PRECISION)
 
 
-def _decompose(decomposition: Callable[[Array], Any], matrix: Array) -> tuple[Array, ...]:
+def _decompose(
+    decomposition: Callable[[Array], Any], matrix: Array, **by_platform: Callable[[Array], Any]
+) -> tuple[Array, ...]:
     """Decomposes one matrix. Under `vmap` on a CPU, the matrices are decomposed sequentially.
 
     A batched LAPACK call waits for workers of the thread pool that it runs in, so one such call
@@ -39,14 +41,33 @@ def _decompose(decomposition: Callable[[Array], Any], matrix: Array) -> tuple[Ar
     def decompose(matrix: Array) -> tuple[Array, ...]:
         return tuple(decomposition(matrix))
 
-    on_cpu = jax.default_backend() == "cpu"
-    return (sequential_vmap(decompose) if on_cpu else decompose)(matrix)
+    return jax.lax.platform_dependent(
+        matrix, cpu=sequential_vmap(decompose), default=decompose, **by_platform
+    )
+
+
+def _unless_failed(vectors: Array, values: Array) -> Array:
+    """Makes the vectors NaN if a value is. Compared with a threshold, it would pass for zero."""
+    return jnp.where(jnp.isfinite(values).all(), vectors, jnp.nan)
+
+
+def _refined_eigh(symmetric: Array) -> tuple[Array, Array]:
+    """Computes `jnp.linalg.eigh`, with each eigenvalue replaced by its vector's Rayleigh quotient.
+
+    A TPU's Jacobi rotations leave false eigenvalues above `GRAM_NOISE_FLOOR`, which would inflate
+    every rank. The error of a quotient is only of second order in the error of its vector.
+    """
+    _, vectors = jnp.linalg.eigh(symmetric)
+    vectors /= jnp.linalg.norm(vectors, axis=0)
+    values = jnp.sum(vectors * matmul(symmetric, vectors), axis=0)
+    order = jnp.argsort(values)
+    return values[order], vectors[:, order]
 
 
 def eigh(symmetric: Array) -> tuple[Array, Array]:
     """Returns the eigenvalues (n,), largest first, and the eigenvectors (n, n) as columns."""
-    values, vectors = _decompose(jnp.linalg.eigh, symmetric)
-    return values[::-1], vectors[:, ::-1]
+    values, vectors = _decompose(jnp.linalg.eigh, symmetric, tpu=_refined_eigh)
+    return values[::-1], _unless_failed(vectors[:, ::-1], values)
 
 
 def qr(matrix: Array) -> tuple[Array, Array]:
@@ -58,13 +79,13 @@ def qr(matrix: Array) -> tuple[Array, Array]:
 def left_svd(matrix: Array) -> tuple[Array, Array]:
     """Returns the left singular vectors and the singular values of one matrix, largest first."""
     vectors, values, _ = _decompose(functools.partial(jnp.linalg.svd, full_matrices=False), matrix)
-    return vectors, values
+    return _unless_failed(vectors, values), values
 
 
 def divide_or_zero(numerator: Array | float, denominator: Array) -> Array:
-    """Divides where the denominator is positive, and returns zero elsewhere."""
-    positive = denominator > 0
-    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+    """Divides where the denominator is positive, and returns zero elsewhere. NaN stays NaN."""
+    is_zero = denominator <= 0
+    return jnp.where(is_zero, 0, numerator / jnp.where(is_zero, 1, denominator))
 
 
 def frobenius_norms(matrices: Array) -> Array:

@@ -1,6 +1,7 @@
 """Splits an epoch into chunks of steps, between which a run can be saved, and runs them."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from jax import Array
 
 from jaxcl._tracing.products import is_channels_last
 from jaxcl._tracing.program import trace_program
+from jaxcl._utils.shuffling import padded_size, permutation
 from jaxcl.methods.base import Task
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Carry, Problem, take_step
@@ -55,35 +57,47 @@ def choose_chunking(problem: Problem, *, batch_size: int) -> Chunking:
     return Chunking()
 
 
-@functools.partial(jax.jit, static_argnames=("size", "batch_size"))
-def _shuffle(key: Array, size: int, batch_size: int) -> list[tuple[Array, Array]]:
-    """Returns the keys and indices of an epoch's full batches, and of a last short one."""
-    order_key, *keys = jax.random.split(key, 3)
-    full, short = jnp.split(jax.random.permutation(order_key, size), [size - size % batch_size])
-    parts = zip(keys, (full.reshape(-1, batch_size), short[None]), strict=True)
-    return [(jax.random.split(key, len(part)), part) for key, part in parts if part.size]
+def pad_examples(task: Task, *, batch_size: int) -> Task:
+    """Repeats a small task's examples up to a power of two, so that tasks share their steps' code.
+
+    No step reads the added examples. A large task is not worth the copy, since it trains for long.
+    """
+    if task.is_on_host or task.size < batch_size or task.nbytes > _STREAMED_BYTES:
+        return task
+    return task.take(np.arange(padded_size(task.size, at_least=256)) % task.size)
 
 
-@functools.partial(jax.jit, static_argnames="length")
-def _cut(whole: tuple[Array, Array], start: int, length: int) -> tuple[Array, Array]:
-    places = (start + jnp.arange(length)) % len(whole[0])
-    return whole[0][places], whole[1][places]
+@functools.partial(jax.jit, static_argnames="steps")
+def _epoch_keys(key: Array, steps: int) -> tuple[Array, Array]:
+    """Returns the key of the order, and the data of `steps` keys for full and for short batches."""
+    keys = jax.random.split(key, 3)
+    return keys[0], jax.random.key_data(jax.vmap(lambda k: jax.random.split(k, steps))(keys[1:]))
 
 
 def chunks(
     key: Array, task: Task, *, batch_size: int, chunking: Chunking, skip: int = 0
 ) -> Iterator[Chunk]:
-    """Yields the chunks of one shuffled pass over the examples, without its first `skip` steps."""
+    """Yields the chunks of one shuffled pass over the examples, without its first `skip` steps.
+
+    A last short batch is a chunk of its own. Chunks are cut with NumPy, which compiles nothing.
+    """
     most = chunking.steps
     if task.is_on_host:
         most = min(most, max(1, _STREAMED_BYTES * task.size // (task.nbytes * batch_size)))
-    for whole in _shuffle(key, task.size, batch_size):
-        total = len(whole[0])
+    order_key, key_data = _epoch_keys(key, padded_size(task.size // batch_size))
+    full, short = np.split(
+        permutation(order_key, task.size), [task.size // batch_size * batch_size]
+    )
+    parts = (full.reshape(-1, batch_size), short[None])
+    for step_keys, batches in zip(np.asarray(key_data), parts, strict=True):
+        total = len(batches) if batches.size else 0
         for start in range(skip, total, most):
             steps = min(most, total - start)
-            length = min(most, total) if _is_padded() else steps
-            keys, batches = whole if steps == total else _cut(whole, start, length)
-            yield Chunk(keys, batches, steps)
+            length = min(most, padded_size(total, at_least=_SLOW_STEPS)) if _is_padded() else steps
+            rows = (start + np.arange(length)) % total
+            keys = jax.device_put(step_keys[rows])
+            keys = jax.random.wrap_key_data(keys, impl=jax.random.key_impl(key))
+            yield Chunk(keys, jax.device_put(batches[rows]), steps)
         skip = max(0, skip - total)
 
 
@@ -106,10 +120,10 @@ def _run_looped(problem: Problem, carry: Carry, chunk: Chunk, rates: Rates) -> t
 def _run_singly(problem: Problem, carry: Carry, chunk: Chunk, rates: Rates) -> tuple[Carry, Array]:
     # A copy, because a checkpoint may still be made of the carry that the chunk starts from.
     carry, losses = jax.tree.map(jnp.copy, carry), []
-    for key, batch in zip(chunk.keys[: chunk.steps], chunk.batches, strict=False):
+    for key, batch in itertools.islice(zip(chunk.keys, chunk.batches, strict=True), chunk.steps):
         carry, loss = _take_step(problem, rates, carry, key, batch)
         losses.append(loss)
-    return carry, jnp.stack(losses)
+    return carry, jnp.stack(losses + [np.float32(0)] * (len(chunk.keys) - chunk.steps))
 
 
 def run_chunk(

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.shuffling import permutation
 from jaxcl.methods.base import Task
 
 
@@ -40,17 +41,17 @@ def _score(params: PyTree, batch: Task) -> tuple[Array, Array]:
 
 def evaluate(key: Array, params: PyTree, task: Task, *, batch_size: int) -> tuple[float, float]:
     """Returns the mean loss and the accuracy in percent, over shuffled batches."""
-    order = np.asarray(jax.random.permutation(key, task.size))
+    order = permutation(key, task.size)
     batches = np.split(order, range(batch_size, task.size, batch_size))
     scores = [_score(params, task.take(indices)) for indices in batches]
-    losses, counts = zip(*jax.device_get(scores), strict=True)
+    losses, counts = zip(*jax.device_get(jax.block_until_ready(scores)), strict=True)
     return float(sum(losses)) / task.size, 100 * int(sum(counts)) / task.size
 
 
 def compute_logits(key: Array, params: PyTree, task: Task, *, batch_size: int) -> np.ndarray:
     """Returns the logits in the task's order. Batches are shuffled and full, for batch norm."""
-    order = np.asarray(jax.random.permutation(key, task.size))
+    order = permutation(key, task.size)
     size = min(batch_size, task.size)
     batches = np.resize(order, (-(-task.size // size), size))
-    logits = np.concatenate([_logits(params, task.take(indices)) for indices in batches])
-    return logits[np.argsort(order)]
+    logits = [_logits(params, task.take(indices)) for indices in batches]
+    return np.concatenate(jax.block_until_ready(logits))[np.argsort(order)]

@@ -40,3 +40,10 @@ def agreed(what: str, find: Callable[[], T], describe: Callable[[T], Any]) -> T:
             "data, and a folder that all can read."
         )
     return found
+
+
+def largest(number: int) -> int:
+    """Returns the largest of the processes' numbers. All must call it at the same point."""
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())

@@ -36,7 +36,7 @@ class Position(NamedTuple):
     stage: int
     epoch: int = 0
     step: int = 0
-    loss: float | Array = 0.0
+    loss: np.float32 | Array = np.float32(0)
     plateau: Plateau = Plateau()
     trained: Mapping[str, Any] | None = None
 
@@ -65,6 +65,7 @@ class Progress(NamedTuple):
 
 def is_finite(tree: PyTree) -> bool:
     """Returns whether no floating-point leaf is NaN or infinite. It waits for the device."""
+    jax.block_until_ready(tree)  # A signal can interrupt this wait, but not that of `np.asarray`.
     floats = (
         leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
     )

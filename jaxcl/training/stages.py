@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.checkpoints.folder import Checkpoints
-from jaxcl.training.epochs import Chunking, choose_chunking, chunks, run_chunk
+from jaxcl.training.epochs import Chunking, choose_chunking, chunks, pad_examples, run_chunk
 from jaxcl.training.evaluation import check_classification, evaluate
 from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.optimizers import Rates
@@ -19,6 +19,9 @@ from jaxcl.training.problem import Problem
 from jaxcl.training.progress import Position, Progress, TaskData, is_finite
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stopwatch import Stopwatch
+
+# A stage with fewer parameters × examples × epochs than this ends sooner than its step compiles.
+_SHORT_STAGE = 10**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Trainer:
         """Trains one stage, from the position `at` to its end."""
         schedule, task = self.schedule, data.train
         state, params = progress.state, progress.params
-        problem, at = _resumed(self._start(progress, at.stage, task), at)
+        problem, at = self._resume(progress, at, task)
         with self.stopwatch.phase("train"):
             chunking = choose_chunking(problem, batch_size=schedule.batch_size)
         needs_restart = False
@@ -81,7 +84,9 @@ class Trainer:
                 problem = self._start(progress, at.stage, task)
             epoch_key, hook_key = jax.random.split(jax.random.fold_in(key, epoch))
             progress = progress._replace(position=at)
-            problem, progress, loss = self._epoch(epoch_key, problem, progress, rates, chunking)
+            problem, progress, loss = self._epoch(
+                epoch_key, problem, task, progress, rates, chunking
+            )
             with self.stopwatch.phase("train"):
                 plan, (params, extra) = problem.read()
                 trained = state.replace(plan=plan, extra=extra)
@@ -102,20 +107,26 @@ class Trainer:
         return progress._replace(state=state, params=params, position=None)
 
     def _epoch(
-        self, key: Array, problem: Problem, progress: Progress, rates: Rates, chunking: Chunking
+        self,
+        key: Array,
+        problem: Problem,
+        task: Task,
+        progress: Progress,
+        rates: Rates,
+        chunking: Chunking,
     ) -> tuple[Problem, Progress, float]:
         """Finishes the epoch at `progress.position`. Its mean loss is read back only at its end."""
         assert progress.position is not None
         at = start = progress.position
         losses = []
         for chunk in chunks(
-            key, problem.task, batch_size=self.schedule.batch_size, chunking=chunking, skip=at.step
+            key, task, batch_size=self.schedule.batch_size, chunking=chunking, skip=at.step
         ):
             at = at._replace(trained=problem.saved_arrays())
             self.offer_checkpoint(progress._replace(position=at))
             with self.stopwatch.phase("train"):
                 problem, new = run_chunk(problem, chunk, rates=rates, chunking=chunking)
-                total = _add_loss(jnp.float32(at.loss), new, chunk.batches.shape[1])
+                total = _add_loss(at.loss, new, chunk.batches.shape[1])
             losses.append((new, chunk.steps))
             at = at._replace(step=at.step + chunk.steps, loss=total)
             progress = progress._replace(steps=progress.steps + chunk.steps)
@@ -123,29 +134,39 @@ class Trainer:
             if not is_finite((at.loss, problem.variables)):
                 each = np.concatenate([np.asarray(part)[:steps] for part, steps in losses])
                 raise _not_finite(each, start, task=progress.tasks)
-        return problem, progress, float(at.loss) / problem.task.size
+        return problem, progress, float(at.loss) / task.size
 
-    def _start(self, progress: Progress, stage: int, task: Task) -> Problem:
+    def _start(self, progress: Progress, stage: int, task: Task, *, pad: bool = True) -> Problem:
         """Returns the stage's problem, with a fresh optimizer state."""
+        schedule, state = self.schedule, progress.state
         with self.stopwatch.phase("train"):
-            plan, variables = progress.state.plan, Variables(progress.params, progress.state.extra)
-            optimizer = self.schedule.optimizer_settings
-            rates = self.schedule.rates(task=progress.tasks, stage=stage, epoch=0)
-            problem = Problem.start(self.method.step, task, plan, variables, optimizer, rates)
-            return speed_up(problem, batch_size=self.schedule.batch_size) if self.fast else problem
+            problem = Problem.start(
+                self.method.step,
+                pad_examples(task, batch_size=schedule.batch_size),
+                state.plan,
+                Variables(progress.params, state.extra),
+                schedule.optimizer_settings,
+                schedule.rates(task=progress.tasks, stage=stage, epoch=0),
+            )
+            if not self.fast:
+                return problem
+            is_short = optax.tree.size(progress.params) * task.size * schedule.epochs < _SHORT_STAGE
+            return speed_up(problem, batch_size=schedule.batch_size, keep_shapes=pad and is_short)
 
-
-def _resumed(problem: Problem, at: Position) -> tuple[Problem, Position]:
-    if at.trained is None:
-        return problem, at
-    if jax.tree.map(np.shape, problem.saved_arrays()) == jax.tree.map(np.shape, at.trained):
-        return problem.restore(at.trained), at
-    warnings.warn(
-        "This checkpoint's optimizer state is from another jaxcl version or other options. Its "
-        "finished tasks are kept, and the stage that it was in starts again.",
-        stacklevel=1,
-    )
-    return problem, Position(at.stage)
+    def _resume(self, progress: Progress, at: Position, task: Task) -> tuple[Problem, Position]:
+        """Returns the stage's problem with any arrays that `at` has saved, and where it goes on."""
+        if at.trained is None:
+            return self._start(progress, at.stage, task), at
+        for pad in (True, False):  # jaxcl 0.1.0 saved its coordinates without padding.
+            problem = self._start(progress, at.stage, task, pad=pad)
+            if jax.tree.map(np.shape, problem.saved_arrays()) == jax.tree.map(np.shape, at.trained):
+                return problem.restore(at.trained), at
+        warnings.warn(
+            "This checkpoint's optimizer state is from another jaxcl version or other options. Its "
+            "finished tasks are kept, and the stage that it was in starts again.",
+            stacklevel=1,
+        )
+        return self._start(progress, at.stage, task), Position(at.stage)
 
 
 @jax.jit

@@ -17,6 +17,8 @@ from jaxcl._utils.pytrees import PyTree
 from jaxcl.subspaces.linalg import divide_or_zero, einsum, matmul
 
 _MAX_SWEEPS = 200
+# Two were enough for random problems of up to 19 tasks, even with nearly parallel gradients.
+_PIVOTS_PER_TASK = 3
 # MEGA-I's threshold, below which a loss counts as zero.
 _NO_LOSS = 1e-10
 
@@ -50,7 +52,7 @@ def project_to_half_space() -> optax.GradientTransformationExtraArgs:
     return _stateless(rule)
 
 
-def _minimize_above(quadratic: Array, linear: Array, floor: float) -> Array:
+def _minimize_by_descent(quadratic: Array, linear: Array, floor: Array) -> Array:
     """Finds the v ≥ floor that minimises ½ vᵀPv + qᵀv, by coordinate descent."""
 
     def settle(index: Array, v: Array) -> Array:
@@ -70,6 +72,32 @@ def _minimize_above(quadratic: Array, linear: Array, floor: float) -> Array:
     return jax.lax.while_loop(is_moving, sweep, (0, start, start - 1))[1]
 
 
+def _minimize_by_pivoting(quadratic: Array, linear: Array, floor: Array) -> Array:
+    """Finds the same minimum by principal pivoting, in a loop of fixed length.
+
+    Each entry of v is either free or at the floor. The table's last column holds a free entry's
+    height above the floor, and any other's slope. At the minimum, none of these is negative.
+    """
+
+    def pivot(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        table, is_free = state
+        pivots, values = jnp.diagonal(table), table[:, -1]
+        # For a gradient in the span of the free ones, the pivot is only round-off.
+        is_usable = is_free | (pivots > 1e-6 * jnp.diagonal(quadratic))
+        gains = jnp.where(is_usable & (values < 0), divide_or_zero(values**2, pivots), 0)
+        best = jnp.argmax(gains)
+        row = table[best].at[best].set(-1) / -pivots[best]
+        table = (table.at[:, best].set(0) + jnp.outer(table[:, best], row)).at[best].set(row)
+        return optax.tree.where(
+            gains[best] > 0, (table, is_free.at[best].set(~is_free[best])), state
+        )
+
+    table = jnp.column_stack([quadratic, linear + floor * quadratic.sum(axis=1)])
+    start = table, jnp.zeros(len(table), bool)
+    table, is_free = jax.lax.fori_loop(0, _PIVOTS_PER_TASK * len(table), pivot, start)
+    return floor + jnp.where(is_free, jnp.maximum(table[:, -1], 0), 0)
+
+
 def project_to_cone(
     *, margin: float = 0.5, ridge: float = 1e-3
 ) -> optax.GradientTransformationExtraArgs:
@@ -87,7 +115,11 @@ def project_to_cone(
         dots = jax.vmap(_dot, (0, None))
         agreements = dots(references, gradient)
         gram = jax.vmap(dots, (None, 0))(references, references)
-        weights = _minimize_above(gram + ridge * jnp.eye(len(gram)), agreements, margin)
+        problem = gram + ridge * jnp.eye(len(gram)), agreements, jnp.float32(margin)
+        # Descent is the faster on a CPU, but a GPU needs the host to end a loop of unknown length.
+        weights = jax.lax.platform_dependent(
+            *problem, cpu=_minimize_by_descent, default=_minimize_by_pivoting
+        )
         weights = jnp.where(jnp.any(agreements < 0), weights, 0)
         return jax.tree.map(
             lambda g, h: g + einsum("t,t...->...", weights, h), gradient, references

@@ -45,9 +45,9 @@ class DefinitionsTest(chex.TestCase):
     def test_sufficient_projection_and_positive_correlation(self):
         shares = np.array([0.1, 2, 3, 1]) / np.sqrt(14.01)
         np.testing.assert_allclose(
-            self.variant(regimes.projection_shares.__wrapped__)(BASES, GRADIENT), shares, rtol=1e-5
+            self.variant(regimes.projection_shares)(BASES, GRADIENT), shares, rtol=1e-5
         )
-        cosines = self.variant(regimes.correlations.__wrapped__)(BASES, OLD_GRADIENTS, GRADIENT)
+        cosines = self.variant(regimes.correlations)(BASES, OLD_GRADIENTS, GRADIENT)
         np.testing.assert_allclose(cosines, shares * [1, -1, 1, 1], rtol=1e-5)
 
     @chex.variants(with_jit=True, without_jit=True)
@@ -101,7 +101,9 @@ def test_a_zero_gradient_selects_nothing():
 @pytest.mark.parametrize(("rank", "axes"), [(WIDTH, slice(2, 8)), (3, slice(5, 8))])
 def test_a_merged_space_is_the_union_cut_to_the_strongest_inputs(rank, axes):
     rows = np.diag(np.arange(1, WIDTH + 1, dtype=np.float32))
-    (basis,) = lmsp.merge_scaled_spaces(chosen(), rows, rank=rank, cut=0.5).scaled.bases(PROTECTED)
+    (basis,) = lmsp.merge_scaled_spaces(chosen(), rows, rank, options(cut=0.5)).scaled.bases(
+        PROTECTED
+    )
     np.testing.assert_allclose(projector(basis), projector(EYE[:, axes]), atol=1e-5)
 
 

@@ -271,12 +271,13 @@ def test_the_local_spaces_come_with_their_kernel_weights_and_the_energy_that_is_
     assert layers.keys() == {"hidden", "head"}
     found = layers["hidden"]
     assert isinstance(found, jaxcl.LocalSpaces)
-    assert (found.bases.shape, found.sample_weights.shape) == ((3, WIDTH, 5), (3, 64))
+    weights = found.models.column_weights
+    assert (found.bases.shape, weights.shape) == ((3, WIDTH, 5), (3, 64))
     assert_orthonormal(found.bases)
 
     units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    angles = np.arccos(np.clip(units[found.sample_weights.argmax(axis=1)] @ units.T, -1, 1))
-    np.testing.assert_allclose(found.sample_weights, np.exp(-((angles / 0.5) ** 2) / 2), atol=1e-5)
+    angles = np.arccos(np.clip(units[weights.argmax(axis=1)] @ units.T, -1, 1))
+    np.testing.assert_allclose(weights, np.exp(-((angles / 0.5) ** 2) / 2), atol=1e-5)
 
     inside = projector(spaces.layers["hidden"].basis)
     kept = np.sum((rows @ inside) ** 2) / np.sum(rows**2)
@@ -295,8 +296,11 @@ def test_with_one_wide_kernel_the_local_space_is_the_truncated_svd():
     )
     found, left_out = jax.device_get(layers["hidden"]), 1 / 107
     np.testing.assert_allclose(projector(found.bases[0]), projector(BASIS[:, :2]), atol=1e-4)
-    np.testing.assert_array_equal(found.sample_weights, 1)
-    assert found.reconstruction_error == pytest.approx(left_out**0.5, abs=1e-4)
+    np.testing.assert_array_equal(found.models.column_weights, 1)
+    matrix = samples_of(along([81, 25, 1])).layers["hidden"].T
+    assert jaxcl.subspaces.reconstruction_error(found.models, matrix) == pytest.approx(
+        left_out**0.5, abs=1e-4
+    )
     assert found.energy_kept == pytest.approx(1 - left_out, abs=1e-5)
 
 

@@ -111,6 +111,17 @@ def test_two_processes_resume_lmsp_from_a_shared_folder(tmp_path, start_two):
     assert shared["accuracy"][-1] == pytest.approx(alone["accuracy"][-1], abs=0.5)
 
 
+def test_a_signal_to_one_process_stops_both_with_a_checkpoint(tmp_path, start_two):
+    pair = start_two(
+        "--method=finetune", "--tasks=2", "--epochs=100", f"--workdir={tmp_path / 'out'}"
+    )
+    while "loss" not in (tmp_path / "0.log").read_text() and pair[0].poll() is None:
+        time.sleep(0.05)
+    pair[1].send_signal(signal.SIGTERM)
+    assert statuses(pair) == [128 + signal.SIGTERM] * 2
+    assert list(tmp_path.glob("out/checkpoints/*-within-task-*"))
+
+
 def test_processes_with_other_settings_both_stop(tmp_path, start_two):
     assert statuses(start_two("--method=gpm", second=["--seed=1"])) == [1, 1]
     for index in range(2):

@@ -7,6 +7,7 @@ from jaxcl._data import tfds
 from jaxcl._data.dataset import Dataset
 from jaxcl._data.published import downloads, idx, npz
 from jaxcl._data.published.catalog import CATALOG, IDX, Format
+from jaxcl._utils.files import local_path
 
 
 def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Dataset:
@@ -30,7 +31,7 @@ def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Datase
         return npz.read_demo_digits()
     if name not in CATALOG:
         raise ValueError(f"There is no data set {name!r}, only demo_digits, {', '.join(CATALOG)}.")
-    data_dir = Path(data_dir).expanduser()
+    data_dir = local_path("data_dir", data_dir).expanduser()
     dataset = _read(name, data_dir)
     if dataset is None and download and name in downloads.REMOTES:
         _download(name, data_dir / name)

@@ -16,6 +16,7 @@ from jaxcl._data.image_files import most_common_size, read_images, read_size
 from jaxcl._data.labels import class_indices, find_classes, read_labels
 from jaxcl._data.user.class_folders import SPLIT_NAMES, find_files
 from jaxcl._utils.archives import Archive
+from jaxcl._utils.files import local_path
 
 # Maps "train", "test" or "validation" to that split's inputs and labels.
 _Splits = dict[str, tuple[Any, Any]]
@@ -101,8 +102,10 @@ def read_dataset(
     order: str | None = "last"
     if str(source).startswith("tfds:"):
         name = str(source)
-        splits = tfds.read_user_data(name.removeprefix("tfds:"), Path(data_dir), longest=image_size)
-    elif (path := Path(source).expanduser()).is_dir():
+        splits = tfds.read_user_data(
+            name.removeprefix("tfds:"), local_path("data_dir", data_dir), longest=image_size
+        )
+    elif (path := local_path("source", source).expanduser()).is_dir():
         name, splits = f"{path.resolve().name}/", _read_folder(path, longest=image_size)
     elif path.exists():
         name, splits, order = path.name, _read_archive(path), channels

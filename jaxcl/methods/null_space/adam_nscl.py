@@ -13,7 +13,7 @@ from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, replace_leaves
 from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
-from jaxcl.methods.measuring import task_layout
+from jaxcl.methods.measuring import fold_batches, task_layout
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
 from jaxcl.methods.others.importance import weighted_distance
@@ -29,6 +29,7 @@ def adam_nscl(
     norm_layers: str = "frozen",
     ewc_weight: float = 100.0,
     stages: int = 1,
+    max_rank: int | None = None,
 ) -> Method:
     """Projects the optimizer's update onto the null space of the old tasks' layer inputs.
 
@@ -48,6 +49,7 @@ def adam_nscl(
             under an "ewc" penalty, which needs logits and does not protect running statistics.
         ewc_weight: The weight of that penalty.
         stages: How often each task is trained. Two give LRFR's epochs without its pruning.
+        max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
     """
     check_count("stages", stages)
     check_interval("ewc_weight", ewc_weight, "[0, inf)")
@@ -58,6 +60,7 @@ def adam_nscl(
         batch_mean=batch_mean,
         moment_batch_size=moment_batch_size,
         norm_layers=norm_layers,
+        max_rank=max_rank,
     )
 
     def init(params: PyTree, task: Task) -> MethodState:
@@ -68,8 +71,8 @@ def adam_nscl(
         moments = null_step.task_moments(key, params, task, options)
         values = null_step.unprojected_params(moments.layout, params)
         if norm_layers == "ewc" and ewc_weight and values:
-            batches = task.batches(key, moment_batch_size)
-            total = functools.reduce(optax.tree.add, (_fisher(values, params, *b) for b in batches))
+            add = functools.partial(_add_fisher, values, params)
+            total = fold_batches(add, key, task, moment_batch_size)
             count = math.ceil(task.size / moment_batch_size)
             importance = {path: ewc_weight * total[path] / count for path in values}
             state = state.replace(plan=_add_ewc_term(state.plan, importance, values))
@@ -97,8 +100,10 @@ def _ewc_penalty(plan: NullPlan, variables: Variables, step: Step) -> Array | fl
 
 
 @jax.jit
-def _fisher(values: dict[str, Array], params: PyTree, key: Array, batch: Task) -> dict[str, Array]:
-    """Estimates the Fisher information as the authors do, from the batch's own predictions."""
+def _add_fisher(
+    values: dict[str, Array], params: PyTree, total: PyTree, key: Array, batch: Task
+) -> dict[str, Array]:
+    """Adds a batch's Fisher information, which the authors estimate from its own predictions."""
     inputs = sharded(batch).augmented(key).inputs
 
     def loss(values: dict[str, Array]) -> Array:
@@ -106,7 +111,8 @@ def _fisher(values: dict[str, Array], params: PyTree, key: Array, batch: Task) -
         return batch.loss_fn(outputs, jnp.argmax(outputs, axis=-1))
 
     gradients = replicated(jax.grad(loss)(values))
-    return jax.tree.map(lambda gradient: batch.size * gradient**2, gradients)
+    fisher = jax.tree.map(lambda gradient: batch.size * gradient**2, gradients)
+    return fisher if total is None else optax.tree.add(total, fisher)
 
 
 def _add_ewc_term(plan: NullPlan, new: dict[str, Array], values: dict[str, Array]) -> NullPlan:

@@ -15,12 +15,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcl._utils.checks import check_choice, check_interval
+from jaxcl._utils.eager import array_module, is_among_largest
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
@@ -42,6 +45,7 @@ def lrfr(
     batch_mean: bool = False,
     moment_batch_size: int = 32,
     norm_layers: str = "per_task",
+    max_rank: int | None = None,
 ) -> Method:
     """Prunes the network for each task, and trains only in the null space of old tasks' inputs.
 
@@ -63,6 +67,7 @@ def lrfr(
         batch_mean: Whether the covariance is that of batch means.
         moment_batch_size: The size of those batches.
         norm_layers: "per_task" or "frozen", for biases, norm scales and running statistics.
+        max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
     """
     check_choice("ranking", ranking, ("columns", "norm_scales"))
     check_interval("sparsity", sparsity, "[0, inf)")
@@ -77,6 +82,7 @@ def lrfr(
         batch_mean=batch_mean,
         moment_batch_size=moment_batch_size,
         norm_layers=norm_layers,
+        max_rank=max_rank,
     )
 
     def task_units(params: PyTree, task: Task) -> list[Units]:
@@ -100,7 +106,7 @@ def lrfr(
     # Stage 2: prune the units with small norms, and fine-tune the others without the penalty.
     def prune(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         layers, weights = task_units(params, task), leaves_by_path(params)
-        norms = {layer.ranked: np.asarray(unit_norms(weights[layer.ranked])) for layer in layers}
+        norms = {layer.ranked: unit_norms(weights[layer.ranked]) for layer in layers}
         masks = keep_strongest(norms, keep=keep, jointly=ranking == "norm_scales")
         return _plan_stage(state, layers, masks, sparsity=0.0)
 
@@ -137,6 +143,7 @@ def lrfr(
     )
 
 
+@jax.jit
 def unit_norms(weights: Array) -> Array:
     """Computes ‖w_j‖₂ for each unit j along the last axis, with the zero subgradient at zero."""
     return optax.safe_norm(weights.reshape(-1, weights.shape[-1]), 0.0, axis=0)
@@ -148,24 +155,21 @@ def sparsity_penalty(plan: NullPlan, variables: Variables, step: Step) -> Array 
     return sum(mu * jnp.sum(unit_norms(weights[path])) for path, mu in plan.sparsity.items())
 
 
-def keep_strongest(
-    scores: Mapping[str, np.ndarray], *, keep: float, jointly: bool
-) -> dict[str, np.ndarray]:
+def keep_strongest(scores: Mapping[str, Array], *, keep: float, jointly: bool) -> dict[str, Array]:
     """Returns masks of the strongest share `keep` of each layer's units, or of all units jointly.
 
     This sets the threshold of stage 2. Every layer keeps at least one unit.
     """
 
-    def strongest(values: np.ndarray) -> np.ndarray:
-        places = np.argsort(np.argsort(-values, kind="stable"))
-        return places < max(1, round(keep * len(values)))
+    def strongest(values: Array) -> Array:
+        return is_among_largest(values, max(1, round(keep * len(values))))
 
     if not jointly:
         return {path: strongest(values) for path, values in scores.items()}
-    ends = np.cumsum([len(values) for values in scores.values()])
-    masks = np.split(strongest(np.concatenate(list(scores.values()))), ends[:-1])
+    xp, ends = array_module(scores), np.cumsum([len(values) for values in scores.values()])
+    masks = xp.split(strongest(xp.concatenate(list(scores.values()))), ends[:-1])
     return {
-        path: mask | (np.arange(len(mask)) == np.argmax(scores[path]))
+        path: mask | is_among_largest(scores[path], 1)
         for path, mask in zip(scores, masks, strict=True)
     }
 
@@ -177,11 +181,13 @@ def apply_masks(tree: PyTree, masks: Mapping[str, Array]) -> PyTree:
 
 
 def _plan_stage(
-    state: MethodState, layers: list[Units], masks: dict[str, np.ndarray], *, sparsity: float
+    state: MethodState, layers: list[Units], masks: Mapping[str, ArrayLike], *, sparsity: float
 ) -> MethodState:
     """Sets a stage's masks and μ. Both stages have the same shapes, and so share compiled code."""
     plan = state.plan.replace(
-        masks={path: jnp.asarray(masks[layer.ranked]) for layer in layers for path in layer.paths},
+        masks={
+            path: jax.device_put(masks[layer.ranked]) for layer in layers for path in layer.paths
+        },
         sparsity={layer.ranked: jnp.float32(sparsity) for layer in layers},
     )
     return state.replace(plan=plan)

@@ -23,6 +23,7 @@ from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
+from jaxcl.methods.measuring import fold_batches
 from jaxcl.transforms import project_to_null_space
 
 
@@ -36,9 +37,10 @@ class NullOptions:
     batch_mean: bool
     moment_batch_size: int
     norm_layers: str
+    max_rank: int | None
 
     def __post_init__(self) -> None:
-        check_null_rule(self.energy, self.factor)
+        check_null_rule(self.energy, self.factor, self.max_rank)
         check_count("moment_batch_size", self.moment_batch_size)
         check_choice("norm_layers", self.norm_layers, ("frozen", "per_task", "ewc"))
 
@@ -111,12 +113,11 @@ def _add_batch(
 
 def task_moments(key: Array, params: PyTree, task: Task, options: NullOptions) -> Moments:
     """Sums F Fᵀ over the layer inputs F of the whole task, augmented as in training."""
-    moments = None
-    for batch in task.batches(key, options.moment_batch_size):
-        moments = jax.block_until_ready(_add_batch(moments, params, *batch, options.batch_mean))
-    if moments is None:
-        raise ValueError("The task has no examples.")
-    return moments
+
+    def add(moments: Moments | None, key: Array, batch: Task) -> Moments:
+        return _add_batch(moments, params, key, batch, options.batch_mean)
+
+    return fold_batches(add, key, task, options.moment_batch_size)
 
 
 def unprojected_params(layout: Layout, params: PyTree) -> dict[str, Array]:
@@ -136,6 +137,7 @@ def finish_task(
         previous=memory.null,
         energy=options.energy,
         factor=options.factor,
+        max_rank=options.max_rank,
         warn_if_full=False,
     )
     protected, own = null.protected, {}

@@ -7,7 +7,7 @@ import numpy as np
 from jaxcl.methods.base import MethodState, Report
 from jaxcl.methods.projection.records import Choice, Columns, LearntTask, Memory
 
-_BYTES_PER_NUMBER = 4  # Everything stored is float32 or int32.
+_FLOAT32_BYTES = 4
 
 
 def _scaling_numbers(task: LearntTask) -> int:
@@ -18,11 +18,12 @@ def _scaling_numbers(task: LearntTask) -> int:
     )
 
 
-def _candidate_numbers(task: LearntTask) -> int:
+def _candidate_bytes(task: LearntTask) -> int:
     total = 0
     for group in task.candidates.values():
-        outputs = 0 if group.gradients is None else group.gradients.shape[-1]
-        total += group.spaces.size + int(group.spaces.ranks.sum()) * outputs
+        total += group.spaces.nbytes
+        if (gradients := group.gradients) is not None:
+            total += int(group.spaces.ranks.sum()) * gradients.shape[-1] * gradients.itemsize
     return total
 
 
@@ -47,16 +48,16 @@ def report_memory(state: MethodState) -> Report:
         for path in subspaces.layout.layers
     }
     scaling_numbers = [_scaling_numbers(task) for task in memory.tasks]
-    scaled = sum(c.scaled.size for layer in choices.values() for c in layer if c.scaled is not None)
+    scaled = sum(c.scaled.nbytes for layer in choices.values() for c in layer if c.scaled)
     shared = sum(_shared_column_numbers(choices[p], subspaces.layers[p].width) for p in choices)
-    candidates = sum(_candidate_numbers(task) for task in memory.tasks)
+    candidates = sum(_candidate_bytes(task) for task in memory.tasks)
 
     measured: dict[str, dict[str, list[float]]] = {}
     for path in choices:
         for group in memory.candidates(path):
             for name, value in group.diagnostics.items():
                 measured.setdefault(name, {}).setdefault(path, []).append(float(value))
-        if ratios := [c.orthogonality for c in choices[path] if c.orthogonality is not None]:
+        if ratios := [float(c.orthogonality) for c in choices[path] if c.orthogonality is not None]:
             measured.setdefault("relative_orthogonality", {})[path] = ratios
     diagnostics = {
         "ranks": subspaces.ranks,
@@ -76,7 +77,7 @@ def report_memory(state: MethodState) -> Report:
         },
     }
     return Report(
-        predict_bytes=_BYTES_PER_NUMBER * (sum(scaling_numbers) + scaled + shared),
-        learn_bytes=subspaces.nbytes + _BYTES_PER_NUMBER * (candidates - shared),
+        predict_bytes=scaled + _FLOAT32_BYTES * (sum(scaling_numbers) + shared),
+        learn_bytes=subspaces.nbytes + candidates - _FLOAT32_BYTES * shared,
         diagnostics=diagnostics,
     )

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.protected_spaces import Subspaces, check_max_rank
 from jaxcl._protection.rules import check_energy, principal_subspaces
 from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import PerLayer, check_count, check_interval, check_layers, option_values
+from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.methods.base import Method, MethodState, Report, Task
 from jaxcl.methods.measuring import Probe, task_layout, with_task_lookups
@@ -18,7 +19,11 @@ from jaxcl.subspaces.linalg import divide_or_zero, matmul
 
 
 def gpm(
-    *, energy: PerLayer[float] = 0.97, energy_step: float = 0.0, samples: PerLayer[int] = 300
+    *,
+    energy: PerLayer[float] = 0.97,
+    energy_step: float = 0.0,
+    samples: PerLayer[int] = 300,
+    max_rank: int | None = None,
 ) -> Method:
     """Projects each gradient off the principal directions of the old tasks' layer inputs.
 
@@ -29,8 +34,10 @@ def gpm(
         energy_step: What is added to that share with each task.
         samples: The number of examples from which the inputs are measured, for all layers or for
             each.
+        max_rank: The most directions that a layer protects. It fixes all shapes, so that steps and
+            hooks compile once. A layer that needs more draws a warning, except under `jit`.
     """
-    return _principal_method(energy, energy_step, samples, alpha=None)
+    return _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=None)
 
 
 def sgp(
@@ -39,6 +46,7 @@ def sgp(
     energy: PerLayer[float] = 0.97,
     energy_step: float = 0.0,
     samples: PerLayer[int] = 300,
+    max_rank: int | None = None,
 ) -> Method:
     """Damps each gradient along the old tasks' principal directions, by how much each one matters.
 
@@ -50,17 +58,24 @@ def sgp(
         energy: As in `gpm`.
         energy_step: As in `gpm`.
         samples: As in `gpm`.
+        max_rank: As in `gpm`.
     """
     check_interval("alpha", alpha, "[0, inf)")
-    return _principal_method(energy, energy_step, samples, alpha=alpha)
+    return _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=alpha)
 
 
 def _principal_method(
-    energy: PerLayer[float], energy_step: float, samples: PerLayer[int], *, alpha: float | None
+    energy: PerLayer[float],
+    energy_step: float,
+    samples: PerLayer[int],
+    *,
+    max_rank: int | None,
+    alpha: float | None,
 ) -> Method:
     """Builds GPM, or SGP if `alpha` is given."""
     energy_after = rising_energy(energy, energy_step)
     check_layers(check_count, "samples", samples)
+    check_max_rank(max_rank)
 
     def init(params: PyTree, task: Task) -> MethodState:
         task_layout(params, task, energy=energy, samples=samples)
@@ -69,12 +84,17 @@ def _principal_method(
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         moments = with_task_lookups(Probe.draw(key, task, samples).moments(params), params, task)
         subspaces = principal_subspaces(
-            moments, energy=energy_after(state.memory), previous=state.memory, warn_if_full=False
+            moments,
+            energy=energy_after(state.memory),
+            previous=state.memory,
+            max_rank=max_rank,
+            warn_if_full=False,
         )
         importances = state.plan.importances if state.plan else {}
         if alpha is not None:
             importances = _add_importances(importances, subspaces, moments, alpha)
-        return MethodState(subspaces, Constraint(subspaces, importances=importances), extra={})
+        plan = Constraint(subspaces, importances=importances, has_fixed_shapes=max_rank is not None)
+        return MethodState(subspaces, plan, extra={})
 
     def report(state: MethodState) -> Report:
         if (subspaces := state.memory) is None:
@@ -101,8 +121,9 @@ def rising_energy(
     shares = energy if isinstance(energy, Mapping) else option_values(energy)
 
     def energy_after(previous: Subspaces | None) -> PerLayer[float]:
-        tasks = int(previous.task_count) if previous else 0
-        return jax.tree.map(lambda share: min(share + step * tasks, 1.0), shares)
+        xp = array_module(previous)
+        rise = step * xp.asarray(previous.task_count if previous else 0)
+        return jax.tree.map(lambda share: xp.minimum(share + rise, 1).astype("float32"), shares)
 
     return energy_after
 

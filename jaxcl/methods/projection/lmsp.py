@@ -17,7 +17,9 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.rules import local_subspaces
-from jaxcl._utils.checks import PerLayer, check_count, check_layers
+from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_layers
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
 from jaxcl.methods.measuring import Probe, with_task_lookups
@@ -30,12 +32,13 @@ from jaxcl.methods.projection.records import (
     Memory,
     Vectors,
     add_task,
+    gather,
     init_memory,
 )
 from jaxcl.methods.projection.step import CONSTRAINED_STEP
-from jaxcl.subspaces.basis import shrink_to_bucket, strongest
+from jaxcl.subspaces.basis import Subspace, strongest
 from jaxcl.subspaces.linalg import matmul
-from jaxcl.subspaces.local_models import LocalFit
+from jaxcl.subspaces.local_models import LocalFit, reconstruction_error
 
 
 def lmsp(
@@ -57,6 +60,9 @@ def lmsp(
     scaling: str = "merged",
     scaling_rank: PerLayer[int] = 128,
     scaling_rate: PerLayer[float] = 1.0,
+    candidate_dtype: str = "float32",
+    diagnostics: bool = True,
+    max_rank: int | None = None,
 ) -> Method:
     """Projects gradients off local low-rank spaces of old inputs, and reuses the most similar ones.
 
@@ -88,6 +94,11 @@ def lmsp(
         scaling_rank: The largest rank of a merged space, for all layers or for each. A larger
             union is cut to the directions that hold most of the new task's input energy.
         scaling_rate: Q's learning rate as a multiple of the weights', for all layers or for each.
+        candidate_dtype: "float32" or "float16", for storing the local spaces and their gradients.
+            What is protected, and what Q scales, is always float32.
+        diagnostics: Whether to measure Eq. 3's error and Definition 5's λ₃, which only `report`
+            reads. They change no result.
+        max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
     """
     fit = LocalFit(
         anchors=anchors,
@@ -107,7 +118,9 @@ def lmsp(
         scaling=scaling,
         scaling_rate=scaling_rate,
         cut=cut,
+        max_rank=max_rank,
     )
+    check_choice("candidate_dtype", candidate_dtype, ("float32", "float16"))
     check_layers(check_count, "samples", samples)
     check_layers(check_count, "scaling_rank", scaling_rank)
 
@@ -127,6 +140,7 @@ def lmsp(
             anchors_key,
             representations,
             previous=state.memory.subspaces,
+            max_rank=max_rank,
             cut=cut,
             warn_if_full=False,  # A full layer goes on learning through Q.
             return_local_spaces=True,
@@ -135,11 +149,14 @@ def lmsp(
         # Line 9 will need each space's own gradient, when the task's data is gone.
         deltas = probe.gradients(learnt).outputs if options.has_regime_3 else {}
         candidates = {}
-        for path, (bases, weights, energy_kept, error) in local_spaces.items():
-            rows = representations.layers[path]
+        for path, (bases, models, energy_kept) in local_spaces.items():
+            rows, weights = representations.layers[path], models.column_weights
             old = local_gradients(bases, rows, deltas[path], weights) if path in deltas else None
-            diagnostics = {"energy_kept": energy_kept, "reconstruction_error": error}
-            candidates[path] = Candidates(Vectors(bases), old, diagnostics)
+            measured = {"energy_kept": energy_kept}
+            if diagnostics:
+                measured["reconstruction_error"] = reconstruction_error(models, rows.T)
+            bases, old = _cast((bases, old), candidate_dtype)
+            candidates[path] = Candidates(Vectors(bases), old, measured)
         return add_task(state, subspaces, candidates)
 
     # Lines 7 to 9: when a new task starts, give every old space its regime.
@@ -157,8 +174,8 @@ def lmsp(
             shares, cosines = regimes.compare(old, protected, gradients[path])
             choice = regimes.choose_regimes(old, protected, shares, cosines, options)
             if scaling == "merged":
-                choice = merge_scaled_spaces(choice, inputs[path], rank=merged_ranks[path], cut=cut)
-            ratio = best_orthogonality(old, shares, gradients[path], cut=cut)
+                choice = merge_scaled_spaces(choice, inputs[path], merged_ranks[path], options)
+            ratio = best_orthogonality(old, shares, gradients[path], cut) if diagnostics else None
             choices[path] = choice.replace(orthogonality=ratio)
         return regimes.start_task(memory.replace(choices=choices), params, layout, options)
 
@@ -174,7 +191,7 @@ def lmsp(
     )
 
 
-@jax.jit
+@quick_jit
 def local_gradients(bases: Array, rows: Array, deltas: Array, weights: Array) -> Array:
     """Summarises each local space's own gradient G = R diag(v) Δ as Sᵀ G / ‖G‖, for Definition 4.
 
@@ -195,21 +212,39 @@ def local_gradients(bases: Array, rows: Array, deltas: Array, weights: Array) ->
     return jax.lax.map(summarize, (bases, weights))  # This holds one whole gradient at a time.
 
 
-def merge_scaled_spaces(choice: Choice, rows: Array, *, rank: int, cut: float) -> Choice:
+def _cast(tree: PyTree, dtype: str) -> PyTree:
+    return jax.tree.map(
+        lambda array: jax.device_put(array_module(array).asarray(array, dtype)), tree
+    )
+
+
+def merge_scaled_spaces(
+    choice: Choice, rows: Array, rank: int, options: regimes.RegimeOptions
+) -> Choice:
     """Replaces the scaled spaces by the `rank` directions of their union that `rows` use most.
 
     This is jaxcl's own addition. One full Q on the union learns more than a diagonal Q on each.
     """
     if choice.scaled is None:
         return choice
-    merged = strongest(regimes.join_spaces(choice.scaled.array, cut), rows, rank=rank)
-    return choice.replace(scaled=Vectors(shrink_to_bucket(merged).basis[None]))
+    merged = options.compact(_strongest_of_union(choice.scaled.array, rows, rank, options.cut))
+    return choice.replace(
+        scaled=Vectors(jax.device_put(array_module(merged).array([merged.basis])))
+    )
+
+
+@functools.partial(quick_jit, static_argnames="rank")
+def _strongest_of_union(bases: Array, rows: Array, rank: int, cut: float) -> Subspace:
+    return strongest(regimes.join_spaces(bases, cut), rows, rank=rank)
 
 
 def best_orthogonality(
-    candidates: list[Candidates], shares: np.ndarray, gradient: Array, *, cut: float
-) -> float:
+    candidates: list[Candidates], shares: Array, gradient: Array, cut: float
+) -> Array:
     """Returns λ₃ (Definition 5) of the space with the largest share. It is only reported."""
-    spaces = [(c.spaces.array, index) for c in candidates for index in range(len(c.spaces.array))]
-    bases, index = spaces[shares.argmax()]
-    return float(np.asarray(regimes.relative_orthogonality(bases, gradient, cut=cut))[index])
+    xp, counts = array_module(shares), [len(group.spaces.array) for group in candidates]
+    tasks, best = xp.asarray(np.repeat(range(len(counts)), counts)), xp.argmax(shares)
+    is_of_its_task = tasks == tasks[best]
+    bases = gather(candidates, is_of_its_task, max(counts)).array
+    ratios = regimes.relative_orthogonality(bases, gradient, cut=cut)
+    return array_module(ratios).asarray(ratios)[best - xp.argmax(is_of_its_task)]

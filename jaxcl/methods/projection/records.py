@@ -13,6 +13,7 @@ from jax import Array
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer
+from jaxcl._utils.eager import array_module, first_indices, is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import MethodState, Task
 from jaxcl.methods.measuring import task_layout
@@ -40,9 +41,9 @@ class Vectors(struct.PyTreeNode):
         return np.any(np.asarray(self.array), axis=1).sum(axis=1)
 
     @property
-    def size(self) -> int:
-        """The count of stored numbers, without padding."""
-        return int(self.ranks.sum()) * self.array.shape[1]
+    def nbytes(self) -> int:
+        """The size in bytes, without padding."""
+        return int(self.ranks.sum()) * self.array.shape[1] * self.array.itemsize
 
 
 class Columns(struct.PyTreeNode):
@@ -56,12 +57,11 @@ class Columns(struct.PyTreeNode):
     padding: ClassVar[int] = -1
 
     @classmethod
-    def of(cls, mask: Array) -> Self:
+    def of(cls, mask: Array, *, max_rank: int | None) -> Self:
         """Returns the one space that consists of the columns in a mask (width,)."""
-        columns = np.flatnonzero(mask)
-        spare = bucket(max(len(columns), 1), len(mask)) - len(columns)
-        indices = np.pad(columns, (0, spare), constant_values=cls.padding)
-        return cls(jnp.asarray(indices[None], jnp.int32))
+        if max_rank is None and not is_traced(mask):
+            max_rank = bucket(max(int(np.asarray(mask).sum()), 1), len(mask))
+        return cls(jax.device_put(first_indices(mask, min(max_rank or len(mask), len(mask)))[None]))
 
     @jax.jit
     def bases(self, protected: Subspace) -> Array:
@@ -78,9 +78,9 @@ class Columns(struct.PyTreeNode):
         return np.sum(np.asarray(self.array) >= 0, axis=1)
 
     @property
-    def size(self) -> int:
-        """The count of stored numbers, without padding."""
-        return int(self.ranks.sum())
+    def nbytes(self) -> int:
+        """The size in bytes, without padding."""
+        return int(self.ranks.sum()) * self.array.itemsize
 
 
 Spaces = Vectors | Columns
@@ -100,16 +100,21 @@ class Candidates(struct.PyTreeNode):
     diagnostics: dict[str, Array] = struct.field(default_factory=dict)
 
 
-def gather(candidates: Sequence[Candidates], wanted: np.ndarray) -> Spaces:
-    """Stacks the `wanted` spaces of several tasks, padded to one rank and a power of two spaces."""
-    spaces = [space for group in candidates for space in np.asarray(group.spaces.array)]
-    picked = [space for space, is_wanted in zip(spaces, wanted, strict=True) if is_wanted]
-    kind, first = type(candidates[0].spaces), picked[0]
-    count, rank = 1 << (len(picked) - 1).bit_length(), max(space.shape[-1] for space in picked)
-    stack = np.full((count, *first.shape[:-1], rank), kind.padding, first.dtype)
-    for index, space in enumerate(picked):
-        stack[index, ..., : space.shape[-1]] = space
-    return kind(jnp.asarray(stack))
+def gather(candidates: Sequence[Candidates], wanted: Array, count: int) -> Spaces:
+    """Stacks the `wanted` spaces of several tasks, padded to one rank and to `count` spaces."""
+    kind, xp = type(candidates[0].spaces), array_module(candidates, wanted)
+    arrays = [xp.asarray(group.spaces.array) for group in candidates]
+    masks = xp.split(wanted, np.cumsum(list(map(len, arrays)))[:-1])
+    ranks = (a.shape[-1] for a, m in zip(arrays, masks, strict=True) if is_traced(m) or m.any())
+    rank = max(ranks, default=arrays[-1].shape[-1])
+
+    def with_rank(array: Array) -> Array:
+        widths = [(0, 0)] * (array.ndim - 1) + [(0, max(0, rank - array.shape[-1]))]
+        return xp.pad(array[..., :rank], widths, constant_values=kind.padding)
+
+    # The index −1 picks the empty space at the end.
+    spaces = xp.concatenate([*map(with_rank, arrays), with_rank(arrays[0][:1, ..., :0])])
+    return kind(jax.device_put(spaces[first_indices(wanted, count)]))
 
 
 class Choice(struct.PyTreeNode):
@@ -118,14 +123,14 @@ class Choice(struct.PyTreeNode):
     Attributes:
         regimes: (candidates,), each 1, 2 or 3, as chosen before the task.
         released: (candidates,), which of those in regime 3 are still released.
-        scaled: The spaces that Q scales, if there are any.
+        scaled: The spaces that Q scales. If there are none, it is None or holds only padding.
         orthogonality: λ₃ of the best-matching local space, as a diagnostic.
     """
 
-    regimes: np.ndarray
-    released: np.ndarray
+    regimes: Array
+    released: Array
     scaled: Spaces | None = None
-    orthogonality: float | None = None
+    orthogonality: Array | None = None
 
 
 class LearntTask(struct.PyTreeNode):

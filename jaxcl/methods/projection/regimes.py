@@ -17,12 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.protected_spaces import check_decomposed, check_max_rank
 from jaxcl._protection.rules import check_cut
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, check_layers
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import array_module, is_among_largest, is_traced
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.methods.base import MethodState, Variables, finished_task
-from jaxcl.methods.projection.records import Candidates, Choice, Memory, gather
+from jaxcl.methods.projection.records import Candidates, Choice, Memory, Spaces, gather
 from jaxcl.methods.projection.step import (
     CONSTRAINED_STEP,
     Constraint,
@@ -30,7 +33,16 @@ from jaxcl.methods.projection.step import (
     identity_scalings,
     scale_params,
 )
-from jaxcl.subspaces.basis import Subspace, difference, project_onto, shrink_to_bucket, union, widen
+from jaxcl.subspaces.basis import (
+    Subspace,
+    bucket,
+    difference,
+    project_onto,
+    resize,
+    shrink_to_bucket,
+    union,
+    widen,
+)
 from jaxcl.subspaces.linalg import divide_or_zero, einsum, frobenius_norms, matmul
 
 
@@ -45,6 +57,7 @@ class RegimeOptions:
     penalty_weight: float = 0.0
     scaling: str = "full"
     cut: float = 0.5
+    max_rank: int | None = None
 
     def __post_init__(self) -> None:
         check_count("top_k", self.top_k, minimum=0)
@@ -54,14 +67,29 @@ class RegimeOptions:
         check_choice("scaling", self.scaling, ("diagonal", "full", "merged"))
         check_layers(check_interval, "scaling_rate", self.scaling_rate, "[0, inf)")
         check_cut(self.cut)
+        check_max_rank(self.max_rank)
 
     @property
     def has_regime_3(self) -> bool:
         """Whether a space can reach regime 3, so that old gradients must be stored."""
         return self.correlation_threshold < 1 and self.top_k > 0
 
+    def room_for(self, wanted: Array) -> int:
+        """Returns how many spaces a stack must hold, with padding, for a mask of wanted ones."""
+        if self.max_rank is not None or is_traced(wanted):
+            return self.top_k
+        count = int(np.sum(wanted))
+        if self.scaling == "merged":  # The steps never see this stack, so padding costs little.
+            return bucket(count, self.top_k)
+        return count and 1 << (count - 1).bit_length()
 
-@jax.jit
+    def compact(self, subspace: Subspace) -> Subspace:
+        """Drops the padding of a subspace that lies within a protected one."""
+        if self.max_rank is None:
+            return shrink_to_bucket(subspace)
+        return resize(subspace, capacity=min(self.max_rank, subspace.capacity))
+
+
 def projection_shares(bases: Array, gradient: Array) -> Array:
     """Computes ‖S Sᵀ G‖ / ‖G‖ (Definition 3) for bases (spaces, width, rank) and a gradient G."""
     inside = einsum("kdr,do->kro", bases, gradient)
@@ -74,14 +102,13 @@ def summarize_gradient(basis: Array, gradient: Array) -> Array:
     return divide_or_zero(matmul(basis.T, gradient), frobenius_norms(gradient))
 
 
-@jax.jit
 def correlations(bases: Array, old_gradients: Array, gradient: Array) -> Array:
     """Computes ⟨S Sᵀ G_old, G⟩ / (‖G_old‖ ‖G‖) (Definition 4) from summarised old gradients."""
     products = jnp.sum(old_gradients * einsum("kdr,do->kro", bases, gradient), axis=(1, 2))
     return divide_or_zero(products, frobenius_norms(gradient))
 
 
-@jax.jit
+@quick_jit
 def relative_orthogonality(bases: Array, gradient: Array, *, cut: float) -> Array:
     """Computes λ₃ = ‖Proj_S G‖ / ‖Proj_D G‖ (Definition 5) for each local space S of one task.
 
@@ -91,31 +118,39 @@ def relative_orthogonality(bases: Array, gradient: Array, *, cut: float) -> Arra
     return projection_shares(bases, project_onto(whole, gradient))
 
 
+@quick_jit
+def _compare_task(
+    spaces: Spaces, old_gradients: Array | None, protected: Subspace, gradient: Array
+) -> tuple[Array, Array]:
+    bases = spaces.bases(protected)
+    shares = projection_shares(bases, gradient)
+    if old_gradients is None:
+        return shares, jnp.full_like(shares, -jnp.inf)
+    return shares, correlations(bases, old_gradients, gradient)
+
+
 def compare(
     candidates: Sequence[Candidates], protected: Subspace, gradient: Array
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Array, Array]:
     """Compares a layer's gradient (width, outputs) with the spaces of all old tasks, in order.
+
+    One task is scored at a time, so that the same compiled code serves any number of them.
 
     Returns:
         The projection share of each space, and its correlation, which is −∞ if no old gradient was
         stored.
     """
-    protected, shares, cosines = widen(protected), [], []
-    for group in candidates:
-        bases = group.spaces.bases(protected)
-        shares.append(projection_shares(bases, gradient))
-        if group.gradients is None:
-            cosines.append(np.full(len(bases), -np.inf, np.float32))
-        else:
-            cosines.append(correlations(bases, group.gradients, gradient))
-    return np.concatenate(shares), np.concatenate(cosines)
+    protected = widen(protected)
+    scores = [_compare_task(old.spaces, old.gradients, protected, gradient) for old in candidates]
+    shares, cosines = map(array_module(scores).concatenate, zip(*scores, strict=True))
+    return shares, cosines
 
 
 def choose_regimes(
     candidates: Sequence[Candidates],
     protected: Subspace,
-    shares: np.ndarray,
-    cosines: np.ndarray,
+    shares: Array,
+    cosines: Array,
     options: RegimeOptions,
 ) -> Choice:
     """Gives each space of one layer its regime, and gathers the spaces that Q scales.
@@ -123,14 +158,15 @@ def choose_regimes(
     A space is in regime 1 unless its share is among the `top_k` largest, is not zero and is at
     least λ₁. It is then in regime 3 if its correlation is at least λ₂, and in regime 2 if not.
     """
-    places = np.argsort(np.argsort(-shares, kind="stable"))
-    selected = (places < options.top_k) & (shares >= options.projection_threshold) & (shares > 0)
+    is_sufficient = (shares >= options.projection_threshold) & (shares > 0)
+    selected = is_among_largest(shares, options.top_k) & is_sufficient
     released = selected & (cosines >= options.correlation_threshold)
     regimes = np.int32(1) + selected + released
-    if not selected.any():
+    if not (count := options.room_for(selected)):
         return Choice(regimes, released)
     # What Q reads must not move in later tasks, so it has to lie inside the protected subspace.
-    return Choice(regimes, released, gather(candidates, selected).contained(widen(protected)))
+    scaled = gather(candidates, selected, count).contained(widen(protected))
+    return Choice(regimes, released, scaled)
 
 
 def start_task(
@@ -144,7 +180,10 @@ def start_task(
         scaled,
         penalty_weight=options.penalty_weight,
         scaling_rates=layout.per_layer("scaling_rate", options.scaling_rate),
+        has_fixed_shapes=options.max_rank is not None,
     )
+    for path, bases in scaled.items():
+        check_decomposed(path, bases)
     starts = {path: layout.layers[path].to_matrix(weights[path]) for path in memory.choices}
     scalings = {path: identity_scalings(bases, diagonal=diagonal) for path, bases in scaled.items()}
     return MethodState(memory, release_regime_3(plan, memory, starts, options), scalings)
@@ -160,18 +199,21 @@ def release_regime_3(
     """
     protected, released = dict(memory.protected().layers), {}
     for path, choice in memory.choices.items():
-        if not choice.released.any():
+        if not (options.has_regime_3 and (count := options.room_for(choice.released))):
             continue
         whole = widen(protected[path])
-        bases = gather(memory.candidates(path), choice.released).contained(whole).bases(whole)
-        directions = shrink_to_bucket(join_spaces(bases, options.cut))
+        spaces = gather(memory.candidates(path), choice.released, count)
+        bases = spaces.contained(whole).bases(whole)
+        directions = options.compact(join_spaces(bases, options.cut))
         penalised = directions.basis[None] if options.scaling == "merged" else bases
-        protected[path] = shrink_to_bucket(difference(whole, widen(directions)))
+        protected[path] = options.compact(difference(whole, widen(directions)))
+        check_decomposed(path, protected[path])
         # The start is copied, in case the user's step donates the weights.
         released[path] = Release(directions, penalised, jnp.copy(starts[path]))
     return plan.replace(protected=plan.protected.replace(layers=protected), released=released)
 
 
+@quick_jit
 def join_spaces(bases: Array, cut: float) -> Subspace:
     """Returns the union of overlapping spaces (spaces, width, rank)."""
     return widen(union(widen(Subspace.empty(bases.shape[1])), bases, cut=cut))

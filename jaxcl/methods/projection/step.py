@@ -11,13 +11,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Layout
+from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import FastPathRule, Step, Variables
 from jaxcl.methods.chains import train_params
@@ -52,6 +53,7 @@ class Constraint(struct.PyTreeNode):
         penalty_weight: θ, the weight of the penalty.
         scaling_rates: {path: Q's learning rate, as a multiple of the weights' rate}.
         importances: SGP's {path: λ (capacity,)}, which damp the gradient instead of projecting it.
+        has_fixed_shapes: Whether `max_rank` has fixed all shapes, which the fast path then keeps.
     """
 
     protected: Subspaces
@@ -60,14 +62,14 @@ class Constraint(struct.PyTreeNode):
     penalty_weight: float = 0.0
     scaling_rates: dict[str, float] = struct.field(default_factory=dict)
     importances: dict[str, Array] = struct.field(default_factory=dict)
+    has_fixed_shapes: bool = struct.field(pytree_node=False, default=False)
 
 
 def identity_scalings(bases: Array, *, diagonal: bool) -> Array:
     """Returns Q = I for bases (spaces, width, rank), as matrices or as their diagonals."""
     spaces, _, rank = bases.shape
-    if diagonal:
-        return jnp.ones((spaces, rank), jnp.float32)
-    return jnp.broadcast_to(jnp.eye(rank, dtype=jnp.float32), (spaces, rank, rank))
+    identity = np.ones(rank, np.float32) if diagonal else np.eye(rank, dtype=np.float32)
+    return jax.device_put(np.broadcast_to(identity, (spaces, *identity.shape)))
 
 
 def scale_weights(weights: Array, bases: Array, scalings: Array) -> Array:
@@ -85,7 +87,7 @@ def scale_weights(weights: Array, bases: Array, scalings: Array) -> Array:
     return weights + einsum("kdr,kro->do", bases, scaled - inside)
 
 
-@jax.jit
+@quick_jit
 def scale_params(
     params: PyTree, layout: Layout, bases: Mapping[str, Array], scalings: Mapping[str, Array]
 ) -> PyTree:

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcl._protection.rules import task_subspaces
 from jaxcl._utils.checks import PerLayer, check_count, check_layers
+from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
 from jaxcl.methods.measuring import Probe, with_task_lookups
@@ -34,6 +35,7 @@ def trgp(
     top_k: int = 2,
     projection_threshold: float = 0.5,
     scaling_rate: PerLayer[float] = 1.0,
+    max_rank: int | None = None,
 ) -> Method:
     """Projects gradients as GPM does, and rescales the weights in the most similar old subspaces.
 
@@ -49,9 +51,13 @@ def trgp(
         top_k: The most old tasks whose subspaces a layer scales.
         projection_threshold: ε₁, the share of the gradient's norm that those must hold.
         scaling_rate: Q's learning rate as a multiple of the weights', for all layers or for each.
+        max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
     """
     options = regimes.RegimeOptions(
-        top_k=top_k, projection_threshold=projection_threshold, scaling_rate=scaling_rate
+        top_k=top_k,
+        projection_threshold=projection_threshold,
+        scaling_rate=scaling_rate,
+        max_rank=max_rank,
     )
     return _trust_region_method(energy, energy_step, samples, options)
 
@@ -66,6 +72,7 @@ def cuber(
     correlation_threshold: float = 0.0,
     penalty_weight: float = 2.0,
     scaling_rate: PerLayer[float] = 1.0,
+    max_rank: int | None = None,
 ) -> Method:
     """Extends TRGP by also training in the subspaces of old tasks whose gradient agrees.
 
@@ -82,6 +89,7 @@ def cuber(
         correlation_threshold: ε₂, the cosine from which a scaled subspace is released.
         penalty_weight: λ, the weight of the penalty on changes within released subspaces.
         scaling_rate: As in `trgp`.
+        max_rank: As in `trgp`.
     """
     options = regimes.RegimeOptions(
         top_k=top_k,
@@ -89,12 +97,14 @@ def cuber(
         correlation_threshold=correlation_threshold,
         penalty_weight=penalty_weight,
         scaling_rate=scaling_rate,
+        max_rank=max_rank,
     )
 
     def after_epoch(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        if state.plan is None or not state.plan.released:
-            return state
         memory: Memory = state.memory
+        released = {path: choice.released for path, choice in memory.choices.items()}
+        if not options.has_regime_3 or not _may_hold_any(released):
+            return state
         gradients = (
             Probe.draw(key, task, samples).gradients(regimes.current_params(state, params)).weights
         )
@@ -104,7 +114,7 @@ def cuber(
             _, cosines = regimes.compare(memory.candidates(path), protected, gradients[path])
             still_agree = choices[path].released & (cosines >= correlation_threshold)
             choices[path] = choices[path].replace(released=still_agree)
-        if all(np.array_equal(choices[p].released, memory.choices[p].released) for p in choices):
+        if not _may_hold_any({path: released[path] & ~choices[path].released for path in choices}):
             return state
         memory = memory.replace(choices=choices)
         starts = {path: release.start for path, release in state.plan.released.items()}
@@ -113,6 +123,11 @@ def cuber(
 
     method = _trust_region_method(energy, energy_step, samples, options)
     return method._replace(after_epoch=after_epoch)
+
+
+def _may_hold_any(masks: dict[str, Array]) -> bool:
+    """Returns whether any mask has a true entry. Traced masks are assumed to have one."""
+    return is_traced(masks) or any(np.any(mask) for mask in masks.values())
 
 
 def _trust_region_method(
@@ -142,9 +157,16 @@ def _trust_region_method(
         learnt, previous = regimes.current_params(state, params), state.memory.subspaces
         moments = with_task_lookups(probe.moments(learnt), learnt, task)
         subspaces, masks = task_subspaces(
-            moments, energy=energy_after(previous), previous=previous, warn_if_full=False
+            moments,
+            energy=energy_after(previous),
+            previous=previous,
+            max_rank=options.max_rank,
+            warn_if_full=False,
         )
-        candidates = {path: Candidates(Columns.of(mask)) for path, mask in masks.items()}
+        candidates = {
+            path: Candidates(Columns.of(mask, max_rank=options.max_rank))
+            for path, mask in masks.items()
+        }
         if options.has_regime_3:
             gradients = probe.gradients(learnt)
             for path in gradients.outputs:  # Only plain layers can be released.

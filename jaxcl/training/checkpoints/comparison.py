@@ -8,6 +8,10 @@ from typing import Any
 _UNSET = object()
 
 
+class AnotherRunError(ValueError):
+    """Raised for a folder that was written with other settings."""
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         return _shown(value[0])
@@ -30,6 +34,6 @@ def check_same_settings(
 ) -> None:
     """Raises unless the stored settings, `there`, equal `here`. `defaults` fills their gaps."""
     if changed := list(_differences(there, here, defaults, ())):
-        raise ValueError(
+        raise AnotherRunError(
             f"{folder} holds another run: {'; '.join(changed)}. Choose another folder."
         )

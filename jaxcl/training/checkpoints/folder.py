@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxcl._utils.checks import check_interval
+from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method
 from jaxcl.training.checkpoints.comparison import check_same_settings
@@ -157,7 +158,8 @@ def open_checkpoints(
         OSError: If another run has the folder open, or it cannot be written.
     """
     check_interval("interval", interval, "[0, inf]")
-    folder, about = Path(folder), json.loads(json.dumps({"settings": settings, "notes": notes}))
+    folder = local_path("folder", folder)
+    about = json.loads(json.dumps({"settings": settings, "notes": notes}))
     with contextlib.ExitStack() as stack:
 
         def read() -> tuple[Path | None, Progress | None]:
@@ -186,7 +188,7 @@ def open_checkpoints(
                 # Never save weights that are not finite. The loop raises for them after the epoch.
                 if not is_finite((at.loss, at.trained)):
                     return
-                progress = progress._replace(position=at._replace(loss=float(at.loss)))
+                progress = progress._replace(position=at._replace(loss=np.float32(at.loss)))
             path = write_progress(folder, progress, method, about)
             if previous is not None:
                 _delete_others(path, previous)

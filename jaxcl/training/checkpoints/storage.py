@@ -23,6 +23,7 @@ from jaxcl._protection.null_rule import NullSpaces
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._protection.statistics import Moments
 from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._utils.files import local_path
 from jaxcl._utils.memory import check_fits
 from jaxcl.methods.base import Method, MethodState
 from jaxcl.subspaces.basis import Complement, Subspace
@@ -182,7 +183,7 @@ def read_stored(path: Path) -> Stored:
 
 def save_state(path: str | os.PathLike[str], state: MethodState, *, method: Method) -> None:
     """Saves a method's state in a new folder, for a training loop of your own."""
-    write_stored(Path(path), state, method.records, {})
+    write_stored(local_path("path", path), state, method.records, {})
 
 
 def load_state(path: str | os.PathLike[str], *, method: Method) -> MethodState:
@@ -191,7 +192,7 @@ def load_state(path: str | os.PathLike[str], *, method: Method) -> MethodState:
     Raises:
         ValueError: If the folder is damaged, holds something else, or has a newer format.
     """
-    if not Path(path).is_dir():
+    if not local_path("path", path).is_dir():
         raise FileNotFoundError(f"There is no folder {path}.")
     state = read_stored(Path(path)).value(method.records)
     if not isinstance(state, MethodState):

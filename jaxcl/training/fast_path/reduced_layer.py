@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxcl._utils.compiling import quick_jit
 from jaxcl.methods.projection.step import Release, movement_penalty, scale_weights
 from jaxcl.subspaces.basis import Subspace, complete, extend, shrink_to_bucket, take_columns, widen
 from jaxcl.subspaces.linalg import einsum, matmul, qr
@@ -65,17 +66,17 @@ class Frame(NamedTuple):
     span: Array | None
 
 
-@jax.jit
+@quick_jit
 def _complement(protected: Subspace, released: Subspace | None) -> Subspace:
     both = protected if released is None else extend(protected, released.basis, released.rank)
     basis = take_columns(complete(both), protected.rank + jnp.arange(protected.width))
     return Subspace(basis, protected.width - protected.rank)
 
 
-def free_basis(protected: Subspace, release: Release | None) -> Array:
-    """Returns N, (width, free), with the released directions first, and padded to its bucket."""
-    released = widen(release.directions) if release else None
-    return shrink_to_bucket(_complement(widen(protected), released)).basis
+def free_basis(protected: Subspace, release: Release | None, *, is_fixed: bool) -> Array:
+    """Returns N, (width, free), released directions first, padded to its bucket or its width."""
+    free = _complement(widen(protected), widen(release.directions) if release else None)
+    return (free if is_fixed else shrink_to_bucket(free)).basis
 
 
 @jax.jit
@@ -85,7 +86,7 @@ def damped_basis(protected: Subspace, importances: Array) -> Array:
     return jnp.eye(protected.width) - matmul(shrunk, protected.basis.T)
 
 
-@jax.jit
+@quick_jit
 def reduce_layer(
     weights: Array,
     free: Array,
@@ -144,7 +145,7 @@ def layer_penalty(layer: ReducedLayer, coordinates: Coordinates) -> Array | floa
     return movement_penalty(layer.held, layer.moved + coordinates.weights[:, : len(layer.moved)].T)
 
 
-@jax.jit
+@quick_jit
 def restore_layer(frame: Frame, coordinates: Coordinates) -> tuple[Array, Array | None]:
     """Converts coordinates back to the weights W and the scalings Q."""
     weights = frame.weights + matmul(frame.free, coordinates.weights.T)

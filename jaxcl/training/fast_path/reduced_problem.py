@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -215,19 +216,20 @@ def _bulk_features(inputs: PyTree, to_features: Array) -> Array:
     return matmul(examples.reshape(len(examples), -1), to_features)
 
 
-def speed_up(problem: Problem, *, batch_size: int) -> Problem:
+def speed_up(problem: Problem, *, batch_size: int, keep_shapes: bool = False) -> Problem:
     """Returns a problem whose steps give the same result at less cost.
 
     A problem whose rule declares no fast path, or whose optimizer is not plain SGD, is returned as
-    it is.
+    it is. With `keep_shapes`, or a plan of fixed shapes, coordinates are padded to the layer's
+    width. A step then costs more, but its code is reused when later tasks leave fewer free.
     """
     task, plan, (params, scalings) = problem.task, problem.plan, problem.variables
     if not (isinstance(problem.rule, FastPathRule) and plan and problem.optimizer.is_plain_sgd):
         return problem
-    layout = plan.protected.layout
+    layout, is_fixed = plan.protected.layout, keep_shapes or plan.has_fixed_shapes
     resolve_policies(layout, params, free=None, frozen=None)
     weights = leaves_by_path(params)
-    batch = jax.eval_shape(Task.take, task, jnp.arange(min(batch_size, task.size)))
+    batch = jax.eval_shape(Task.take, task, np.arange(min(batch_size, task.size)))
     trained_fn: ApplyFn = task.apply_fn
     inputs = batch.inputs
     if task.train_fn or task.augment:
@@ -239,13 +241,13 @@ def speed_up(problem: Problem, *, batch_size: int) -> Problem:
         if not _is_reducible(model, layout, path, in_bulk=False):
             continue
         protected = plan.protected.layers[path]
-        free_rank = leaf.width - (0 if plan.importances else int(protected.rank))
+        rank = 0 if plan.importances or is_fixed else int(protected.rank)
         in_bulk = not task.is_on_host and _is_reducible(model, layout, path, in_bulk=True)
         # Multiplying the rows costs less than multiplying the gradient when there are fewer.
         few_rows = sum(site.row_count for site in model.sites[path]) <= leaf.outputs
         if not (
             (in_bulk or few_rows)
-            and free_rank <= max(int(protected.rank), _MAX_FREE_RANK)
+            and leaf.width - rank <= max(rank, _MAX_FREE_RANK)
             and weights[path].dtype == jnp.float32
         ):
             continue
@@ -253,13 +255,13 @@ def speed_up(problem: Problem, *, batch_size: int) -> Problem:
             leaf.to_matrix(weights[path]),
             damped_basis(protected, plan.importances[path])
             if plan.importances
-            else free_basis(protected, plan.released.get(path)),
+            else free_basis(protected, plan.released.get(path), is_fixed=is_fixed),
             plan.scaled.get(path),
             scalings.get(path),
             plan.released.get(path),
         )
         to_features = layers[path].to_features
-        if in_bulk and task.size * to_features[0].nbytes <= _MAX_BULK_BYTES:
+        if in_bulk and task.size * (to_features.nbytes // leaf.width) <= _MAX_BULK_BYTES:
             bulk[path] = _bulk_features(task.inputs, to_features)
     if not layers:
         return problem

@@ -1,0 +1,88 @@
+"""What is compiled once is not compiled again, and code that is reused is never out of date."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcl
+from jaxcl import methods, training
+from jaxcl._utils.shuffling import permutation
+from jaxcl.training import epochs
+from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal
+from tests.compilations import compilations
+
+INPUTS = normal(np.random.default_rng(0), 6, WIDTH)
+TASK = make_task(0, np.eye(WIDTH, 4, dtype=np.float32))
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 100, 1625, 1626, 5000])  # A second round from 1,626.
+def test_the_shuffle_is_jaxs_own_at_any_size(size):
+    expected = jax.random.permutation(KEY, size)
+    np.testing.assert_array_equal(permutation(KEY, size), expected)
+    np.testing.assert_array_equal(jax.jit(permutation, static_argnums=1)(KEY, size), expected)
+
+
+def test_an_epochs_steps_have_the_keys_and_examples_of_a_plain_split():
+    order_key, full_key, short_key = jax.random.split(KEY, 3)
+    found = list(epochs.chunks(KEY, TASK, batch_size=12, chunking=epochs.Chunking(steps=3)))
+    assert [chunk.steps for chunk in found] == [3, 2, 1]
+    rows = np.concatenate([chunk.batches[: chunk.steps].ravel() for chunk in found])
+    np.testing.assert_array_equal(rows, jax.random.permutation(order_key, TASK.size))
+    keys = jnp.concatenate([chunk.keys[: chunk.steps] for chunk in found])
+    assert all(keys == jnp.append(jax.random.split(full_key, 5), jax.random.split(short_key, 1)))
+
+
+def test_tasks_of_unequal_size_share_their_programs():
+    held_out, counts = TASK.take(np.arange(8)), []
+    method = methods.gpm(energy=0.9, samples=16, max_rank=WIDTH)
+    schedule = training.Schedule(epochs=1, batch_size=4, learning_rate=0.01)
+    with compilations() as names:
+
+        def make(size):
+            counts.append(len(names))
+            return training.TaskData(TASK.take(np.arange(size)), held_out)
+
+        tasks = [lambda size=size: make(size) for size in (21, 29, 33, 45, 61)]
+        outcome = training.learn_tasks(KEY, method, init_params(), tasks, schedule=schedule)
+    assert names[counts[2] :] == []
+    assert outcome.steps == 6 + 8 + 9 + 12 + 16
+
+
+def test_a_second_collection_compiles_nothing():
+    def collect(seed):
+        batches, params = [INPUTS + seed, INPUTS], init_params(seed)
+        moments = jaxcl.collect_moments(lambda p, x: mlp(p, x), params, batches)
+        return moments, jaxcl.collect_samples(jax.random.key(seed), mlp, params, batches)
+
+    collect(0)
+    with compilations() as names:
+        moments, _ = collect(1)
+    assert names == []
+    expected = (INPUTS + 1).T @ (INPUTS + 1) + INPUTS.T @ INPUTS
+    np.testing.assert_allclose(moments.layers["hidden"].gram, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["number", "array", "callback"])
+def test_a_model_that_reads_a_changed_variable_is_collected_anew(kind):
+    def apply_fn(params, inputs):
+        if kind == "callback":
+            inputs = jax.pure_callback(lambda x, s=scale: s * x, inputs, inputs)
+        else:
+            inputs = inputs * (scale if kind == "number" else np.full(inputs.shape, scale, "f"))
+        return mlp(params, inputs)
+
+    for scale in (1.0, 3.0):
+        gram = jaxcl.collect_moments(apply_fn, init_params(), [INPUTS]).layers["hidden"].gram
+        np.testing.assert_allclose(gram, scale**2 * INPUTS.T @ INPUTS, atol=1e-4)
+
+
+def test_a_model_that_closes_over_a_traced_value_can_be_collected():
+    params = init_params()
+
+    def trace(scale):
+        moments = jaxcl.collect_moments(lambda p, x: mlp(p, scale * x), params, [INPUTS])
+        return jnp.trace(moments.layers["hidden"].gram)
+
+    expected = np.array([1, 4]) * np.sum(INPUTS**2)
+    np.testing.assert_allclose(jax.jit(jax.vmap(trace))(jnp.array([1.0, 2.0])), expected, rtol=1e-5)
