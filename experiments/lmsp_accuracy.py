@@ -35,14 +35,14 @@ _SMALLER = {
 def rows(benchmark: str) -> Mapping[str, Row]:
     """Returns every method that can run on the benchmark. HAT does not support the ResNets."""
     chosen = {name: Row(name) for name in (*_METHODS, "trgp", "cuber", "lmsp")}
-    chosen["lmsp-paper"] = Row("lmsp", "paper")
+    chosen |= {f"lmsp-{preset}": Row("lmsp", preset) for preset in ("large", "paper")}
     if benchmark in ("demo", "pmnist"):
-        chosen |= {name: Row("lmsp", settings=settings) for name, settings in _SMALLER.items()}
+        chosen |= {name: Row("lmsp", "large", settings) for name, settings in _SMALLER.items()}
         # At the rate of all other methods, and not at the GPM paper's ten times higher one.
         slow = {"learning_rate": 0.01}
         chosen |= {f"{name}-slow": Row(name, protocol=slow) for name in ("multitask", "agem", "er")}
         chosen["owm-loose"] = Row("owm", settings={"alpha": (10.0,)})
-    elif benchmark != "cifar100_split":
+    elif benchmark not in ("cifar100_split", "cifar100_quick"):
         del chosen["hat"]
     return chosen
 
@@ -77,7 +77,7 @@ def show(results: Rows) -> Shown:
     }
 
 
-EXPERIMENT = Experiment((*LMSP_BENCHMARKS, "demo"), rows, show)
+EXPERIMENT = Experiment((*LMSP_BENCHMARKS, "cifar100_quick", "demo"), rows, show)
 
 if __name__ == "__main__":
     run(EXPERIMENT)

@@ -11,7 +11,7 @@ from jaxcl.reporting.tables import Rows
 _COMPACT = {"bandwidth": 1.6}
 ROWS = {
     str(kernel): Row(
-        "lmsp", settings={"kernel": kernel, **({} if kernel == "gaussian" else _COMPACT)}
+        "lmsp", "large", {"kernel": kernel, **({} if kernel == "gaussian" else _COMPACT)}
     )
     for kernel in ABLATIONS["kernel"]
 }

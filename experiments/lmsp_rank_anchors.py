@@ -12,7 +12,7 @@ _PUBLISHED = {
     for option in ("rank", "anchors")
     for value, score in ABLATIONS[option].items()
 }
-ROWS = {f"{option}={value}": Row("lmsp", settings={option: value}) for option, value in _PUBLISHED}
+ROWS = {f"{option}={value}": Row("lmsp", "large", {option: value}) for option, value in _PUBLISHED}
 
 
 def show(results: Rows) -> Shown:

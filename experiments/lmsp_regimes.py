@@ -14,7 +14,7 @@ _SETTINGS: dict[str, dict[str, float]] = {
     "without-3": {"correlation_threshold": 1.0},
     "only-1": {"top_k": 0},
 }
-ROWS = {name: Row("lmsp", settings=settings) for name, settings in _SETTINGS.items()}
+ROWS = {name: Row("lmsp", "large", settings) for name, settings in _SETTINGS.items()}
 
 
 def show(results: Rows) -> Shown:

@@ -38,6 +38,7 @@ _BLOCK = re.compile(r"<!-- (\S+/\S+) -->\n(?:(?!<!--).)*(<!-- end -->)?", re.S)
 _SOURCES = (
     ("pmnist", "full", (lmsp_accuracy, lmsp_transfer)),
     ("pmnist", "small", (lmsp_rank_anchors, lmsp_kernels, lmsp_regimes, lrfr_pruning)),
+    ("cifar100_quick", "full", (lmsp_accuracy,)),
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
 )

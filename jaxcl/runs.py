@@ -18,6 +18,7 @@ from jaxcl._driver.preparation import CHECKPOINTS, SCENARIO_RECORDS, notes_of, s
 from jaxcl._driver.results import FILE_NAME
 from jaxcl._protection.growth import grow_tables
 from jaxcl._utils.checks import check_count
+from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.benchmarks.scenario import Scenario
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
@@ -151,7 +152,7 @@ class TrainedModel:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Saves the model for `load`, in a folder that holds no other run or model."""
-        folder = Path(folder).expanduser()
+        folder = local_path("folder", folder).expanduser()
         with locked(folder / CHECKPOINTS):
             if (folder / FILE_NAME).exists() or list_checkpoints(folder / CHECKPOINTS):
                 raise FileExistsError(f"{folder} holds a run already. Choose another folder.")
@@ -173,7 +174,7 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
         FileNotFoundError: If no task has been finished there.
         ValueError: If the checkpoints are damaged, or have a newer format.
     """
-    folder = Path(workdir).expanduser() / CHECKPOINTS
+    folder = local_path("workdir", workdir).expanduser() / CHECKPOINTS
     if not (paths := list_checkpoints(folder, task_ends_only=True)):
         raise FileNotFoundError(f"{folder} has no checkpoint of a finished task.")
     _, stored = read_newest(paths)

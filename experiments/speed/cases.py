@@ -1,6 +1,7 @@
 """The steps of `jaxcl run` in the middle of a run, at the ranks of the PyTorch baseline."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -94,9 +95,9 @@ def _gpm_on_images(setting: Setting) -> Setting:
     return setting._replace(state=MethodState(plan=Constraint(protected), extra={}))
 
 
-def _null_space(setting: Setting) -> Setting:
-    """With the preset's EWC term, under which norm layers go on learning."""
-    protected = _protecting(setting, lambda _, width: Complement(_subspace(width, width // 8)))
+def _null_space(setting: Setting, *, one_in: int = 8) -> Setting:
+    """Frees one direction in `one_in`. Norm layers go on learning under the preset's EWC term."""
+    protected = _protecting(setting, lambda _, n: Complement(_subspace(n, n // one_in)))
     norms = {leaf.path: leaf for leaf in protected.layout.leaves if leaf.policy == Policy.FROZEN}
     freed = {path: dataclasses.replace(leaf, policy=Policy.FREE) for path, leaf in norms.items()}
     layout = Layout(tuple((protected.layout.by_path | freed).values()))
@@ -132,6 +133,14 @@ CASES: Mapping[str, Case] = {
     "alexnet_gpm": Case("alexnet_gpm", "cifar100_split", "small", "gpm", _gpm_on_images, 16),
     "resnet18_w16_nscl": Case(
         "resnet18_w16_nscl", "cifar100_10", "small", "adam_nscl", _null_space, 32
+    ),
+    "resnet18_w16_half": Case(
+        "resnet18_w16_nscl",
+        "cifar100_10",
+        "small",
+        "adam_nscl",
+        functools.partial(_null_space, one_in=2),
+        32,
     ),
     "resnet18_nscl": Case("resnet18_nscl", "cifar100_10", "full", "adam_nscl", _null_space, 6),
 }

@@ -14,6 +14,7 @@ from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import MLP
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._tracing.model import ApplyFn
+from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
 from jaxcl.methods.base import Task
@@ -75,11 +76,11 @@ class Permuted:
 
     def init(self, key: Array) -> PyTree:
         """Returns the network's initial parameters."""
-        example = jnp.zeros((1, np.prod(self.shared_spec.form.shape)), jnp.float32)
-        return jax.jit(self.network.init)(key, example)["params"]
+        example = np.zeros((1, np.prod(self.shared_spec.form.shape)), np.float32)
+        return quick_jit(self.network.init)(key, example)["params"]
 
     def _key(self, index: int) -> Array:
-        key = jax.random.wrap_key_data(jnp.asarray(np.array(self.key_data, np.uint32)))
+        key = jax.random.wrap_key_data(jax.device_put(np.array(self.key_data, np.uint32)))
         return jax.random.fold_in(key, index)
 
     def evaluation_task(self, index: int, examples: Examples) -> Task:
@@ -95,7 +96,7 @@ class Permuted:
         images, labels = examples.images, examples.labels.astype(np.int32)
         apply_fn = _apply_fn(self.network)
         if images.size <= _MAX_VALUES_ON_DEVICE:
-            return Task(apply_fn, cross_entropy, permute(images), jnp.asarray(labels))
+            return Task(apply_fn, cross_entropy, permute(images), jax.device_put(labels))
         parts = np.array_split(images, min(len(images), 1 + images.size // _MAX_VALUES_ON_DEVICE))
         inputs = np.concatenate([np.asarray(permute(part)) for part in parts])
         return Task(apply_fn, cross_entropy, inputs, labels)  # type: ignore[arg-type]

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 from jaxcl._networks.architectures import BLOCK_NAMES
 
-PRESETS = ("tuned", "paper")
+# "large" differs from "tuned" only where LMSP has been made small. It is jaxcl 0.1.0's "tuned".
+PRESETS = ("tuned", "paper", "large")
 
 Settings: TypeAlias = Mapping[str, Any]
 # {preset: {method: settings}}
@@ -18,6 +19,13 @@ _ON_MNIST: Settings = {
     "sgp": _ENERGY,
     "trgp": {**_ENERGY, "projection_threshold": 0.2},
 }
+
+_LARGE_ON_MNIST: Settings = {
+    **_ON_MNIST,
+    "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
+    "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 0.1, 0.03), "samples": 1000},
+}
+_SMALL_LMSP: Settings = {"anchors": 8, "candidate_dtype": "float16", "diagnostics": False}
 
 MNIST: Presets = {
     "paper": {
@@ -36,15 +44,8 @@ MNIST: Presets = {
             "penalty_weight": 2.0,
         },
     },
-    "tuned": {
-        **_ON_MNIST,
-        "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
-        "lmsp": {
-            "scaling_rank": (128, 100, 100),
-            "scaling_rate": (4.0, 0.1, 0.03),
-            "samples": 1000,
-        },
-    },
+    "tuned": {**_LARGE_ON_MNIST, "lmsp": {**_LARGE_ON_MNIST["lmsp"], **_SMALL_LMSP, "rank": 24}},
+    "large": _LARGE_ON_MNIST,
 }
 
 
@@ -61,12 +62,13 @@ def _convolutional_presets(
     batch_size: int = 64,
     sgp_alpha: float = 10.0,
     owm: Settings | None = None,
+    lmsp: Settings | None = None,
     **spaces: Any,
 ) -> Presets:
     """Returns the settings of the GPM, SGP, TRGP and CUBER papers for a convolutional network.
 
     The baselines have those of the GPM paper, with `capacity` examples for replay, of which ER
-    draws as many as the protocol's `batch_size`.
+    draws as many as the protocol's `batch_size`. `lmsp` holds that method's tuned settings, if any.
     """
     shared = {
         **dict.fromkeys(("gpm", "trgp", "cuber"), spaces),
@@ -80,7 +82,8 @@ def _convolutional_presets(
     samples = {"samples": spaces["samples"]}
     return {
         "paper": {**shared, "lmsp": {**MNIST["paper"]["lmsp"], **samples}},
-        "tuned": {**shared, "lmsp": samples},
+        "tuned": {**shared, "lmsp": {**samples, **(lmsp or {})}},
+        "large": {**shared, "lmsp": samples},
     }
 
 
@@ -89,6 +92,7 @@ ALEXNET = _convolutional_presets(
     energy_step=0.003,
     samples=(24, 100, 100, 125, 125),
     capacity=2000,
+    lmsp={**_SMALL_LMSP, "rank": 16},
     owm={"alpha": (1e-5, 1e-5, 1e-5, 1e-4, 1e-2), "annealing_epochs": 25, "max_norm": 10.0},
     units=tuple(_unit_group(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
 )
@@ -131,8 +135,9 @@ def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
         **dict.fromkeys(("agem", "mega", "er"), replay),
         "gem": {**replay, "batch_size": batch_size // 2},
     }
-    lrfr: Presets = {
-        "paper": {"lrfr": {**null, "units": units, "ranking": "columns", "sparsity": 0.1}},
-        "tuned": {"lrfr": {**null, "units": units, "ranking": "norm_scales"}},
+    paper = {**null, "units": units, "ranking": "columns", "sparsity": 0.1}
+    tuned = {**null, "units": units, "ranking": "norm_scales"}
+    return {
+        preset: {**others[preset], **shared, "lrfr": paper if preset == "paper" else tuned}
+        for preset in PRESETS
     }
-    return {preset: {**others[preset], **shared, **lrfr[preset]} for preset in PRESETS}

@@ -138,6 +138,29 @@ def _null_space(
     )
 
 
+_CIFAR100_SPLIT = Benchmark(
+    summary="CIFAR-100 in ten tasks, on AlexNet.",
+    datasets=("cifar100",),
+    stream=ImageStream(network=AlexNet, classes=10, normalizations=(_CIFAR,), total_classes=100),
+    full={
+        "tasks": 10,
+        "epochs": 200,
+        **_SGD_WITH_PLATEAU_DECAY,
+        "learning_rate": 0.01,
+        "patience": 6,
+        "divisor": 2.0,
+        "min_learning_rate": 1e-5,
+        "width": 64,
+    },
+    small={"tasks": 5, "epochs": 8, "learning_rate": 0.05},
+    presets=presets.ALEXNET,
+    by_method={
+        **_rates(multitask=0.05, ewc=0.05, hat=0.05, owm=0.01, agem=0.05, er=0.05, mega=0.03),
+        "sgp": {"learning_rate": 0.05, "min_learning_rate": 5e-5},
+    },
+    test_statistics="batch",
+)
+
 BENCHMARKS: Mapping[str, Benchmark] = {
     "demo": _permuted_digits(
         summary="Five permuted tasks on 5,000 MNIST digits that come with the package.",
@@ -151,29 +174,19 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         full={"tasks": 10, "epochs": 5, "batch_size": 10, "learning_rate": 0.01},
         small={"tasks": 5, "epochs": 1},
     ),
-    "cifar100_split": Benchmark(
-        summary="CIFAR-100 in ten tasks, on AlexNet.",
-        datasets=("cifar100",),
-        stream=ImageStream(
-            network=AlexNet, classes=10, normalizations=(_CIFAR,), total_classes=100
-        ),
+    "cifar100_split": _CIFAR100_SPLIT,
+    # Batches of 50 divide a task's 4,750 images, so no epoch ends with a noisy step on a few.
+    "cifar100_quick": dataclasses.replace(
+        _CIFAR100_SPLIT,
+        summary="CIFAR-100 in ten tasks, on a narrow AlexNet. It ranks methods in minutes.",
         full={
-            "tasks": 10,
-            "epochs": 200,
-            **_SGD_WITH_PLATEAU_DECAY,
-            "learning_rate": 0.01,
-            "patience": 6,
-            "divisor": 2.0,
-            "min_learning_rate": 1e-5,
-            "width": 64,
+            **_CIFAR100_SPLIT.full,
+            "epochs": 6,
+            "learning_rate": 0.05,
+            "width": 32,
+            "batch_size": 50,
         },
-        small={"tasks": 5, "epochs": 8, "learning_rate": 0.05},
-        presets=presets.ALEXNET,
-        by_method={
-            **_rates(multitask=0.05, ewc=0.05, hat=0.05, owm=0.01, agem=0.05, er=0.05, mega=0.03),
-            "sgp": {"learning_rate": 0.05, "min_learning_rate": 5e-5},
-        },
-        test_statistics="batch",
+        small={"tasks": 3, "epochs": 2},
     ),
     "five_datasets": Benchmark(
         summary="CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, on a reduced ResNet-18.",

@@ -13,6 +13,7 @@ from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
 from jaxcl._driver.config import flatten_settings, get_config
 from jaxcl._driver.preparation import Run, prepare_run
 from jaxcl._utils.checks import check_choice, check_count, check_interval
+from jaxcl._utils.files import local_path
 from jaxcl.benchmarks import read_dataset
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCALES, SCENARIOS
@@ -32,6 +33,7 @@ class Request:
     """
 
     config: ConfigDict
+    preset: str
     prepare: Callable[..., Run]
     seeds: Mapping[int, Path | None]
     checkpoint_interval: float
@@ -65,7 +67,7 @@ def _run_flags() -> flags.FlagValues:
     string("channels", None, "Your images' channel axis, if it is ambiguous: first or last.")
     integer("image_size", DEFAULT_IMAGE_SIZE, "Your images are shrunk to at most this side.")
     string("method", "lmsp", f"One of {', '.join(METHODS)}.")
-    string("preset", "tuned", f"The method's settings: {' or '.join(PRESETS)}.")
+    string("preset", "tuned", f"The method's settings: {', '.join(PRESETS)}.")
     string("scale", "full", f"The protocol: {' or '.join(SCALES)}. The first is the published one.")
     integer("seed", 0, "The seed of the tasks, the initial weights and the order of batches.")
     string("seeds", None, "Several seeds instead, as in 0,1,2. Each runs in WORKDIR/seedN.")
@@ -101,13 +103,15 @@ def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path]:
         raise ValueError("Name the folders that hold the runs, as in `jaxcl report runs`.")
     if not values.output.lower().endswith((".html", ".htm")):
         raise ValueError(f"--output must end in .html, got {values.output!r}.")
-    return list(map(_expand, folders)), _expand(values.output)
+    return [_expand("A run's folder", folder) for folder in folders], _expand(
+        "--output", values.output
+    )
 
 
-def _expand(path: str | Path) -> Path:
-    """Expands the "~" that a shell leaves in `--flag=~/folder`."""
+def _expand(name: str, path: str) -> Path:
+    """Expands the "~" that a shell leaves in `--flag=~/folder`, and refuses a URL."""
     try:
-        return Path(path).expanduser()
+        return local_path(name, path).expanduser()
     except RuntimeError as error:
         raise ValueError(f"The home folder in {path} is unknown.") from error
 
@@ -189,8 +193,9 @@ def parse_run(arguments: Sequence[str]) -> Request:
         raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
     check_interval("checkpoint_interval", values.checkpoint_interval, "[0, inf]")
 
-    data_dir, output = _expand(values.data_dir), _expand(values.workdir or "runs")
-    folder = values.dataset and _expand(values.dataset)
+    data_dir = _expand("--data_dir", values.data_dir)
+    output = _expand("--workdir", values.workdir or "runs")
+    folder = values.dataset and _expand("--dataset", values.dataset)
     if folder and folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
         raise ValueError(f"{output} would be read as data. Give a --workdir outside --dataset.")
     read_user_data = values.dataset and functools.partial(
@@ -202,8 +207,11 @@ def parse_run(arguments: Sequence[str]) -> Request:
     )
     data = {"data_dir": data_dir, "download": values.download, "read_user_data": read_user_data}
     cache = values.compilation_cache
+    if cache and cache != default_cache():  # JAX's own folder may be remote.
+        local_path("--compilation_cache", cache)
     return Request(
         config=values.config,
+        preset=values.preset,
         prepare=functools.partial(prepare_run, benchmark, values.method, values.config, **data),
         seeds=_seeds(values, output if values.workdir else None),
         checkpoint_interval=values.checkpoint_interval,

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 from tqdm import tqdm
 
 from jaxcl._driver.preparation import Run, check_same_run
 from jaxcl._driver.results import FILE_NAME, read_results, write_results
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
-from jaxcl.training.processes import agreed, is_first_process
+from jaxcl.training.processes import agreed, is_first_process, largest
 from jaxcl.training.progress import Position, Progress
 
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {elapsed} elapsed, {remaining} left{postfix}"
@@ -24,31 +25,43 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def _stopping_on_signals() -> Iterator[Callable[[], None]]:
+def _stopping_on_signals() -> Iterator[Callable[[Progress], None]]:
     """Raises `Stopped` on the first SIGINT or SIGTERM, and lets a second one end the process.
 
-    Python drops an exception that is raised in a finaliser. The yielded function raises it again.
+    Call the yielded function between chunks. Several processes raise only there, all together,
+    since one that left alone would keep the others waiting. A single process raises at once, and
+    there again, because Python drops an exception that is raised in a finaliser.
     """
-    received: list[int] = []
+    received, is_alone = 0, jax.process_count() == 1
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
 
-    def check() -> None:
-        if received:
-            raise Stopped(received[0])
+    def check(progress: Progress) -> None:
+        if not is_alone:
+            jax.block_until_ready(progress)  # A signal cannot interrupt the wait in `largest`.
+        if number := largest(received):
+            raise Stopped(number)
 
     def stop(number: int, frame: Any) -> None:
-        received.append(number)
+        nonlocal received
+        received = number
         for other in numbers:
             signal.signal(other, signal.SIG_DFL)
-        check()
+        if is_alone:
+            raise Stopped(number)
 
     handlers = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield check
+    except Stopped:
+        if not is_alone:
+            handlers.clear()  # This process's own signal may yet come, while the first is saving.
+        raise
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    if received:  # It came after the last check, and must still stop the next seed's run.
+        signal.raise_signal(received)
 
 
 def _stored_results(run: Run, workdir: Path) -> dict[str, Any] | None:
@@ -94,7 +107,7 @@ def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -
 
             def note(progress: Progress) -> None:
                 opened.note(progress)
-                check()
+                check(progress)
                 if epochs_done(progress) > bar.n:
                     bar.update(epochs_done(progress) - bar.n)
 

@@ -27,6 +27,9 @@ class Cluster(NamedTuple):
 @contextlib.contextmanager
 def on_all_devices(cluster: Cluster | None) -> Iterator[None]:
     """Sets a data-parallel mesh over this host's devices, or over those of the whole cluster."""
+    if cluster is not None:
+        # That service would catch and ignore a SIGTERM that comes before training starts.
+        jax.config.update("jax_enable_preemption_service", False)
     if cluster == Cluster():
         jax.distributed.initialize()
     elif cluster is not None:

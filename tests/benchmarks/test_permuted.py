@@ -1,10 +1,10 @@
-import dataclasses
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+import jaxcl
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
@@ -36,7 +36,11 @@ def test_each_task_has_its_own_permutation_and_validation_is_held_out():
 
     def seen(task):
         """What the network gets: held-out images are permuted only when they are used."""
-        return dataclasses.replace(task.apply_fn, model=lambda _, pixels: pixels)(None, task.inputs)
+        params = permuted_stream(Keys(0, KEY, KEY), [SMALL], tasks=1, evaluate_on="test").params
+        samples = jaxcl.update_samples(
+            KEY, None, task.apply_fn, params, task.inputs, max_samples=None
+        )
+        return next(iter(samples.layers.values()))
 
     (first, second), (held_out, _) = data("test"), data("validation")
     assert not np.allclose(first.train.inputs, second.train.inputs)
@@ -63,7 +67,12 @@ def test_pmnist_is_the_published_protocol(tmp_path):
             "weight_decay": 0.0,
             "evaluate_on": "test",
         },
-        "method": {"energy": (0.95, 0.99, 0.99), "energy_step": 0.0, "samples": (300,)},
+        "method": {
+            "energy": (0.95, 0.99, 0.99),
+            "energy_step": 0.0,
+            "samples": (300,),
+            "max_rank": None,
+        },
     }
     params = prepare_run("pmnist", "gpm", config, seed=0, data_dir=tmp_path).stream.params
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 89_400

@@ -124,8 +124,10 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
     assert run.identity["unofficial_size"]
     task = run.stream.tasks[-1]().train.take(jnp.arange(2))
     for other, factory in methods.METHODS.items():
-        tuned, paper = (get_config(benchmark, other, preset=p).method.to_dict() for p in PRESETS)
-        is_refused = other == "hat" and benchmark != "cifar100_split"
+        tuned, paper = (
+            get_config(benchmark, other, preset=p).method.to_dict() for p in PRESETS[:2]
+        )
+        is_refused = other == "hat" and benchmark not in ("cifar100_split", "cifar100_quick")
         # Most methods have the same options in both presets, and `init` traces the whole network.
         for options in [paper] if paper == tuned else [paper, tuned]:
             with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():

@@ -72,6 +72,26 @@ def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
     assert Path("out/results.json").read_text() == content
 
 
+@pytest.mark.parametrize("workdir", [[], ["--workdir=out"]])
+def test_a_run_begun_under_the_former_preset_resumes_with_the_same_command(workdir, capsys):
+    command = ["run", "--tasks=1", "--epochs=1", "--config.method.sweeps=1", *workdir]
+    assert cli.main([*command, "--preset=large"]) == 0
+    (path,) = Path().rglob("results.json")
+    before = json.loads(path.read_text())
+    path.unlink()
+    assert cli.main(command) == 0
+    printed = capsys.readouterr().err
+    assert "Resuming after task 1" in printed
+    assert "was begun with --preset=large" in printed
+    assert list(Path().rglob("results.json")) == [path]
+    after = json.loads(path.read_text())
+    assert (after["config"], after["accuracy"]) == (before["config"], before["accuracy"])
+    assert after["config"]["method"]["anchors"] == 25 != parse_run([]).config.method.anchors
+    if workdir:
+        assert cli.main([*command, "--seed=1"]) == 1
+        assert "seed is 0 there and 1 here" in capsys.readouterr().err
+
+
 def test_the_optimizer_and_its_decay_reach_the_schedule(monkeypatch):
     schedules = []
     monkeypatch.setattr(Run, "execute", lambda run, *_: sys.exit(schedules.append(run.schedule)))
@@ -110,6 +130,10 @@ def test_settings_can_be_overridden():
         ("run --method=sgd", "choose from lmsp"),
         ("run --benchmark=cifar", "Unknown benchmark"),
         ("run --preset=best", "Unknown preset"),
+        ("run --workdir=gs://bucket/run", "--workdir must be a local path"),
+        ("run --data_dir=s3://bucket/data", "--data_dir must be a local path"),
+        ("run --dataset=https://host.invalid/a.npz", "--dataset must be a local path"),
+        ("report gs://bucket/runs", "must be a local path"),
         ("run --benchmark=pmnist", "train-images-idx3-ubyte.gz"),
         ("run --tasks=0", "tasks must be"),
         ("run --epochs=many", "epochs"),

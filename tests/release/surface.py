@@ -87,7 +87,8 @@ def settings_and_folders():
         for method in METHODS:
             configs = [
                 get_config(benchmark, method, preset=preset, scale=scale)
-                for preset in ("tuned", "paper")
+                # The command falls back on "large", which was called "tuned", if it finds that run.
+                for preset in ("large", "paper")
                 for scale in ("full", "small")
             ]
             settings[method] = sorted(configs[0].method)
