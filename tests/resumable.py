@@ -24,6 +24,10 @@ RUNS = {
     "trgp": (methods.trgp(energy=0.9, projection_threshold=0.1), SGD),
     "cuber": (methods.cuber(energy=0.9, projection_threshold=0.1, penalty_weight=0.01), SGD),
     "lmsp": (methods.lmsp(anchors=3, rank=4, top_k=2, correlation_threshold=0.05), SGD),
+    "lmsp_fixed": (
+        methods.lmsp(anchors=3, rank=4, top_k=2, max_rank=WIDTH, candidate_dtype="float16"),
+        SGD,
+    ),
     "adam_nscl": (methods.adam_nscl(energy=0.9), ADAM),
     "lrfr": (methods.lrfr(energy=0.9), ADAM),
     "sgp": (methods.sgp(energy=0.9), SGD),

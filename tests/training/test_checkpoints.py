@@ -247,7 +247,7 @@ def test_only_a_method_s_own_records_are_saved_or_built(tmp_path):
         training.load_state(tmp_path / "a", method=methods.lrfr())
 
 
-@pytest.mark.parametrize("name", ["cuber", "lmsp", "lrfr"])
+@pytest.mark.parametrize("name", ["cuber", "lmsp", "lmsp_fixed", "lrfr"])
 def test_stored_checkpoints_of_format_1_resume(name, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "stored" / f"checkpoints_v1_{name}", tmp_path / "a")
     assert storage.read_stored(list_checkpoints(folder)[0]).arrays
