@@ -53,10 +53,12 @@ def jit_by_content(function: Callable[..., T]) -> Callable[..., T]:
     `jax.jit` would find the code by the user's function alone. If that reads a variable that has
     changed since, such as the index of the current head, the old model would be run in silence.
     """
-    jitted, known = jax.jit(function), {}
+    # A program's text would not show which arguments were dropped, and so which ones it reads.
+    jitted, known = jax.jit(function, keep_unused=True), {}
 
     def find(signature: Hashable, arguments: tuple[Any, ...]) -> Callable[..., T]:
-        if is_traced(jax.make_jaxpr(jitted)(*arguments).consts):
+        jaxpr = jax.make_jaxpr(jitted)(*arguments)
+        if jaxpr.effects or is_traced(jaxpr.consts):  # Reading a `jax.Ref` is an effect.
             return jitted
         lowered = jitted.lower(*arguments)
         text = lowered.as_text()

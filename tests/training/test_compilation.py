@@ -63,18 +63,37 @@ def test_a_second_collection_compiles_nothing():
     np.testing.assert_allclose(moments.layers["hidden"].gram, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["number", "array", "callback"])
+@pytest.mark.parametrize("kind", ["number", "array", "callback", "reference"])
 def test_a_model_that_reads_a_changed_variable_is_collected_anew(kind):
     def apply_fn(params, inputs):
         if kind == "callback":
             inputs = jax.pure_callback(lambda x, s=scale: s * x, inputs, inputs)
+        elif kind == "reference":
+            inputs = inputs * reference[...]
         else:
             inputs = inputs * (scale if kind == "number" else np.full(inputs.shape, scale, "f"))
         return mlp(params, inputs)
 
     for scale in (1.0, 3.0):
+        reference = jax.new_ref(jnp.float32(scale))
         gram = jaxcl.collect_moments(apply_fn, init_params(), [INPUTS]).layers["hidden"].gram
         np.testing.assert_allclose(gram, scale**2 * INPUTS.T @ INPUTS, atol=1e-4)
+
+
+@pytest.mark.parametrize("reader", ["model", "mask"])
+def test_reading_another_field_of_the_same_shape_is_collected_anew(reader):
+    masks = {"first": np.arange(6) < 3, "last": np.arange(6) >= 3}
+    rows = {name: INPUTS * mask[:, None] for name, mask in masks.items()}
+    for name, expected in rows.items():
+        if reader == "model":
+            arguments, options = (lambda p, x, n=name: mlp(p, x[n]), init_params(), [rows]), {}
+        else:
+            arguments = (lambda p, x: mlp(p, x["all"]), init_params(), [{"all": INPUTS, **masks}])
+            options = {"input_mask": lambda x, n=name: x[n]}
+        gram = jaxcl.collect_moments(*arguments, **options).layers["hidden"].gram
+        samples = jaxcl.collect_samples(KEY, *arguments, **options).layers["hidden"]
+        for found in (gram, samples.T @ samples):
+            np.testing.assert_allclose(found, expected.T @ expected, atol=1e-4)
 
 
 def test_a_model_that_closes_over_a_traced_value_can_be_collected():
