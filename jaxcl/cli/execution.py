@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from jaxcl._driver.preparation import Run, check_same_run
 from jaxcl._driver.results import FILE_NAME, read_results, write_results
+from jaxcl.training.checkpoints.comparison import AnotherRunError
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 from jaxcl.training.processes import agreed, is_first_process, largest
 from jaxcl.training.progress import Position, Progress
@@ -71,6 +72,18 @@ def _stored_results(run: Run, workdir: Path) -> dict[str, Any] | None:
     check_same_run(workdir, results, run.identity)
     print(f"{workdir} holds this run already. Delete it to train again.", file=sys.stderr)
     return results
+
+
+def holds_run(workdir: Path, run: Run) -> bool:
+    """Returns whether the folder has the results or a checkpoint of this very run."""
+    try:
+        if (workdir / FILE_NAME).exists():
+            check_same_run(workdir, read_results(workdir), run.identity)
+            return True
+        with run.open_checkpoints(workdir) as opened:
+            return opened.newest is not None
+    except AnotherRunError:
+        return False
 
 
 def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Implements `jaxcl run`, `jaxcl report` and `jaxcl list`, and reports their errors."""
 
 import contextlib
-import functools
 import inspect
 import signal
 import sys
@@ -17,21 +16,20 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 import jaxcl
-from jaxcl._driver.config import default_workdir, get_config
-from jaxcl._driver.preparation import settings_of
+from jaxcl._driver.config import get_config
 from jaxcl._driver.results import FILE_NAME
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
-from jaxcl.cli.arguments import Request, describe_flags, parse_common, parse_report, parse_run
-from jaxcl.cli.execution import Stopped, finish_run
+from jaxcl.cli.arguments import describe_flags, parse_common, parse_report, parse_run
+from jaxcl.cli.execution import Stopped
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
+from jaxcl.cli.seeds import finish_seeds
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import Results, accuracy_matrix, results_table
-from jaxcl.training.checkpoints.comparison import AnotherRunError
-from jaxcl.training.processes import agreed, is_first_process
+from jaxcl.training.processes import is_first_process
 
 _USAGE = """\
 Continual learning without forgetting.
@@ -45,38 +43,6 @@ Flags of `jaxcl run`, of which every command takes the first:
 {flags}
 
 Any setting can be changed too, as in --config.method.rank=10 or --config.protocol.batch_size=20."""
-
-
-def _finish(request: Request, seed: int, *, former: Request | None) -> tuple[Results, Path]:
-    """Trains, resumes or reads the run of one seed, and returns its results and its folder.
-
-    `former` is what the same flags meant to jaxcl 0.1.0, if that differs. A run that was begun
-    under it keeps its settings.
-    """
-    prepare = functools.partial(request.prepare, seed=seed)
-    run = agreed("settings or data", prepare, lambda run: settings_of(run.identity))
-    benchmark, method = run.identity["benchmark"], run.identity["method"]
-    data = "" if benchmark in BENCHMARKS else run.identity["data_checksum"]
-
-    def folder(request: Request) -> Path:
-        default = default_workdir(Path("runs"), benchmark, method, request.config, seed, data=data)
-        return request.seeds[seed] or default
-
-    def finish_former(former: Request) -> tuple[Results, Path]:
-        finished = _finish(former, seed, former=None)
-        _print_message(f"{finished[1]} was begun with --preset={former.preset}, and keeps it.")
-        return finished
-
-    workdir = folder(request)
-    if former and folder(former).exists() and not workdir.exists():
-        return finish_former(former)
-    try:
-        return finish_run(run, workdir, interval=request.checkpoint_interval), workdir
-    except AnotherRunError:
-        if former and folder(former) == workdir:
-            with contextlib.suppress(AnotherRunError):
-                return finish_former(former)
-        raise
 
 
 def _print_results(finished: Sequence[tuple[Results, Path]]) -> None:
@@ -111,16 +77,14 @@ def _report(arguments: Sequence[str]) -> None:
 
 def _run(arguments: Sequence[str]) -> None:
     first = parse_run(arguments)
-    requests = [first] if arguments else [first, parse_run(["--method=finetune"])]
+    others = [] if arguments else [parse_run(["--method=finetune"])]
     devices = on_all_devices(first.cluster) if first.parallel else contextlib.nullcontext()
     large = parse_run([*arguments, "--preset=large"])
     former = large if first.preset == "tuned" and large.config != first.config else None
     with devices, caching_in(first.compilation_cache):
-        finished = [
-            _finish(request, seed, former=former if request is first else None)
-            for request in requests
-            for seed in request.seeds
-        ]
+        finished = finish_seeds(first, former=former)
+        for request in others:
+            finished += finish_seeds(request)
     if is_first_process():
         _print_results(finished)
 

@@ -79,10 +79,10 @@ def test_a_run_begun_under_the_former_preset_resumes_with_the_same_command(workd
     (path,) = Path().rglob("results.json")
     before = json.loads(path.read_text())
     path.unlink()
+    path.with_name(".preset-large").unlink()  # Now it is as jaxcl 0.1.0 left it.
     assert cli.main(command) == 0
     printed = capsys.readouterr().err
-    assert "Resuming after task 1" in printed
-    assert "was begun with --preset=large" in printed
+    assert printed.index("was begun with --preset=large") < printed.index("Resuming after task 1")
     assert list(Path().rglob("results.json")) == [path]
     after = json.loads(path.read_text())
     assert (after["config"], after["accuracy"]) == (before["config"], before["accuracy"])
@@ -90,6 +90,21 @@ def test_a_run_begun_under_the_former_preset_resumes_with_the_same_command(workd
     if workdir:
         assert cli.main([*command, "--seed=1"]) == 1
         assert "seed is 0 there and 1 here" in capsys.readouterr().err
+
+
+def test_presets_are_never_mixed_or_taken_for_each_other():
+    def anchors():
+        paths = Path().rglob("results.json")
+        return sorted(json.loads(p.read_text())["config"]["method"]["anchors"] for p in paths)
+
+    command = ["run", "--tasks=1", "--epochs=1", "--config.method.sweeps=1"]
+    assert cli.main([*command, "--preset=large"]) == 0
+    assert cli.main(command) == 0
+    assert anchors() == [8, 25]
+    assert cli.main([*command, "--preset=large", "--workdir=out/seed0"]) == 0
+    Path("out/seed0/.preset-large").unlink()
+    assert cli.main([*command, "--seeds=0,1", "--workdir=out"]) == 0
+    assert anchors() == [8, 25, 25, 25]
 
 
 def test_the_optimizer_and_its_decay_reach_the_schedule(monkeypatch):
