@@ -266,8 +266,10 @@ def test_a_command_recognises_and_resumes_its_folder_of_format_1(scenario, flags
         assert 'optimizer is "sgd" there and "adam" here' in capsys.readouterr().err
         assert cli.main(same) == 0
         assert message in capsys.readouterr().err
+        found, expected = read_results(workdir), read_results(stored)
+        assert found["config"]["method"].pop("max_rank", None) is None  # A later option.
         for key in ("config", "scale", "unofficial_size", "accuracy"):
-            assert read_results(workdir)[key] == read_results(stored)[key]
+            assert found[key] == expected[key]
         (workdir / "results.json").unlink()
     runs.load(stored).save(tmp_path / "saved")
     assert runs.load(tmp_path / "saved").classes == runs.load(stored).classes

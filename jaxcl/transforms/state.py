@@ -78,6 +78,15 @@ class ProjectionState(struct.PyTreeNode):
             )
         return None
 
+    def checked_against(self, tasks: Array, identity: Array) -> Self:
+        """Returns this state, or raises as `check_stale` does, for traced values too.
+
+        Those need a call to the host, so jaxcl's own transformations do not use this method.
+        """
+        if self.check_stale(tasks, identity) is not None:
+            jax.debug.callback(ProjectionState.check_stale, self, tasks, identity)
+        return self
+
 
 def poison(updates: PyTree, is_stale: Array | None) -> PyTree:
     """Makes every floating-point update NaN if the state is stale."""

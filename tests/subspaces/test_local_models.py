@@ -1,5 +1,6 @@
 import functools
 import math
+import re
 
 import chex
 import jax
@@ -235,10 +236,11 @@ def test_products_are_pinned_and_no_kernel_matrix_is_built():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only the CPU's thread pool can hang.")
 def test_no_decomposition_is_batched_on_a_cpu():
-    traced = equations(jax.make_jaxpr(fit_bases)(weighted_problem(0)[0]))
-    calls = [e for e in traced if e.primitive.name in ("eigh", "qr", "svd")]
-    assert {e.primitive.name for e in calls} == {"eigh", "qr", "svd"}
-    assert all(e.invars[0].aval.ndim == 2 for e in calls)
+    traced = jax.jit(fit_bases).trace(weighted_problem(0)[0])
+    program = traced.lower(lowering_platforms=("cpu",)).as_text()
+    calls = re.findall(r'@lapack_s(\w+)_ffi.*num_batch_dims = "(\d+)"', program)
+    assert {name for name, _ in calls} >= {"syevd", "geqrf", "gesdd"}  # eigh, QR and the SVD.
+    assert {batch_dimensions for _, batch_dimensions in calls} == {"0"}
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ def test_a_setting_that_is_new_since_the_checkpoint_counts_as_its_default(stoppe
 def test_another_machine_s_choice_of_bases_changes_nothing(stopped, monkeypatch):
     expected, free_basis = unbroken("gpm"), reduced_problem.free_basis
     monkeypatch.setattr(
-        reduced_problem, "free_basis", lambda *spaces: -free_basis(*spaces)[:, ::-1]
+        reduced_problem, "free_basis", lambda *a, **k: -free_basis(*a, **k)[:, ::-1]
     )
     assert_same_run(run("gpm", stopped), expected)
 

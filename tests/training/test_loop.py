@@ -12,7 +12,7 @@ from jaxcl import methods
 from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
-from jaxcl.training import Schedule, TaskData, epochs, learn_tasks
+from jaxcl.training import Schedule, TaskData, epochs, learn_tasks, stages
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
@@ -64,8 +64,10 @@ def test_accuracy_counts_every_example_once():
     assert outcome.accuracy == [[pytest.approx(100 * np.mean(correct))]]
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_a_step_compiles_at_most_once_per_rank_bucket(fast):
+@pytest.mark.parametrize(("fast", "is_short"), [(True, False), (False, False), (True, True)])
+def test_a_step_compiles_at_most_once_per_rank_bucket(fast, is_short, monkeypatch):
+    if not is_short:
+        monkeypatch.setattr(stages, "_SHORT_STAGE", 0)
     rng, width, traces = np.random.default_rng(0), 64, []
     basis = orthonormal(rng, width, width)
 
@@ -84,7 +86,9 @@ def test_a_step_compiles_at_most_once_per_rank_bucket(fast):
     outcome = run(methods.gpm(energy=1.0), tasks, {"w": jnp.zeros((width, 4))}, fast=fast)
     assert outcome.state.memory.ranks == {"w": 54}
     buckets = {bucket(width - rank if fast else rank, width) for rank in range(6, 54, 6)}
-    assert traces.count(SCHEDULE.batch_size) == 1 + len(buckets) == 3  # The first task has no plan.
+    assert len(buckets) == 2
+    # The first task has no plan, and short stages all have one shape.
+    assert traces.count(SCHEDULE.batch_size) == 1 + (1 if is_short else len(buckets))
 
 
 def test_a_new_method_can_use_stages_extra_leaves_and_state_in_every_step():
