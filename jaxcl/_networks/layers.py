@@ -14,7 +14,6 @@ from jaxcl._networks.convolution import convolve
 # PyTorch's default initialiser is uniform in ±1/√fan_in.
 TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 Dense = functools.partial(nn.Dense, use_bias=False, kernel_init=TORCH_INIT)
-max_pool = functools.partial(nn.max_pool, window_shape=(2, 2), strides=(2, 2))
 mean_pool = functools.partial(nn.avg_pool, window_shape=(2, 2), strides=(2, 2))
 
 
@@ -99,6 +98,36 @@ def dropout(key: Array, inputs: Array, *, one_in: int) -> Array:
     shifts = one_in ** np.arange(8, dtype=np.uint32).reshape(8, *[1] * inputs.ndim)
     kept = (words * shifts >= np.uint32(2**32 // one_in)).reshape(-1, *inputs.shape[1:])
     return jnp.where(kept[: len(inputs)], inputs * (one_in / (one_in - 1)), 0)
+
+
+def _corners(images: Array) -> list[Array]:
+    """Returns one array for each corner of the 2 × 2 windows, without an odd last row or column."""
+    height, width = images.shape[1] // 2 * 2, images.shape[2] // 2 * 2
+    return [images[:, row:height:2, column:width:2] for row in (0, 1) for column in (0, 1)]
+
+
+@jax.custom_vjp
+def max_pool(images: Array) -> Array:
+    """Returns the maximum of each 2 × 2 window. In a tie, the first element gets the gradient."""
+    return functools.reduce(jnp.maximum, _corners(images))
+
+
+def _max_pool_forward(images: Array) -> tuple[Array, tuple[Array, Array]]:
+    corners, largest = _corners(images), max_pool(images)
+    winners = jnp.select([corner == largest for corner in corners], [*np.arange(4, dtype=np.int8)])
+    return largest, (winners, jnp.zeros((0, *images.shape[1:3])))
+
+
+def _max_pool_backward(saved: tuple[Array, Array], deltas: Array) -> tuple[Array]:
+    """Routes the gradient to each maximum in one pass, where autodiff makes one for each corner."""
+    (winners, sides), (count, height, width, channels) = saved, deltas.shape
+    corners = np.arange(4, dtype=np.int8).reshape(2, 1, 2, 1)
+    spread = jnp.where(winners[:, :, None, :, None] == corners, deltas[:, :, None, :, None], 0)
+    margins = [(0, 0), *((0, side % 2) for side in sides.shape[1:]), (0, 0)]
+    return (jnp.pad(spread.reshape(count, 2 * height, 2 * width, channels), margins),)
+
+
+max_pool.defvjp(_max_pool_forward, _max_pool_backward)
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
