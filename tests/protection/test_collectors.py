@@ -1,5 +1,6 @@
 """The collectors' limits on examples and samples, against rows that are picked with NumPy."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +69,13 @@ def test_a_batch_mean_is_over_the_examples_that_are_read():
     collected = moments([FULL[0, :, 0]], max_examples=2, batch_mean=True)
     rows = expected_rows([FULL[0, :, :1]], (2, 2))
     assert_moments_of(collected, {path: x.mean(axis=0)[None] for path, x in rows.items()})
+
+
+@pytest.mark.parametrize("pool", [nn.max_pool, nn.avg_pool])
+def test_the_examples_are_followed_through_pooling(pool):
+    pooled = np.asarray(pool(FULL[0], (2,), (2,)))
+    collected = moments([FULL[0]], lambda p, x: pool(x, (2,), (2,)) @ p["first"], max_examples=2)
+    assert_moments_of(collected, {"first": pooled[:2].reshape(-1, 3)})
 
 
 def test_the_model_still_sees_the_whole_batch():
