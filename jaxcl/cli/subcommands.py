@@ -24,7 +24,7 @@ from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
 from jaxcl.cli.arguments import describe_flags, parse_common, parse_report, parse_run
 from jaxcl.cli.execution import Stopped
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
-from jaxcl.cli.seeds import finish_seeds
+from jaxcl.cli.workdirs import finish_seeds
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results

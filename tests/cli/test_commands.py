@@ -11,7 +11,7 @@ import pytest
 from jaxcl import cli
 from jaxcl._driver.preparation import Run
 from jaxcl.benchmarks import permuted
-from jaxcl.cli import subcommands
+from jaxcl.cli import subcommands, workdirs
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
 from tests.made_up import write_dataset
@@ -207,7 +207,7 @@ BUGS = {
 @pytest.mark.parametrize("kind", BUGS)
 @pytest.mark.parametrize(
     ("command", "function"),
-    [("run", "default_workdir"), ("report .", "find_results"), ("list", "get_config")],
+    [("run", "finish_seeds"), ("report .", "find_results"), ("list", "get_config")],
 )
 def test_a_bug_is_one_line_or_on_request_a_traceback(command, function, kind, monkeypatch, capsys):
     monkeypatch.setattr(subcommands, function, lambda *_, **__: BUGS[kind]())
@@ -241,7 +241,7 @@ def test_running_out_of_memory_is_named(error, monkeypatch, capsys):
 
 def test_the_traceback_flag_changes_neither_the_runs_nor_their_folders(monkeypatch):
     def runs(*flags):
-        monkeypatch.setattr(subcommands, "finish_run", finish := mock.Mock())
+        monkeypatch.setattr(workdirs, "finish_run", finish := mock.Mock())
         monkeypatch.setattr(subcommands, "_print_results", mock.Mock())
         assert cli.main(["run", *flags]) == 0
         return [(call.args[0].identity, call.args[1]) for call in finish.call_args_list]
