@@ -24,7 +24,7 @@ def finish_seeds(request: Request, *, former: Request | None = None) -> list[tup
     `former` is what the same flags meant to jaxcl 0.1.0, if that differs. If one run was begun
     under it, all seeds keep those settings, so that no mean is taken over two presets.
     """
-    finished = []
+    finished: list[tuple[Results, Path]] = []
     for seed in request.seeds:
         run = _prepare(request, seed)
         workdir = _workdir(request, run)

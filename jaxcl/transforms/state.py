@@ -83,8 +83,12 @@ class ProjectionState(struct.PyTreeNode):
 
         Those need a call to the host, so jaxcl's own transformations do not use this method.
         """
+
+        def check_on_host(state: ProjectionState, tasks: Array, identity: Array) -> None:
+            state.check_stale(tasks, identity)
+
         if self.check_stale(tasks, identity) is not None:
-            jax.debug.callback(ProjectionState.check_stale, self, tasks, identity)
+            jax.debug.callback(check_on_host, self, tasks, identity)
         return self
 
 
