@@ -1,6 +1,7 @@
 """Continual learning without forgetting for JAX."""
 
 from jaxcl import methods, metrics, subspaces, testing, transforms
+from jaxcl._protection.accumulation import update_moments, update_samples
 from jaxcl._protection.collectors import collect_moments, collect_samples
 from jaxcl._protection.diagnostics import Diagnosis, diagnose, summary
 from jaxcl._protection.drift import Drift, drift
@@ -14,7 +15,7 @@ from jaxcl._protection.rules import (
     task_subspaces,
 )
 from jaxcl._protection.saving import load, save
-from jaxcl._protection.statistics import Moments, Samples, update_moments, update_samples
+from jaxcl._protection.statistics import Moments, Samples
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.null_projection import project_to_null_space

@@ -9,12 +9,13 @@ import numpy as np
 from tabulate import tabulate
 
 from jaxcl._protection.null_rule import NullSpaces
-from jaxcl._protection.policies import Selector, resolve_policies, selected
+from jaxcl._protection.policies import resolve_policies
 from jaxcl._protection.protected_spaces import NO_ROOM_ADVICE, Subspaces, check_subspaces
 from jaxcl._protection.statistics import InputStatistics, Moments, Samples
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl._utils.selectors import Selector, selected
 from jaxcl.subspaces.basis import project_off
 from jaxcl.subspaces.energy import energy_kept
 

@@ -10,6 +10,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.coverage import share_outside, warn_of_small_sketches, warn_of_uncovered_rows
+from jaxcl._protection.placement import held_sharding, placed
 from jaxcl._protection.protected_spaces import (
     Subspaces,
     check_decomposed,
@@ -22,8 +24,11 @@ from jaxcl._utils.checks import check_interval, check_type
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import tree_nbytes
-from jaxcl.subspaces.basis import Complement, Subspace, bucket, project_off
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.basis import Complement, Subspace, bucket, extend
+from jaxcl.subspaces.energy import Moment, count_needed
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh
+from jaxcl.subspaces.sketch import Sketch, factor_spectrum, sketch_factor, unseen_share
 
 DEFAULT_ENERGY = 0.99
 _MUCH_RELEASED = 0.1
@@ -100,33 +105,43 @@ def null_spaces(
     check_type("moments", moments, Moments, "collect_moments")
     check_null_rule(energy, factor, max_rank)
     tasks, newest = jnp.ones((), jnp.int32), moments
+    # Only the new task's rows are checked by their norms, so the sum does not keep them.
+    moments = moments.replace(
+        distinct={p: m.replace(norms=None) for p, m in moments.distinct.items()}
+    )
     if previous is not None:
         check_type("previous", previous, NullSpaces, "null_spaces")
         moments, tasks = previous.moments.joined(moments), previous.protected.task_count + 1
     moments.check_finite()
-    split = functools.partial(
-        split_spectrum, energy=energy or DEFAULT_ENERGY, factor=factor, max_rank=max_rank
-    )
+    energy = energy or DEFAULT_ENERGY
+    split = functools.partial(split_spectrum, energy=energy, factor=factor, max_rank=max_rank)
+    split_sketched = functools.partial(_split_sketch, energy=energy, max_rank=max_rank)
     leaves, sources = moments.layout.layers, moments.sources
     layers: dict[str, Subspace | Complement] = {}
-    ranks, released = {}, {}
+    ranks, released, unseen = {}, {}, {}
     for source, moment in moments.distinct.items():
-        spectrum = leaves[source].over_groups(split)(moment.gram)
+        leaf = leaves[source]
+        if isinstance(moment, Moment):
+            spectrum = leaf.over_groups(split)(gathered(moment.gram))
+        elif factor is None:
+            spectrum, unseen[source] = leaf.over_groups(split_sketched)(gathered(moment))
+        else:
+            raise ValueError("factor= needs the smallest eigenvalue, which a sketch does not show.")
         check_decomposed(source, spectrum)
         if max_rank is not None:
             warn_if_capped(source, spectrum.needed, max_rank, stacklevel=4)
-        space = _stored_basis(spectrum, max_rank)
+        space = placed(leaf, _stored_basis(spectrum, max_rank), held_sharding(leaf, moment))
         for path in (path for path in sources if sources[path] == source):
             layers[path], ranks[path], released[path] = space, spectrum.rank, spectrum.released
     warned = factor is not None and _warn_of_much_released(
         released, f"factor={factor}", "the old inputs'", "Use a smaller factor, or energy= instead."
     )
-    if previous is not None and not warned and (energy or DEFAULT_ENERGY) > 1 - _MUCH_RELEASED:
+    if previous is not None and not warned and energy > 1 - _MUCH_RELEASED:
         for part, whose in ((previous.moments, "the earlier tasks'"), (newest, "the new task's")):
             _warn_of_much_released(
                 {
-                    path: _share_outside(layers[path], m.gram)
-                    for path, m in part.layers.items()
+                    path: leaves[path].over_groups(share_outside)(*gathered((layers[path], moment)))
+                    for path, moment in part.layers.items()
                     if path in layers
                 },
                 "Summing covariances of very different sizes",
@@ -137,6 +152,8 @@ def null_spaces(
     protected = Subspaces(layers, lookups, moments.layout, tasks)
     if warn_if_full:
         warn_of_full_layers(previous.protected if previous else None, protected)
+    warn_of_small_sketches(unseen, dict.fromkeys(unseen, energy))
+    warn_of_uncovered_rows(protected, newest)
     return NullSpaces(protected, moments, ranks, released)
 
 
@@ -144,7 +161,7 @@ class Spectrum(NamedTuple):
     """A covariance's eigenvectors, split into those that are protected and those that are null.
 
     Attributes:
-        directions: (width, width), strongest first.
+        directions: (width, width), strongest first. From a sketch, only as many as its rank.
         needed: How many of them the rule would protect.
         protected: How many are protected, which is at most `max_rank`.
         rank: How many lie above the noise floor.
@@ -188,33 +205,38 @@ def split_spectrum(
     return Spectrum(directions, needed, jnp.sum(is_protected), jnp.sum(signal > 0), released)
 
 
+@functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
+def _split_sketch(sketch: Sketch, *, energy: float, max_rank: int | None) -> tuple[Spectrum, Array]:
+    """Splits the directions that a sketch shows, and returns the share that it does not show."""
+    nothing = Subspace.empty(len(sketch.product))
+    factor = sketch_factor(sketch)
+    (shares, directions), unseen = factor_spectrum(nothing, factor), unseen_share(factor)
+    needed = count_needed(shares, jnp.minimum(energy + unseen, 1))
+    protected = jnp.minimum(needed, max_rank or needed)
+    released = unseen + jnp.sum(shares, where=jnp.arange(len(shares)) >= protected)
+    basis = extend(nothing, directions, protected).basis
+    return Spectrum(basis, needed, protected, jnp.sum(shares > 0), released), unseen
+
+
 def _stored_basis(split: Spectrum, max_rank: int | None) -> Subspace | Complement:
     """Stores the protected space by its own basis, or by the null space's if that is thinner.
 
     Which one is thinner depends on the values, so a basis of fixed shape is always the former.
     """
-    xp, width = array_module(split), split.directions.shape[-1]
+    xp, (width, shown) = array_module(split), split.directions.shape[-2:]
     directions, protected = xp.asarray(split.directions), xp.asarray(split.protected)
 
     def leading(directions: Array, rank: Array, size: int | None = None) -> Subspace:
-        size = size or bucket(int(np.max(rank)) or 1, width)
+        size = size or bucket(int(np.max(rank)) or 1, shown)
+        directions = xp.pad(directions, [(0, 0)] * (rank.ndim + 1) + [(0, max(0, size - shown))])
         basis = directions[..., :size] * (xp.arange(size) < xp.expand_dims(rank, (-2, -1)))
         return Subspace(jax.device_put(basis), jax.device_put(rank.astype(np.int32)))
 
     if max_rank is not None or is_traced(split):
-        return leading(directions, protected, min(max_rank or width, width))
-    if np.max(protected) <= np.max(width - protected):
+        return leading(directions, protected, min(max_rank or shown, width))
+    if shown < width or np.max(protected) <= np.max(width - protected):
         return leading(directions, protected)
     return Complement(leading(directions[..., ::-1], width - protected))
-
-
-@jax.jit
-def _share_outside(protected: Subspace | Complement, gram: Array) -> Array:
-    """Returns tr(P C) / tr(C), where P projects onto the null space."""
-    outside, whole = (
-        jnp.trace(c, axis1=-2, axis2=-1) for c in (project_off(protected, gram), gram)
-    )
-    return divide_or_zero(outside, whole)
 
 
 def _warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:

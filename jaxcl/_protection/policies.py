@@ -1,58 +1,15 @@
 """Matches the leaves that an optimizer sees to the leaves that were traced."""
 
-import fnmatch
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-
-# Globs on "/"-joined paths, or an optax-style mask: a prefix tree of bools, or a function to one.
-Selector = str | Sequence[str] | PyTree | Callable[[PyTree], PyTree]
-
-
-def _is_absent(node: Any) -> bool:
-    return node is None or isinstance(node, optax.MaskedNode)
-
-
-def _select(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
-    """Returns the paths that each glob matches. A mask counts as one glob with no name."""
-    if selector is None:
-        return {}
-    paths = leaves_by_path(tree, is_leaf=_is_absent)
-    globs = [selector] if isinstance(selector, str) else selector
-    if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
-        matches = {glob: {p for p in paths if fnmatch.fnmatchcase(p, glob)} for glob in globs}
-        for glob, matched in matches.items():
-            if not matched:
-                raise ValueError(f"{name}={glob!r} matches none of the parameters {list(paths)}.")
-        return matches
-    # A mask may itself be a model, and so be callable.
-    mask: Any = selector
-    if callable(mask) and jax.tree_util.all_leaves([mask]):
-        mask = mask(tree)
-    if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(mask)):
-        raise TypeError(f"{name} must be globs or a tree of bools, got {selector!r}.")
-
-    def spread(flag: bool | None, part: PyTree) -> PyTree:
-        return jax.tree.map(lambda _: bool(flag), part, is_leaf=_is_absent)
-
-    try:
-        flags = jax.tree.map(spread, mask, tree, is_leaf=_is_absent)
-    except ValueError as error:
-        raise ValueError(f"The mask {name} is not a prefix of the parameters: {error}") from None
-    return {"": {path for path, flag in leaves_by_path(flags).items() if flag}}
-
-
-def selected(name: str, selector: Selector, tree: PyTree) -> set[str]:
-    """Returns the paths of `tree` that the option `name` selects."""
-    return set[str]().union(*_select(name, selector, tree).values())
+from jaxcl._utils.selectors import Selector, is_absent, select_by_glob, selected
 
 
 def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
@@ -69,13 +26,13 @@ def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> Non
 
 def _hidden(layout: Layout, nodes: Mapping[str, Any]) -> list[str]:
     """Returns the traced leaves that lie at or below a node that a mask has taken out."""
-    absent = tuple(f"{path}/" for path, node in nodes.items() if _is_absent(node))
+    absent = tuple(f"{path}/" for path, node in nodes.items() if is_absent(node))
     return [leaf.path for leaf in layout.leaves if f"{leaf.path}/".startswith(absent)]
 
 
 def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> None:
     """Warns of used leaves that `optax.masked` or `multi_transform` sends past a projection."""
-    nodes, leaves = leaves_by_path(tree, is_leaf=_is_absent), layout.by_path
+    nodes, leaves = leaves_by_path(tree, is_leaf=is_absent), layout.by_path
     masked = {path: node for path, node in nodes.items() if isinstance(node, optax.MaskedNode)}
     declared = selected("free", free, tree)
     undeclared = {path: node for path, node in masked.items() if path not in declared}
@@ -96,8 +53,8 @@ def resolve_policies(
     Raises:
         ValueError: If the tree is not the one that was traced, or an override is unclear.
     """
-    nodes = leaves_by_path(tree, is_leaf=_is_absent)
-    free_matches = _select("free", free, tree)
+    nodes = leaves_by_path(tree, is_leaf=is_absent)
+    free_matches = select_by_glob("free", free, tree)
     _warn_of_broad_globs(layout, free_matches)
     freed = set[str]().union(*free_matches.values())
     declared_frozen = selected("frozen", frozen, tree)
@@ -115,7 +72,7 @@ def resolve_policies(
 
     traced, policies = layout.by_path, {}
     for path, node in nodes.items():
-        if _is_absent(node):
+        if is_absent(node):
             continue
         if path in freed or path in declared_frozen:
             policies[path] = Policy.FREE if path in freed else Policy.FROZEN

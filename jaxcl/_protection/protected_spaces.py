@@ -10,15 +10,20 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.batch_loop import trace_batch
+from jaxcl._protection.placement import held_sharding, placed
 from jaxcl._tracing.layout import Layout, Leaf
-from jaxcl._tracing.model import ApplyFn, join_layouts, trace_model
-from jaxcl._tracing.traceable import traceable_inputs, traceable_model
-from jaxcl._utils.checks import check_count, check_type
-from jaxcl._utils.eager import array_module, eager_check, is_traced
+from jaxcl._tracing.model import ApplyFn, join_layouts
+from jaxcl._tracing.traceable import traceable_model
+from jaxcl._utils.checks import check_count, check_type, some_of
+from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
 from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.selectors import Selector
+from jaxcl._utils.sharding import gathered, with_auto_axes
 from jaxcl.subspaces.basis import (
     Complement,
     Subspace,
+    as_subspace,
     project_off,
     resize,
     shrink_to_bucket,
@@ -74,13 +79,18 @@ class Subspaces(struct.PyTreeNode):
 
     def project(self, leaf: Leaf, update: Array) -> Array:
         """Returns the part of one parameter's update that leaves old outputs as they are."""
-        if leaf.input_axes is not None:
-            matrix = project_off(self.layers[leaf.path], leaf.to_matrix(update))
-            update = leaf.from_matrix(matrix).astype(update.dtype)
-        if leaf.lookup_axis is not None:
-            used = jax.lax.broadcast_in_dim(self.lookups[leaf.path], leaf.shape, [leaf.lookup_axis])
-            update = jnp.where(used, 0, update)
-        return update
+
+        def project(update: Array, space: Subspace | Complement, is_read: Array) -> Array:
+            if leaf.input_axes is not None:
+                matrix = project_off(space, leaf.to_matrix(update))
+                update = leaf.from_matrix(matrix).astype(update.dtype)
+            if leaf.lookup_axis is not None:
+                used = jax.lax.broadcast_in_dim(is_read, leaf.shape, [leaf.lookup_axis])
+                update = jnp.where(used, 0, update)
+            return update
+
+        protection = self.layers.get(leaf.path), self.lookups.get(leaf.path)
+        return with_auto_axes(project, update, *protection, like=update)
 
 
 def check_subspaces(name: str, value: Any) -> None:
@@ -97,7 +107,7 @@ def check_max_rank(max_rank: int | None) -> None:
 @eager_check
 def check_decomposed(path: str, result: PyTree) -> None:
     """Raises if a decomposition has failed in a layer, which JAX reports by returning NaN."""
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves(result)):
+    if not all(map(is_finite, jax.tree.leaves(result))):
         raise FloatingPointError(
             f"A matrix decomposition failed in layer {path!r}, so it cannot be protected. Repeat "
             "the call on another device, as under jax.default_device(jax.devices('cpu')[0])."
@@ -116,7 +126,12 @@ def warn_if_capped(path: str, rank: Array, max_rank: int, *, stacklevel: int = 6
 
 
 def empty_subspaces(
-    apply_fn: ApplyFn, params: PyTree, inputs: PyTree, *, max_rank: int | None = None
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    max_rank: int | None = None,
+    layers: Selector = None,
 ) -> Subspaces:
     """Returns subspaces that protect nothing, for the optimizer of the first task.
 
@@ -128,8 +143,15 @@ def empty_subspaces(
         params: Its parameters.
         inputs: One batch. Only its shapes are used.
         max_rank: Fixes the size of every basis, as in `principal_subspaces`.
+        layers: The only layers that will be collected, as in `collect_moments`.
     """
-    layout = trace_model(*traceable_model(apply_fn, params), traceable_inputs(inputs)).layout
+    apply_fn, params = traceable_model(apply_fn, params)
+    model = trace_batch(apply_fn, params, inputs).only(layers, params)
+    return nothing_protected(model.layout, max_rank=max_rank)
+
+
+def nothing_protected(layout: Layout, *, max_rank: int | None = None) -> Subspaces:
+    """Returns the subspaces of no task."""
     lookups = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
     empty = grow_subspaces(None, layout, lookups, lambda path, old: old, max_rank=max_rank)
     return empty.replace(task_count=jnp.zeros_like(empty.task_count))
@@ -144,6 +166,7 @@ def grow_subspaces(
     identify: Callable[[str], Hashable] = lambda path: path,
     max_rank: int | None = None,
     warn_if_full: bool = False,
+    placed_like: Mapping[str, PyTree] | None = None,
 ) -> Subspaces:
     """Adds a task to the `previous` subspaces, by a rule that extends one layer at a time.
 
@@ -156,22 +179,24 @@ def grow_subspaces(
             also share their old subspace, and they share the result.
         max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
+        placed_like: The statistics of each layer, whose sharding its basis takes.
     """
     check_max_rank(max_rank)
     if previous is None:
         previous = Subspaces({}, {}, Layout(()), jax.device_put(np.int32(0)))
     check_subspaces("previous", previous)
     joint, used = join_layouts(previous.layout, layout), layout.layers
-    layout.check_widths()
     layers, done = {}, {}
     for path, leaf in joint.layers.items():
         known = previous.layers.get(path)
         work = (path in used and identify(path), id(known))
         if work not in done:
-            old = known or Subspace.empty(leaf.width, stack=leaf.stack)
-            new = grow(path, widen(old)) if path in used else old
+            old = as_subspace(gathered(known or Subspace.empty(leaf.width, stack=leaf.stack)))
+            new = grow(path, old) if path in used else old
             check_decomposed(path, new)
-            done[work] = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
+            new = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
+            model = (placed_like or {}).get(path, known)
+            done[work] = placed(leaf, new, model and held_sharding(leaf, model))
         layers[path] = done[work]
     xp = array_module(previous, lookups)
     read_rows = {
@@ -203,7 +228,9 @@ def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None)
     leaves = second.layout.layers
 
     def grow(path: str, old: Subspace) -> Subspace:
-        return leaves[path].over_groups(span)(old, second.layers[path])
+        return leaves[path].over_groups(span)(
+            widen(old), as_subspace(gathered(second.layers[path]))
+        )
 
     joined = grow_subspaces(
         first,
@@ -231,5 +258,6 @@ def warn_of_full_layers(
     known = _full_parameters(previous) if previous else []
     if full := [path for path in _full_parameters(subspaces) if path not in known]:
         warnings.warn(
-            f"No room is left in {full}: updates are zero. {NO_ROOM_ADVICE}", stacklevel=stacklevel
+            f"No room is left in {some_of(full)}: updates are zero. {NO_ROOM_ADVICE}",
+            stacklevel=stacklevel,
         )

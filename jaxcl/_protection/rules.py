@@ -8,14 +8,17 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.coverage import warn_of_small_sketches, warn_of_uncovered_rows
 from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces
 from jaxcl._protection.statistics import Moments, Samples, layer_keys
 from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_type
 from jaxcl._utils.compiling import quick_jit
-from jaxcl._utils.eager import array_module, eager_check
-from jaxcl.subspaces.basis import Subspace, union
+from jaxcl._utils.eager import array_module, eager_check, is_traced
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.basis import WIDE_CAPACITY, Subspace, resize, shrink_to_bucket, union, widen
 from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
 from jaxcl.subspaces.local_models import LocalFit, LocalModel, fit_local_models, local_bases
+from jaxcl.subspaces.sketch import Sketch, cover_sketch, pick_from_sketch
 
 _LOW_COVERAGE = 0.5
 
@@ -48,8 +51,9 @@ def principal_subspaces(
     Args:
         moments: The new task's moments, from `collect_moments`.
         energy: The share to keep, in (0, 1]: one number, one for each layer in the order that the
-            model uses them, or {path: share}. At 1.0 every direction is kept whose singular value
-            is above about 8e-4 of the largest, below which float32 moments are round-off.
+            model uses them, or {glob: share}. At 1.0 every direction is kept whose singular value
+            is above about 8e-4 of the largest, below which float32 moments are round-off. A sketch
+            that is too small to reach the share draws a warning.
         previous: The subspaces of earlier tasks.
         max_rank: Fixes every basis at this many columns, so that a training step compiles once.
             A layer that needs more draws a warning. By default ranks are padded to a few sizes.
@@ -59,13 +63,18 @@ def principal_subspaces(
         Subspaces that cover the new task and all of `previous`.
     """
     energies, leaves = _layer_energies(moments, energy), moments.layout.layers
-    sources = moments.sources
+    sources, layers, unseen = moments.sources, moments.layers, {}
 
     def grow(path: str, old: Subspace) -> Subspace:
+        moment, over_groups = gathered(layers[path]), leaves[path].over_groups
+        if isinstance(moment, Sketch):
+            cover_shown = functools.partial(cover_sketch, energy=energies[path])
+            new, unseen[path] = over_groups(cover_shown)(shrink_to_bucket(old), moment)
+            return new
         cover = functools.partial(cover_energy, energy=energies[path])
-        return leaves[path].over_groups(cover)(old, moments.distinct[sources[path]].gram)
+        return over_groups(cover)(_padded_for_energy_rule(old), moment.gram)
 
-    return grow_subspaces(
+    grown = grow_subspaces(
         previous,
         moments.layout,
         moments.lookups,
@@ -73,7 +82,17 @@ def principal_subspaces(
         identify=lambda path: (sources[path], id(energies[path])),
         max_rank=max_rank,
         warn_if_full=warn_if_full,
+        placed_like=layers,
     )
+    warn_of_small_sketches(unseen, energies)
+    warn_of_uncovered_rows(grown, moments)
+    return grown
+
+
+def _padded_for_energy_rule(old: Subspace) -> Subspace:
+    """Pads a basis so that all tasks share compiled code, or drops an empty one to save work."""
+    is_wide_and_empty = old.width > WIDE_CAPACITY and not is_traced(old) and not np.any(old.rank)
+    return resize(old, capacity=0) if is_wide_and_empty or not old.capacity else widen(old)
 
 
 def task_subspaces(
@@ -95,13 +114,21 @@ def task_subspaces(
         of the basis columns that belong to the task. Layers with groups follow GPM's rule, and
         have no mask.
     """
-    energies, layers, masks = _layer_energies(moments, energy), moments.layers, {}
+    energies, layers, masks, unseen = _layer_energies(moments, energy), moments.layers, {}, {}
 
     def grow(path: str, old: Subspace) -> Subspace:
-        gram, share = layers[path].gram, energies[path]
-        if moments.layout.layers[path].stack:
-            return jax.vmap(functools.partial(cover_energy, energy=share))(old, gram)
-        new, mask = pick_task_columns(old, gram, energy=share)
+        moment, share = gathered(layers[path]), energies[path]
+        leaf, old = moments.layout.layers[path], _padded_for_energy_rule(old)
+        if isinstance(moment, Sketch):
+            if leaf.stack:
+                cover = functools.partial(cover_sketch, energy=share)
+                new, unseen[path] = jax.vmap(cover)(old, moment)
+                return new
+            new, mask, unseen[path] = pick_from_sketch(old, moment, energy=share)
+        elif leaf.stack:
+            return jax.vmap(functools.partial(cover_energy, energy=share))(old, moment.gram)
+        else:
+            new, mask = pick_task_columns(old, moment.gram, energy=share)
         is_kept = np.arange(new.width) < (max_rank or new.width)
         masks[path] = jax.device_put(array_module(mask).logical_and(mask, is_kept))
         return new
@@ -113,7 +140,10 @@ def task_subspaces(
         grow,
         max_rank=max_rank,
         warn_if_full=warn_if_full,
+        placed_like=layers,
     )
+    warn_of_small_sketches(unseen, energies)
+    warn_of_uncovered_rows(grown, moments)
     return grown, masks
 
 
@@ -226,7 +256,7 @@ def local_subspaces(
 
     def grow(path: str, old: Subspace) -> Subspace:
         add = functools.partial(_add_local_spaces, fit=fit, cut=cut)
-        new, found = leaves[path].over_groups(add)(keys[path], old, rows[path])
+        new, found = leaves[path].over_groups(add)(keys[path], widen(old), rows[path])
         _warn_of_low_coverage(path, found.energy_kept, fit)
         if return_local_spaces and not leaves[path].stack:
             local_spaces[path] = found
@@ -241,4 +271,5 @@ def local_subspaces(
         max_rank=max_rank,
         warn_if_full=warn_if_full,
     )
+    warn_of_uncovered_rows(subspaces, samples)
     return (subspaces, local_spaces) if return_local_spaces else subspaces

@@ -16,22 +16,27 @@ from jaxcl._protection.statistics import Moments
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.files import replacing
-from jaxcl.subspaces.basis import Subspace
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.basis import Subspace, as_subspace
 from jaxcl.subspaces.energy import Moment
+from jaxcl.subspaces.row_norms import NORM_BINS
+from jaxcl.subspaces.sketch import Sketch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
     """Writes moments or subspaces to one `.npz` file atomically, replacing any older file."""
     if not isinstance(value, Moments | Subspaces):
         raise TypeError(f"save takes a path and Moments or Subspaces, not {type(value).__name__}.")
-    arrays = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
+    arrays: dict[str, Any] = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
     first: dict[int, str] = {}
     layers = value.layers
     sources = {name: first.setdefault(id(layers[name]), name) for name in value.layout.layers}
     for name in first.values():
-        arrays |= {f"{field}/{name}": array for field, array in vars(layers[name]).items()}
+        layer = as_subspace(layers[name]) if isinstance(value, Subspaces) else layers[name]
+        arrays |= {f"{field}/{name}": x for field, x in vars(layer).items() if x is not None}
+    arrays = {name: np.asarray(gathered(array)) for name, array in arrays.items()}
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise ValueError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
     header = {
@@ -42,7 +47,11 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
             for leaf in value.layout.leaves
         ],
         "sources": sources,
-        **({"tasks": int(value.task_count)} if isinstance(value, Subspaces) else {}),
+        **(
+            {"tasks": int(value.task_count)}
+            if isinstance(value, Subspaces)
+            else {"is_normalized": value.is_normalized}
+        ),
     }
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -81,9 +90,14 @@ def _read(header: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> Momen
             raise ValueError(f"{name!r} is not a finite {dtype.__name__} array of shape {shape}.")
         return jnp.asarray(value)
 
-    def moment(leaf: Leaf) -> Moment:
-        gram = array(f"gram/{leaf.path}", (*leaf.stack, leaf.width, leaf.width), np.float32)
-        return Moment(gram, array(f"count/{leaf.path}", leaf.stack, np.float32))
+    def moment(leaf: Leaf) -> Moment | Sketch:
+        def field(name: str, *shape: int | None) -> jax.Array:
+            return array(f"{name}/{leaf.path}", (*leaf.stack, *shape), np.float32)
+
+        norms = field("norms", NORM_BINS) if f"norms/{leaf.path}" in archive else None
+        if f"product/{leaf.path}" in archive:
+            return Sketch(field("product", leaf.width, None), field("trace"), field("count"), norms)
+        return Moment(field("gram", leaf.width, leaf.width), field("count"), norms)
 
     def subspace(leaf: Leaf) -> Subspace:
         basis = array(f"basis/{leaf.path}", (*leaf.stack, leaf.width, None), np.float32)
@@ -99,14 +113,15 @@ def _read(header: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> Momen
         for path, leaf in layout.tables.items()
     }
     if header["kind"] == "moments":
-        return Moments.of(layout, lookups, sources.__getitem__, moment)
+        moments = Moments.of(layout, lookups, sources.__getitem__, moment)
+        return moments.replace(is_normalized=bool(header.get("is_normalized")))
     spaces = {source: subspace(leaves[source]) for source in set(sources.values())}
     layers = {path: spaces[sources[path]] for path in leaves}
     return Subspaces(layers, lookups, layout, jnp.asarray(header["tasks"], jnp.int32))
 
 
 def _read_leaf(fields: Mapping[str, Any]) -> Leaf:
-    input_axes = fields["input_axes"]
+    input_axes, old_shape = fields["input_axes"], fields.get("old_shape")
     return Leaf(
         path=fields["path"],
         shape=tuple(fields["shape"]),
@@ -115,4 +130,5 @@ def _read_leaf(fields: Mapping[str, Any]) -> Leaf:
         input_axes=None if input_axes is None else tuple(input_axes),
         group_axes=tuple((axis, count) for axis, count in fields["group_axes"]),
         lookup_axis=fields["lookup_axis"],
+        old_shape=None if old_shape is None else tuple(old_shape),
     )

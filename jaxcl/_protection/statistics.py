@@ -1,23 +1,20 @@
-"""Statistics of a task's layer inputs, and the pure functions that add one batch to them."""
+"""Statistics of a task's layer inputs, as the collectors return them."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._tracing.layer_inputs import LayerInputs, read_layer_inputs
 from jaxcl._tracing.layout import Layout, Leaf
-from jaxcl._tracing.model import ApplyFn, join_layouts
-from jaxcl._tracing.padding import MaskFn
-from jaxcl._utils.checks import PerLayer, check_count
-from jaxcl._utils.devices import replicated
-from jaxcl._utils.eager import eager_check
+from jaxcl._tracing.model import join_layouts
+from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.subspaces.energy import Moment, accumulate
+from jaxcl.subspaces.energy import Moment
+from jaxcl.subspaces.sketch import Sketch
 
 
 class InputStatistics(struct.PyTreeNode):
@@ -57,7 +54,7 @@ class InputStatistics(struct.PyTreeNode):
         aliases = dict(self.aliases)
         return {path: aliases.get(path, path) for path in self.layout.layers}
 
-    def _joined(self, other: Self, join: Callable[[Any, Any], Any]) -> Self:
+    def _joined(self, other: Self, join: Callable[[Leaf, Any, Any], Any]) -> Self:
         """Combines two sets of statistics. Layers share an entry only if they do so in both."""
         layout = join_layouts(self.layout, other.layout)
         pairs = [(part.sources, part.distinct) for part in (self, other)]
@@ -66,7 +63,7 @@ class InputStatistics(struct.PyTreeNode):
             values = [
                 inputs[sources[leaf.path]] for sources, inputs in pairs if leaf.path in sources
             ]
-            return leaf.over_groups(join)(*values) if len(values) == 2 else values[0]
+            return join(leaf, *values) if len(values) == 2 else values[0]
 
         lookups = {
             path: jnp.add(self.lookups.get(path, 0), other.lookups.get(path, 0))
@@ -82,20 +79,39 @@ class InputStatistics(struct.PyTreeNode):
 
 
 class Moments(InputStatistics):
-    """The uncentred second moment XᵀX of each layer's inputs X, from `collect_moments`."""
+    """The uncentred second moment XᵀX of each layer's inputs X, from `collect_moments`.
+
+    Attributes:
+        is_normalized: Whether each row was scaled to norm 1.
+    """
+
+    is_normalized: bool = struct.field(pytree_node=False, default=False)
 
     @property
-    def layers(self) -> dict[str, Moment]:
-        """The `Moment` of each layer, by its path."""
+    def layers(self) -> dict[str, Any]:
+        """The `Moment` of each layer by its path, or its `Sketch` under `sketch_rank=`."""
         return {path: self.distinct[source] for path, source in self.sources.items()}
 
     def joined(self, other: Self) -> Self:
         """Returns the moments of both data sets together."""
-        return self._joined(other, lambda a, b: jax.tree.map(jnp.add, a, b))
+        if self.is_normalized != other.is_normalized:
+            raise ValueError(
+                "Moments from normalize=True cannot be added to others, because one kind would "
+                "drown out the other. Collect all of them alike."
+            )
+        return self._joined(other, _add_moments).replace(is_normalized=self.is_normalized)
 
 
-def _at_most(count: int, limit: int | None) -> int:
-    return count if limit is None else min(count, limit)
+def _add_moments(leaf: Leaf, first: Moment | Sketch, second: Moment | Sketch) -> Moment | Sketch:
+    shapes = [jax.tree.leaves(moment)[0].shape for moment in (first, second)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"The moments of layer {leaf.path!r} have the shapes {shapes}, and cannot be added. "
+            "Collect them with the same sketch_rank."
+        )
+    if first.norms is None or second.norms is None:
+        first, second = first.replace(norms=None), second.replace(norms=None)
+    return jax.tree.map(jnp.add, first, second)
 
 
 class Reservoir(NamedTuple):
@@ -107,7 +123,7 @@ class Reservoir(NamedTuple):
     def joined(self, other: "Reservoir", size: int | None) -> "Reservoir":
         """Keeps the `size` rows of highest priority from both, and earlier rows among equals."""
         rows, priorities = jax.tree.map(lambda *parts: jnp.concatenate(parts), self, other)
-        priorities, kept = jax.lax.top_k(priorities, _at_most(len(priorities), size))
+        priorities, kept = jax.lax.top_k(priorities, min(len(priorities), size or len(priorities)))
         return Reservoir(rows[kept], priorities)
 
 
@@ -124,83 +140,8 @@ class Samples(InputStatistics):
 
     def joined(self, other: Self, *, max_samples: int | None) -> Self:
         """Returns a sample of both data sets together, or all their rows if the limit is None."""
-        return self._joined(other, lambda a, b: a.joined(b, max_samples))
-
-
-def _from_batch(kind: type[Any], batch: LayerInputs, make: Callable[[Leaf], Any]) -> Any:
-    return replicated(kind.of(batch.model.layout, batch.lookups(), batch.signature, make))
-
-
-def update_moments(
-    moments: Moments | None,
-    apply_fn: ApplyFn,
-    params: PyTree,
-    inputs: PyTree,
-    *,
-    input_mask: MaskFn | None = None,
-    batch_mean: bool = False,
-    max_examples: PerLayer[int] | None = None,
-) -> Moments:
-    """Adds one batch to `moments`, which may be None. This is the step of `collect_moments`."""
-    if batch_mean and input_mask is not None:
-        raise ValueError("batch_mean cannot be combined with input_mask.")
-    batch = read_layer_inputs(
-        apply_fn,
-        params,
-        inputs,
-        input_mask=input_mask,
-        max_examples=max_examples,
-        batch_mean=batch_mean,
-    )
-    batch.model.layout.check_widths()
-
-    def add(moment: Moment, rows: Array, is_real: Array) -> Moment:
-        return accumulate(moment, rows).replace(count=moment.count + jnp.sum(is_real))
-
-    def measure(leaf: Leaf) -> Moment:
-        return batch.fold(leaf.path, add, Moment.zero(leaf.width, stack=leaf.stack))
-
-    new = _from_batch(Moments, batch, measure)
-    return new if moments is None else moments.joined(new)
-
-
-def update_samples(
-    key: Array,
-    samples: Samples | None,
-    apply_fn: ApplyFn,
-    params: PyTree,
-    inputs: PyTree,
-    *,
-    max_samples: int | None = 300,
-    input_mask: MaskFn | None = None,
-    max_examples: PerLayer[int] | None = None,
-) -> Samples:
-    """Adds one batch to `samples`, which may be None. This is the step of `collect_samples`."""
-    if max_samples is not None:
-        check_count("max_samples", max_samples)
-    batch = read_layer_inputs(
-        apply_fn, params, inputs, input_mask=input_mask, max_examples=max_examples
-    )
-    keys = layer_keys(key, batch.model.layout)
-
-    def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:
-        (key, draw_key), kept = jax.random.split(state[0]), state[1]
-        # Without a limit all rows get the same priority, and so keep their order.
-        draws = jnp.zeros(is_real.shape, jnp.float32)
-        if max_samples is not None:
-            draws = jax.random.uniform(draw_key, is_real.shape, jnp.float32)
-        draws = jnp.where(is_real, draws, -1)
-        # A bad row always wins its place, so that it is reported and not sampled away.
-        draws = jnp.where(jnp.all(jnp.isfinite(rows), axis=1), draws, 2)
-        return key, kept.joined(Reservoir(rows, draws), len(kept.priorities))
-
-    def draw(leaf: Leaf) -> Reservoir:
-        shape = (*leaf.stack, _at_most(batch.row_count(leaf.path), max_samples))
-        empty = Reservoir(jnp.zeros((*shape, leaf.width), "float32"), -jnp.ones(shape, "float32"))
-        return batch.fold(leaf.path, add, (keys[leaf.path], empty))[1]
-
-    new = _from_batch(Samples, batch, draw)
-    return new if samples is None else samples.joined(new, max_samples=max_samples)
+        join = functools.partial(Reservoir.joined, size=max_samples)
+        return self._joined(other, lambda leaf, *both: leaf.over_groups(join)(*both))
 
 
 def layer_keys(key: Array, layout: Layout) -> dict[str, Array]:
@@ -217,7 +158,7 @@ def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "i
     """Raises for the first layer with a NaN or an infinity. Traced values are not checked."""
     for path in layout.layers:
         for array in jax.tree.leaves(layers.get(path)):
-            if not np.isfinite(array).all():
+            if not is_finite(array):
                 raise ValueError(
                     f"The {what} of layer {path!r} are NaN, infinite or too large for float32."
                 )

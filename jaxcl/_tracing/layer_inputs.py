@@ -11,13 +11,16 @@ import numpy as np
 from jax import Array
 
 from jaxcl._tracing.axes import own_axes
+from jaxcl._tracing.batches import batch_converter
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
 from jaxcl._tracing.program import Operand
 from jaxcl._tracing.sites import Lookup, Site
-from jaxcl._tracing.traceable import restore_static_leaves, traceable_inputs, traceable_model
+from jaxcl._tracing.traceable import restore_static_leaves, traceable_model
 from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.selectors import Selector
+from jaxcl._utils.sharding import with_auto_axes
 
 State = TypeVar("State")
 
@@ -67,16 +70,38 @@ class LayerInputs:
     def row_count(self, path: str) -> int:
         """Returns the most rows that a group of the layer has, padding included."""
         counts = np.zeros(self.model.layout.by_path[path].groups, int)
-        for site, _, _ in self._read_sites(path):
-            counts[list(site.groups)] += site.row_count
+        for site in self.model.sites[path]:
+            examples = site.product.shape[len(site.product.groups)] if site in self.limits else 1
+            counts[list(site.groups)] += site.row_count // examples * self.limits.get(site, 1)
         return int(counts.max())
 
     def fold(self, path: str, add: Callable[[State, Array, Array], State], state: State) -> State:
         """Feeds all rows of a layer to `add(state, rows, is_real)`, a bounded number at a time.
 
         `add` works on one group, with rows (n, width) that are zero where the mask (n,) is False.
-        Each array of `state` starts with the layer's `stack` shape.
+        Each array of `state` starts with the layer's `stack` shape. `add` must close over no
+        sharded array.
         """
+        sites = self.model.sites[path]
+        return self._with_auto_axes(sites, lambda batch, s: batch._fold(path, add, s), state)
+
+    def _with_auto_axes(
+        self, uses: Sequence[Site | Lookup], function: Callable[..., State], *arguments: PyTree
+    ) -> State:
+        """Calls `function(self, *arguments)`, which reads `uses`, through `with_auto_axes`."""
+
+        def call(values: list[Array], is_real: list[Array], *arguments: PyTree) -> State:
+            masks = [
+                dataclasses.replace(mask, is_real=real)
+                for mask, real in zip(self.masks, is_real, strict=True)
+            ]
+            own = dict(zip(uses, values, strict=True))
+            return function(dataclasses.replace(self, values=own, masks=masks), *arguments)
+
+        values, is_real = [self.values[use] for use in uses], [m.is_real for m in self.masks]
+        return with_auto_axes(call, values, is_real, *arguments)
+
+    def _fold(self, path: str, add: Callable[[State, Array, Array], State], state: State) -> State:
         leaf = self.model.layout.by_path[path]
         for site, activations, is_real in self._read_sites(path):
 
@@ -96,6 +121,9 @@ class LayerInputs:
 
     def lookups(self) -> dict[str, Array]:
         """Returns {path: how often each row is read}, for each embedding table."""
+        return self._with_auto_axes(self.model.lookups, LayerInputs._count_lookups)
+
+    def _count_lookups(self) -> dict[str, Array]:
         counts: dict[str, Array] = {}
         for lookup in self.model.lookups:
             indices, path = self.values[lookup], lookup.leaf.path
@@ -141,12 +169,16 @@ def read_layer_inputs(
     input_mask: MaskFn | None = None,
     max_examples: PerLayer[int] | None = None,
     batch_mean: bool = False,
+    layers: Selector = None,
 ) -> LayerInputs:
     """Traces and evaluates `apply_fn(params, inputs)`, with the options of `collect_moments`."""
-    (apply_fn, params), inputs = traceable_model(apply_fn, params), traceable_inputs(inputs)
+    if batch_mean and input_mask is not None:
+        raise ValueError("batch_mean cannot be combined with input_mask.")
+    apply_fn, params = traceable_model(apply_fn, params)
+    inputs = batch_converter(apply_fn, params, input_mask)(inputs)
     # An accelerator's default rounding would add false directions to every later layer's inputs.
     with jax.default_matmul_precision("highest"):
-        model = trace_model(apply_fn, params, inputs)
+        model = trace_model(apply_fn, params, inputs).only(layers, params)
     masks = []
     if input_mask is not None:
         masks = follow_masks(

@@ -2,8 +2,10 @@
 
 import dataclasses
 import enum
+import fnmatch
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -11,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._utils.checks import PerLayer, option_values
+from jaxcl._utils.checks import PerLayer, option_values, some_of
 from jaxcl._utils.memory import check_fits
 
-# A covariance, its eigenvectors, and the workspace of `eigh`.
-_WORKING_MATRICES = 4
+# Decomposing a matrix holds its eigenvectors, and twice as much again as workspace.
+EIGH_MATRICES = 3
 
 T = TypeVar("T")
 
@@ -43,6 +45,8 @@ class Leaf:
             inputs: the groups of a convolution, experts, or the layers of a `scan`.
         lookup_axis: If it is indexed like an embedding, the indexed axis. A tied embedding has
             both this and `input_axes`.
+        old_shape: If it has grown since the old tasks, as a head does, the shape of the leading
+            block to which its policy applies. The entries beyond that block are free.
     """
 
     path: str
@@ -52,6 +56,7 @@ class Leaf:
     input_axes: tuple[int, ...] | None = None
     group_axes: tuple[tuple[int, int], ...] = ()
     lookup_axis: int | None = None
+    old_shape: tuple[int, ...] | None = None
 
     @property
     def width(self) -> int:
@@ -102,6 +107,16 @@ class Leaf:
         unflattened = matrix.reshape([shape[axis] for axis in order])
         return jnp.transpose(unflattened, np.argsort(order).tolist()).reshape(self.shape)
 
+    def free_where_new(self, update: Array, constrained: Array) -> Array:
+        """Returns `constrained` within `old_shape`, and the unchanged `update` beyond it."""
+        if self.old_shape is None:
+            return constrained
+        is_old = [
+            jax.lax.broadcasted_iota(jnp.int32, self.shape, axis) < size
+            for axis, size in enumerate(self.old_shape)
+        ]
+        return jnp.where(functools.reduce(jnp.logical_and, is_old), constrained, update)
+
     def frozen(self, reason: str) -> "Leaf":
         """Returns this leaf with the policy `FROZEN` and the given reason."""
         return Leaf(self.path, self.shape, Policy.FROZEN, reason)
@@ -112,8 +127,13 @@ def tighter(old: Leaf, new: Leaf) -> Leaf:
     if old.shape != new.shape:
         raise ValueError(
             f"Parameter {old.path!r} has shape {new.shape}, but had {old.shape} when the earlier "
-            "tasks were traced. Were their subspaces made for another model?"
+            "tasks were traced. If it has grown, call jaxcl.extend_protection first. Otherwise, "
+            "were their subspaces made for another model?"
         )
+    if old.old_shape != new.old_shape and Policy.FREE not in (old.policy, new.policy):
+        block = tuple(map(max, old.old_shape or old.shape, new.old_shape or new.shape))
+        old_shape = None if block == old.shape else block
+        old, new = (dataclasses.replace(use, old_shape=old_shape) for use in (old, new))
     if not old.policy == new.policy == Policy.PROJECTED:
         return new if new.policy > old.policy else old
     products = {(u.input_axes, u.group_axes) for u in (old, new) if u.input_axes is not None}
@@ -162,7 +182,7 @@ class Layout:
         for path, leaf in self.layers.items():
             check_fits(
                 f"The covariance of layer {path!r}, which has {leaf.width:,} inputs,",
-                _WORKING_MATRICES * 4 * leaf.groups * leaf.width**2,
+                (1 + EIGH_MATRICES) * 4 * leaf.groups * leaf.width**2,
                 on_device=True,
                 advice="Give the layer fewer inputs, for example by pooling or smaller images.",
             )
@@ -171,10 +191,34 @@ class Layout:
         """Expands the per-layer option `name` to a dictionary {layer path: value}."""
         paths = list(self.layers)
         if isinstance(value, Mapping):
-            if set(value) != set(paths):
-                raise ValueError(f"{name} names {sorted(value)}, but the layers are {paths}.")
-            return dict(value)
+            globs = {path: _closest_glob(name, path, value) for path in paths}
+            unused = [glob for glob in value if not any(_matches(path, glob) for path in paths)]
+            if unused or None in globs.values():
+                raise ValueError(
+                    f"{name} names {sorted(value)}, but the layers are {some_of(paths)}. Each name "
+                    'must match a layer, and each layer a name, which may be "*".'
+                )
+            return {path: value[glob] for path, glob in globs.items() if glob is not None}
         values = option_values(value)
         if len(values) not in (1, len(paths)):
-            raise ValueError(f"{name} has {len(values)} values, but the layers are {paths}.")
+            raise ValueError(
+                f"{name} has {len(values)} values, but the layers are {some_of(paths)}."
+            )
         return dict(zip(paths, values * len(paths), strict=False))
+
+
+def _matches(path: str, glob: str) -> bool:
+    return path == glob or fnmatch.fnmatchcase(path, glob)
+
+
+def _closest_glob(name: str, path: str, globs: Collection[str]) -> str | None:
+    """Returns the path itself or else the longest glob that matches. JAX reorders dictionaries."""
+    if path in globs:
+        return path
+    matches = sorted((glob for glob in globs if _matches(path, glob)), key=len, reverse=True)
+    if len(matches) > 1 and len(matches[0]) == len(matches[1]):
+        raise ValueError(
+            f"In {name}, both {matches[0]!r} and {matches[1]!r} match {path!r}. The longer glob "
+            "counts, so make one of them longer."
+        )
+    return matches[0] if matches else None

@@ -15,9 +15,13 @@ from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.program import Operation, Program, trace_program
 from jaxcl._tracing.sites import Lookup, Site
 from jaxcl._tracing.weights import ADDED, JOINED, follow_parameters
+from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl._utils.selectors import Selector, selected
 
 ApplyFn = Callable[[PyTree, PyTree], PyTree]
+
+NOT_COLLECTED = "is not in layers="
 
 # A frozen matrix of at least this size is probably a layer that the user expects to keep training.
 _LARGE_MATRIX = 1024
@@ -50,6 +54,28 @@ class TracedModel:
             for path, sites in self.sites.items()
             if path not in tables and all(site.is_plain for site in sites)
         ]
+
+    def only(self, layers: Selector, params: PyTree) -> "TracedModel":
+        """Returns the model with all layers and tables frozen that `layers` does not select."""
+        if layers is None:
+            return self
+        paths = selected("layers", layers, params)
+        layout = Layout(
+            tuple(
+                leaf.frozen(NOT_COLLECTED)
+                if leaf.policy == Policy.PROJECTED and leaf.path not in paths
+                else leaf
+                for leaf in self.layout.leaves
+            )
+        )
+        if not (layout.layers or layout.tables):
+            raise ValueError(f"layers= selects none of the layers {some_of(self.layout.layers)}.")
+        return dataclasses.replace(
+            self,
+            layout=layout,
+            sites={path: self.sites[path] for path in layout.layers},
+            lookups=[lookup for lookup in self.lookups if lookup.leaf.path in paths],
+        )
 
     def signature(self, path: str) -> Hashable:
         """Returns a key that is equal for layers with the same input rows."""

@@ -69,6 +69,9 @@ def follow_masks(
         masks: A prefix tree of `inputs` whose leaves are masks or None. A mask covers the array
             below it whose shape starts with its own; a mask of examples covers all such arrays.
     """
+    if isinstance(masks, dict) and isinstance(inputs, dict):
+        masks = dict.fromkeys(inputs) | masks
+    read = {slot for operation in program.operations for slot in operation.operands}
     covering: list[tuple[Any, PyTree]] = []
     try:
         jax.tree.map(
@@ -95,10 +98,11 @@ def follow_masks(
                 f"input_mask gave the shape {mask.shape}, which is not a prefix of any input's "
                 f"shape: {shapes[start:end]}."
             )
-        if len(covered) > 1 and mask.ndim > 1:
+        if len(read.intersection(covered)) > 1 and mask.ndim > 1:
             raise ValueError(
                 f"input_mask gave the shape {mask.shape}, which matches {len(covered)} of the "
-                "inputs, perhaps by chance. Return a tree like them, with a mask or None for each."
+                "inputs, perhaps by chance. Return a tree like them, with a mask or None for each. "
+                'A dictionary needs only the masked fields, as in {"input_ids": mask}.'
             )
         arguments = [unknown_axes(shape) for shape in shapes]
         for index in covered:

@@ -1,13 +1,14 @@
 """Converts models and batches, as users hold them, into trees of arrays that JAX can trace."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jaxcl._tracing.model import ApplyFn
-from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 
 
 @jax.tree_util.register_static
@@ -39,9 +40,24 @@ def traceable_model(apply_fn: ApplyFn, params: PyTree) -> tuple[ApplyFn, PyTree]
     def traceable(arrays: PyTree, inputs: PyTree) -> PyTree:
         tree = restore_static_leaves(arrays)
         model = tree if graph is None else nnx.merge(graph, tree, copy=True)
-        return apply_fn(model, restore_static_leaves(inputs))
+        outputs = apply_fn(model, restore_static_leaves(inputs))
+        if graph is not None:
+            _warn_of_written_statistics(tree, model)
+        return outputs
 
     return traceable, parameter_arrays(params)
+
+
+def _warn_of_written_statistics(before: nnx.State, model: PyTree) -> None:
+    old = leaves_by_path(before)
+    for path, value in leaves_by_path(nnx.state(model, nnx.BatchStat)).items():
+        if value is not old.get(path):
+            warnings.warn(
+                f"apply_fn updates the running statistic {path!r}, so the model is in training "
+                "mode, and its layers see other inputs than at test time. Call model.eval() first.",
+                stacklevel=2,
+            )
+            return
 
 
 def traceable_inputs(inputs: PyTree) -> PyTree:

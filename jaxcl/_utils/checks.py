@@ -9,7 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-# One value for all layers, one for each in the order that the model uses them, or one per path.
+# One value for all layers, one for each in the order that the model uses them, or {glob: value}.
 PerLayer: TypeAlias = T | Sequence[T] | Mapping[str, T]
 
 
@@ -18,6 +18,14 @@ def option_values(value: PerLayer[Any]) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
     return list(value) if isinstance(value, Sequence) or np.ndim(value) == 1 else [value]
+
+
+def some_of(paths: Collection[str], limit: int = 8) -> str:
+    """Lists paths for a message, which a model with hundreds of layers must not flood."""
+    listed = list(paths)
+    return (
+        str(listed) if len(listed) <= limit else f"{listed[:limit]} and {len(listed) - limit} more"
+    )
 
 
 def check_count(name: str, value: object, *, minimum: int = 1) -> None:

@@ -37,6 +37,12 @@ def array_module(*trees: Any) -> ModuleType:
     return jnp if is_traced(trees) else np
 
 
+def is_finite(array: Any) -> bool:
+    """Returns whether a concrete array has no NaN or infinity. A sharded one is not gathered."""
+    xp = np if getattr(array, "is_fully_replicated", True) else jnp
+    return bool(xp.isfinite(array).all())
+
+
 def first_indices(mask: Any, count: int) -> Any:
     """Returns the indices of the first `count` true entries of a mask (n,), padded with −1."""
     xp = array_module(mask)

@@ -11,9 +11,10 @@ from jax import Array
 
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
+from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
 
-_WIDE_CAPACITY = 1024
+WIDE_CAPACITY = 1024
 
 # The sine of the angle below which two directions are equal up to round-off.
 SAME_DIRECTION = 1e-4
@@ -63,6 +64,23 @@ class Complement(struct.PyTreeNode):
         """The dimension of the subspace."""
         return self.width - self.free.rank
 
+    @property
+    def capacity(self) -> int:
+        """The number of columns of `basis`."""
+        return self.width
+
+    @property
+    def basis(self) -> Array:
+        """The subspace's own basis, as in `Subspace`. It is computed at every use."""
+        complete_all = jax.vmap(complete) if jnp.ndim(self.rank) else complete
+        is_real = jnp.arange(self.width) < jnp.expand_dims(self.rank, (-2, -1))
+        return complete_all(gathered(self.free))[..., ::-1] * is_real
+
+
+def as_subspace(subspace: Subspace | Complement) -> Subspace:
+    """Returns a subspace that is stored by its own basis."""
+    return subspace if isinstance(subspace, Subspace) else Subspace(subspace.basis, subspace.rank)
+
 
 def bucket(rank: int, limit: int) -> int:
     """Rounds a rank up to 0, 32, 64, 128, 192, 256, 384, 512, 768, ..., and at most to `limit`.
@@ -89,7 +107,7 @@ def resize(subspace: Subspace, *, capacity: int) -> Subspace:
 
 def widen(subspace: Subspace) -> Subspace:
     """Pads a basis to a large fixed capacity, so that work done once per task compiles once."""
-    return resize(subspace, capacity=min(subspace.width, max(subspace.capacity, _WIDE_CAPACITY)))
+    return resize(subspace, capacity=min(subspace.width, max(subspace.capacity, WIDE_CAPACITY)))
 
 
 def shrink_to_bucket(subspace: Subspace) -> Subspace:

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.sharding import with_auto_axes
 from jaxcl.subspaces.basis import Subspace, extend, project_off
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmul
 
@@ -19,10 +20,13 @@ class Moment(struct.PyTreeNode):
     Attributes:
         gram: XᵀX, (width, width), a sum over rows.
         count: The number of rows, as float32 because patches can outnumber an int32.
+        norms: A histogram of the rows' norms, or None. The collectors record it, so that a rule
+            can tell when a few large rows hide all others.
     """
 
     gram: Array
     count: Array
+    norms: Array | None = None
 
     @classmethod
     def zero(cls, width: int, *, stack: tuple[int, ...] = ()) -> Self:
@@ -34,7 +38,8 @@ class Moment(struct.PyTreeNode):
 def accumulate(moment: Moment, rows: Array) -> Moment:
     """Adds rows (..., n, width) to a moment. The sum is sharded over a mesh's "data" axis."""
     rows = sharded(rows, axis=-2)
-    return Moment(moment.gram + replicated(matmul(rows.mT, rows)), moment.count + rows.shape[-2])
+    gram = replicated(with_auto_axes(lambda rows: matmul(rows.mT, rows), rows))
+    return moment.replace(gram=moment.gram + gram, count=moment.count + rows.shape[-2])
 
 
 @jax.jit
@@ -67,10 +72,22 @@ def _spectrum(subspace: Subspace, gram: Array) -> tuple[Array, Array, Array]:
     return jnp.where(old > floor, old, 0), jnp.where(new > floor, new, 0), directions
 
 
-def _needed(shares: Array, energy: float) -> Array:
+def _needed(shares: Array, energy: float | Array) -> Array:
     """Marks the shortest prefix of the descending `shares` that leaves out at most 1 − `energy`."""
     # Summing from the small end keeps the comparison exact at energy = 1.
     return jnp.cumsum(shares[::-1])[::-1] > 1 - energy
+
+
+def count_needed(shares: Array, energy: float | Array) -> Array:
+    """Returns how many of the descending `shares` leave out at most 1 − `energy`."""
+    return jnp.sum(_needed(shares, energy))
+
+
+def _append(subspace: Subspace, eigenvectors: Array, count: Array) -> Subspace:
+    """Extends a subspace by `count` directions. All of a first task's `eigh` is orthonormal."""
+    if subspace.capacity or eigenvectors.shape[1] < subspace.width:
+        return extend(subspace, eigenvectors, count)
+    return Subspace(eigenvectors * (jnp.arange(subspace.width) < count), count.astype(jnp.int32))
 
 
 @quick_jit
@@ -89,7 +106,7 @@ def cover_energy(subspace: Subspace, gram: Array, *, energy: float) -> Subspace:
         The extended subspace, of capacity `width`.
     """
     _, shares, directions = _spectrum(subspace, gram)
-    return extend(subspace, directions, jnp.sum(_needed(shares, energy)))
+    return _append(subspace, directions, count_needed(shares, energy))
 
 
 @quick_jit
@@ -107,12 +124,17 @@ def pick_task_columns(subspace: Subspace, gram: Array, *, energy: float) -> tupl
     Returns:
         The extended subspace, of capacity `width`, and a mask (width,) of the task's columns.
     """
-    old, new, directions = _spectrum(subspace, gram)
+    return pick_columns(subspace, *_spectrum(subspace, gram), energy)
+
+
+def pick_columns(
+    subspace: Subspace, old: Array, new: Array, directions: Array, energy: float | Array
+) -> tuple[Subspace, Array]:
+    """Applies TRGP's rule, given the energy of the basis columns and of new eigenvectors."""
     shares = jnp.concatenate([old, new])
     order = jnp.argsort(-shares)
     picked = jnp.zeros(shares.shape, bool).at[order].set(_needed(shares[order], energy))
-    extended = extend(subspace, directions, jnp.sum(picked[subspace.capacity :]))
+    extended = _append(subspace, directions, jnp.sum(picked[subspace.capacity :]))
     columns = jnp.arange(subspace.width)
-    return extended, jnp.where(
-        columns < subspace.rank, picked[: subspace.width], columns < extended.rank
-    )
+    is_old = jnp.pad(picked[: subspace.capacity], (0, subspace.width - subspace.capacity))
+    return extended, jnp.where(columns < subspace.rank, is_old, columns < extended.rank)

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._protection.policies import Selector, resolve_policies, selected, warn_of_hidden_leaves
+from jaxcl._protection.policies import resolve_policies, warn_of_hidden_leaves
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.selectors import Selector, selected
 from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, fingerprint, poison
 
 

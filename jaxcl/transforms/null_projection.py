@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import optax
 
 from jaxcl._protection.null_rule import NullSpaces
-from jaxcl._protection.policies import Selector, resolve_policies
+from jaxcl._protection.policies import resolve_policies
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.selectors import Selector
 from jaxcl.transforms.gradient_projection import make_projection
 from jaxcl.transforms.state import ProjectToNullSpaceState
 

@@ -38,7 +38,8 @@ def test_what_is_saved_is_loaded_as_it_was(tmp_path, make):
 def test_files_of_format_1_still_open_and_protect():
     """These files are never written again."""
     loaded = jaxcl.load(STORED / "moments_v1.npz")
-    chex.assert_trees_all_close(loaded.layers, moments(OLD).layers, atol=1e-6)
+    without_norms = {path: m.replace(norms=None) for path, m in moments(OLD).layers.items()}
+    chex.assert_trees_all_close(loaded.layers, without_norms, atol=1e-6)
     later = subspaces(NEW, previous=jaxcl.load(STORED / "subspaces_v1.npz"))
     assert (later.task_count, later.ranks) == (2, {"embed": 3, "left": 3, "right": 3, "experts": 6})
     for spaces in (later, jaxcl.principal_subspaces(loaded, energy=1.0)):
@@ -85,8 +86,8 @@ def test_other_files_are_refused(tmp_path):
     path = tmp_path / "other.npz"
     with pytest.raises(FileNotFoundError):
         jaxcl.load(path)
-    with pytest.raises(ValueError, match="format 2, which needs a newer jaxcl"):
-        jaxcl.load(rewritten(path, {"format_version": 2}))
+    with pytest.raises(ValueError, match="format 3, which needs a newer jaxcl"):
+        jaxcl.load(rewritten(path, {"format_version": 3}))
     for name, value in {
         "basis/left": np.zeros((9, 8), np.float32),
         "rank/left": np.int32(8),

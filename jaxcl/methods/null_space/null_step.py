@@ -15,9 +15,10 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.accumulation import update_moments
 from jaxcl._protection.null_rule import NullSpaces, check_null_rule, null_spaces
 from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._protection.statistics import Moments, update_moments
+from jaxcl._protection.statistics import Moments
 from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded

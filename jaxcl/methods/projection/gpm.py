@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces, check_max_rank
+from jaxcl._protection.protected_spaces import Subspaces, check_max_rank, nothing_protected
 from jaxcl._protection.rules import check_energy, principal_subspaces
 from jaxcl._protection.statistics import Moments
 from jaxcl._utils.checks import PerLayer, check_count, check_interval, check_layers, option_values
@@ -86,7 +86,8 @@ def _principal_method(
         subspaces = principal_subspaces(
             moments,
             energy=energy_after(state.memory),
-            previous=state.memory,
+            # The first task then runs the same compiled code as the later ones.
+            previous=state.memory or nothing_protected(moments.layout),
             max_rank=max_rank,
             warn_if_full=False,
         )

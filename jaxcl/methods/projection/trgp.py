@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.protected_spaces import nothing_protected
 from jaxcl._protection.rules import task_subspaces
 from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.eager import is_traced
@@ -159,7 +160,7 @@ def _trust_region_method(
         subspaces, masks = task_subspaces(
             moments,
             energy=energy_after(previous),
-            previous=previous,
+            previous=previous or nothing_protected(moments.layout),  # As in GPM.
             max_rank=options.max_rank,
             warn_if_full=False,
         )

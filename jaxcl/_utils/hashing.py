@@ -1,0 +1,11 @@
+"""An integer hash whose values depend on no setting or version of JAX."""
+
+import numpy as np
+from jax import Array
+
+
+def scramble(values: Array) -> Array:
+    """Maps uint32 values to pseudo-random ones, one to one, and zero to zero."""
+    for multiplier in (0x9E3779B1, 0x85EBCA6B):
+        values = (values ^ (values >> 16)) * np.uint32(multiplier)
+    return values ^ (values >> 16)

@@ -1,0 +1,55 @@
+"""Selects parameters by globs on their paths, or by an optax-style mask."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxcl._utils.checks import some_of
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+
+# Globs on "/"-joined paths, or an optax-style mask: a prefix tree of bools, or a function to one.
+Selector = str | Sequence[str] | PyTree | Callable[[PyTree], PyTree]
+
+
+def is_absent(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def select_by_glob(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
+    """Returns the paths that each glob matches. A mask counts as one glob with no name."""
+    if selector is None:
+        return {}
+    paths = leaves_by_path(tree, is_leaf=is_absent)
+    globs = [selector] if isinstance(selector, str) else selector
+    if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
+        matches = {glob: {p for p in paths if fnmatch.fnmatchcase(p, glob)} for glob in globs}
+        for glob, matched in matches.items():
+            if not matched:
+                raise ValueError(
+                    f"{name}={glob!r} matches none of the parameters {some_of(paths)}."
+                )
+        return matches
+    # A mask may itself be a model, and so be callable.
+    mask: Any = selector
+    if callable(mask) and jax.tree_util.all_leaves([mask]):
+        mask = mask(tree)
+    if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(mask)):
+        raise TypeError(f"{name} must be globs or a tree of bools, got {selector!r}.")
+
+    def spread(flag: bool | None, part: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: bool(flag), part, is_leaf=is_absent)
+
+    try:
+        flags = jax.tree.map(spread, mask, tree, is_leaf=is_absent)
+    except ValueError as error:
+        raise ValueError(f"The mask {name} is not a prefix of the parameters: {error}") from None
+    return {"": {path for path, flag in leaves_by_path(flags).items() if flag}}
+
+
+def selected(name: str, selector: Selector, tree: PyTree) -> set[str]:
+    """Returns the paths of `tree` that the option `name` selects."""
+    return set[str]().union(*select_by_glob(name, selector, tree).values())
