@@ -32,10 +32,11 @@ from jaxcl.training.checkpoints.folder import (
     restore_progress,
     write_progress,
 )
-from jaxcl.training.evaluation import compute_logits
+from jaxcl.training.evaluation import compute_outputs
 from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.stages import Trainer
+from jaxcl.training.task_checks import check_task
 
 __all__ = ["TrainedModel", "load"]
 
@@ -99,7 +100,7 @@ class TrainedModel:
             )
         examples = self._scenario.task(task, Examples(inputs, np.zeros(len(inputs), np.int32)))
         params = self.method.task_params(self.state, self.params, task)
-        logits = compute_logits(jax.random.key(0), params, examples, batch_size=batch_size)
+        logits = compute_outputs(jax.random.key(0), params, examples, batch_size=batch_size)
         return logits[:, : len(spec.classes)]
 
     def predict(self, inputs: Any, *, task: int) -> np.ndarray:
@@ -140,8 +141,9 @@ class TrainedModel:
         keys, train_key = run_keys(seed)
         params = jax.tree.map(within, scenario.init(keys.init), self.params)
         progress = Progress(params, grow_tables(self.state, params), tasks=index)
-        data = place(TaskData(train, train.take(np.arange(1)), validation))
-        progress = Trainer(self.method, schedule).learn(train_key, progress, data)
+        data = TaskData(train, train.take(np.arange(1)), validation)
+        check_task(params, data, index=index)
+        progress = Trainer(self.method, schedule).learn(train_key, progress, place(data))
         return dataclasses.replace(
             self,
             params=progress.params,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.labels import Label
+from jaxcl._networks.architectures import ConvNet, MLPWithHeads
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
@@ -45,6 +46,7 @@ class Classifier:
     network: nn.Module
     normalizations: tuple[Normalization, ...]
     counts: tuple[int, ...] = ()
+    needs_task_id: ClassVar[bool] = True
 
     @classmethod
     def for_tasks(
@@ -57,6 +59,11 @@ class Classifier:
             tasks=max(network.tasks, len(counts), 2), classes=max(network.classes, *counts)
         )
         return cls(network, norms, counts if min(counts) < network.classes else ())
+
+    @property
+    def is_per_example(self) -> bool:
+        """Whether an example's logits are known not to depend on the rest of its batch."""
+        return isinstance(self.network, ConvNet | MLPWithHeads)
 
     def _arguments(self, batch: Batch) -> tuple[Array, Array]:
         statistics = jnp.array(self.normalizations, jnp.float32)[batch.task]

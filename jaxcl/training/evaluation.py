@@ -1,4 +1,7 @@
-"""Measures a model's loss and accuracy on held-out examples."""
+"""Measures a model's loss, and its accuracy or another metric, on held-out examples."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -7,51 +10,69 @@ from jax import Array
 
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree
-from jaxcl._utils.shuffling import permutation
+from jaxcl._utils.shuffling import padded_size, permutation
 from jaxcl.methods.base import Task
 
-
-def check_classification(params: PyTree, task: Task, *, name: str) -> None:
-    """Raises unless the task has examples, logits, and a label among them for each."""
-    batch = jax.eval_shape(Task.take, task, np.arange(task.size))
-    logits = jax.eval_shape(task.apply_fn, params, batch.inputs)
-    if not task.size or (logits.ndim, task.labels.shape) != (2, logits.shape[:1]):
-        raise ValueError(
-            f"{name} needs logits (n, classes) and integer labels (n,) with n > 0, got "
-            f"{logits.shape} and {task.labels.shape}."
-        )
-    # JAX does not check indices, so such a label would be learnt as another, or as NaN.
-    if (outside := np.setdiff1d(task.labels, np.arange(logits.shape[1]))).size:
-        raise ValueError(
-            f"{name} has the label {outside[0]}, but its classes are 0 to {logits.shape[1] - 1}."
-        )
+# (outputs, labels) -> a number, or one for each example.
+Metric = Callable[[Any, np.ndarray], Any]
 
 
 @jax.jit
-def _logits(params: PyTree, batch: Task) -> Array:
+def _outputs(params: PyTree, batch: Task) -> PyTree:
     return replicated(batch.apply_fn(params, sharded(batch.inputs)))
 
 
-@jax.jit
-def _score(params: PyTree, batch: Task) -> tuple[Array, Array]:
-    logits = _logits(params, batch)
-    correct = jnp.sum(jnp.argmax(logits, axis=-1) == batch.labels)
-    return batch.size * batch.loss_fn(logits, batch.labels), correct
+@jax.jit(static_argnames="counts_correct")
+def _score(
+    params: PyTree, batch: Task, size: int | None, counts_correct: bool
+) -> tuple[Array, Array]:
+    """Returns the summed loss and the correct count, of all examples or of the first `size`."""
+    outputs = _outputs(params, batch)
+    is_correct = jnp.argmax(outputs, axis=-1) == batch.labels if counts_correct else False
+    if size is None:
+        return batch.size * batch.loss_fn(outputs, batch.labels), jnp.sum(is_correct)
+    is_counted = jnp.arange(batch.size) < size
+    losses = jax.vmap(batch.loss_fn)(outputs[:, None], batch.labels[:, None])
+    return jnp.sum(losses, where=is_counted), jnp.sum(is_correct & is_counted)
 
 
-def evaluate(key: Array, params: PyTree, task: Task, *, batch_size: int) -> tuple[float, float]:
-    """Returns the mean loss and the accuracy in percent, over shuffled batches."""
-    order = permutation(key, task.size)
-    batches = np.split(order, range(batch_size, task.size, batch_size))
-    scores = [_score(params, task.take(indices)) for indices in batches]
-    losses, counts = zip(*jax.device_get(jax.block_until_ready(scores)), strict=True)
+def evaluate(
+    key: Array, params: PyTree, task: Task, *, batch_size: int, counts_correct: bool = True
+) -> tuple[float, float]:
+    """Returns the mean loss, and the accuracy in percent or else 0, over shuffled batches."""
+
+    def score(rows: np.ndarray) -> tuple[Array, Array]:
+        # Padded batches share compiled code, but would change a model's batch statistics.
+        if not getattr(task.apply_fn, "is_per_example", False):
+            return _score(params, task.take(rows), None, counts_correct)
+        padded = np.resize(rows, min(batch_size, padded_size(task.size, at_least=256)))
+        return _score(params, task.take(padded), len(rows), counts_correct)
+
+    batches = np.split(permutation(key, task.size), range(batch_size, task.size, batch_size))
+    scores = jax.block_until_ready(list(map(score, batches)))
+    losses, counts = zip(*jax.device_get(scores), strict=True)
     return float(sum(losses)) / task.size, 100 * int(sum(counts)) / task.size
 
 
-def compute_logits(key: Array, params: PyTree, task: Task, *, batch_size: int) -> np.ndarray:
-    """Returns the logits in the task's order. Batches are shuffled and full, for batch norm."""
+def compute_outputs(key: Array, params: PyTree, task: Task, *, batch_size: int) -> Any:
+    """Returns the outputs in the task's order. Batches are shuffled and full, for batch norm."""
     order = permutation(key, task.size)
     size = min(batch_size, task.size)
     batches = np.resize(order, (-(-task.size // size), size))
-    logits = [_logits(params, task.take(indices)) for indices in batches]
-    return np.concatenate(jax.block_until_ready(logits))[np.argsort(order)]
+    outputs = jax.block_until_ready([_outputs(params, task.take(rows)) for rows in batches])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(order)], *outputs)
+
+
+def apply_metric(
+    key: Array, params: PyTree, task: Task, *, metric: Metric, batch_size: int
+) -> float:
+    """Applies the metric to all outputs at once, so that it need not be a mean over examples."""
+    outputs = compute_outputs(key, params, task, batch_size=batch_size)
+    values = np.asarray(metric(outputs, np.asarray(task.labels)), np.float64)
+    if values.shape not in ((), (task.size,), task.labels.shape):
+        raise ValueError(
+            f"The metric must return a number, or one for each example, but gave the shape "
+            f"{values.shape}. The outputs are {jax.tree.map(np.shape, outputs)} and the labels "
+            f"{task.labels.shape}."
+        )
+    return float(values.mean())

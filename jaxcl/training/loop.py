@@ -12,11 +12,13 @@ from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
 from jaxcl.training.checkpoints.folder import Checkpoints
-from jaxcl.training.evaluation import evaluate
+from jaxcl.training.evaluation import Metric, apply_metric
+from jaxcl.training.events import EpochEnd, Event, TaskEnd
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stages import Trainer
 from jaxcl.training.stopwatch import Stopwatch
+from jaxcl.training.task_checks import check_task
 
 
 class Outcome(NamedTuple):
@@ -25,10 +27,13 @@ class Outcome(NamedTuple):
     Attributes:
         params: The shared parameters. `method.task_params(state, params, i)` gives task i's.
         state: The method's state.
-        accuracy: Row i lists the accuracy, in percent, on tasks 0..i after task i. A joint
-            method has one row, of all tasks.
+        accuracy: Row i lists the accuracy in percent, or the metric, on tasks 0..i after task i. A
+            joint method has one row, of all tasks.
         steps: The number of optimizer steps.
         seconds: The time for "train", "boundary", "evaluate", "compile" and so on, and the "total".
+        needs_task_id: Whether examples were scored with knowledge of their task: by the method, or
+            by a model that differs between tasks.
+        metric: The name of what `accuracy` holds.
     """
 
     params: PyTree
@@ -36,6 +41,8 @@ class Outcome(NamedTuple):
     accuracy: list[list[float]]
     steps: int
     seconds: dict[str, float]
+    needs_task_id: bool = False
+    metric: str = "accuracy"
 
 
 def place(data: TaskData, *, limit: int | None = None) -> TaskData:
@@ -64,6 +71,48 @@ def _joined(parts: Sequence[TaskData]) -> TaskData:
     return TaskData(train, parts[0].evaluation, validation)
 
 
+def _declared_need(task: Task) -> bool | None:
+    """Returns whether a task's model reads the task id, or None if the model does not say."""
+    return getattr(task.apply_fn, "needs_task_id", None)
+
+
+def _as_scored(seen: Sequence[Task]) -> list[Task]:
+    """Gives all tasks the newest model if it needs no id, since an old one reveals its task."""
+    if _declared_need(seen[-1]) is False:
+        return [task.replace(apply_fn=seen[-1].apply_fn) for task in seen]
+    return list(seen)
+
+
+def _uses_task_id(method: Method, seen: Sequence[Task]) -> bool:
+    return method.needs_task_id or any(
+        _declared_need(task) or task.apply_fn != seen[-1].apply_fn for task in _as_scored(seen)
+    )
+
+
+def _check_task_id(method: Method, seen: Sequence[Task], *, is_allowed: bool | None) -> None:
+    if is_allowed is None:
+        is_allowed = _declared_need(seen[-1]) is not False
+    if not is_allowed and _uses_task_id(method, seen):
+        raise ValueError(
+            f"This {'method' if method.needs_task_id else 'model'} must be told the task of each "
+            "test example. Choose another, or pass allow_task_id=True and report that it was told."
+        )
+
+
+def _score(
+    trainer: Trainer, key: Array, progress: Progress, task: Task, index: int, metric: Metric | None
+) -> float:
+    # A task's batches are the same each time, so that only forgetting moves its accuracy.
+    key = jax.random.fold_in(key, index)
+    params = trainer.method.task_params(progress.state, progress.params, index)
+    if metric is None:
+        return trainer.measure(key, params, task, index=index)[1]
+    size = trainer.schedule.evaluation_batch_size
+    if not np.isfinite(value := apply_metric(key, params, task, metric=metric, batch_size=size)):
+        raise FloatingPointError(f"The metric is {value} on task {index + 1}.")
+    return value
+
+
 def learn_tasks(
     key: Array,
     method: Method,
@@ -71,14 +120,20 @@ def learn_tasks(
     tasks: Sequence[Callable[[], TaskData]],
     *,
     schedule: Schedule,
+    metric: Metric | None = None,
+    allow_task_id: bool | None = None,
     fast: bool = True,
     on_epoch: Callable[[int, float], None] = lambda task, loss: None,
+    on_progress: Callable[[Event], None] = lambda event: None,
     checkpoints: Checkpoints | None = None,
     max_device_bytes: int | None = None,
 ) -> Outcome:
-    """Trains on classification tasks in turn, and after each evaluates all tasks so far.
+    """Trains on tasks in turn, and after each evaluates all tasks so far.
 
-    Under `jax.set_mesh` with an Auto axis named "data", its devices share each batch.
+    An evaluation task's `apply_fn` may have an attribute `needs_task_id`. True says that it reads
+    the task from its inputs. False says that the newest task's `apply_fn` scores all tasks, as in
+    class-incremental learning. Under `jax.set_mesh` with an Auto axis named "data", the mesh's
+    devices share each batch.
 
     Args:
         key: The source of all randomness.
@@ -87,44 +142,72 @@ def learn_tasks(
         tasks: One function per task that makes its data. Each is called once, when its turn
             comes, and the training examples are dropped when the task is done.
         schedule: How each task is trained.
+        metric: `metric(outputs, labels)` scores a task in place of the accuracy. It is given all
+            evaluation examples at once as NumPy arrays, and returns a number or one per example.
+        allow_task_id: Whether scoring may know each example's task. By default it may, unless the
+            tasks' `apply_fn` has `needs_task_id = False`.
         fast: Whether to take the fast path where there is one. Results agree to rounding.
         on_epoch: Called after every epoch with the task's index and the mean training loss.
+        on_progress: Called with an `EpochEnd` after every epoch, and a `TaskEnd` after every task.
         checkpoints: From `open_checkpoints`. The run resumes from the newest, and adds to them.
         max_device_bytes: The most data to hold on the device, by default a quarter of its memory.
             A larger task stays on the host and is streamed.
 
     Raises:
+        ValueError: If a task's labels or values are unusable, or a task id is needed but not
+            allowed.
         FloatingPointError: If the loss or the weights stop being finite.
     """
+    if not tasks:
+        raise ValueError("There are no tasks to learn.")
     progress = (checkpoints and checkpoints.newest) or Progress(params)
     if progress.tasks + (progress.position is not None) > len(tasks):
         raise ValueError(f"The checkpoint is beyond the last of these {len(tasks)} tasks.")
-    stopwatch = Stopwatch(progress.seconds)
-    trainer = Trainer(method, schedule, fast, stopwatch, on_epoch, checkpoints)
+
+    def report(event: Event) -> None:
+        if isinstance(event, EpochEnd):
+            on_epoch(event.task, event.loss)
+        on_progress(event)
+
+    stopwatch, has_metric = Stopwatch(progress.seconds), metric is not None
+    trainer = Trainer(method, schedule, fast, stopwatch, report, checkpoints, has_metric)
     seen: list[Task] = []
     for together in [tasks] if method.is_joint else [[make] for make in tasks]:
         with stopwatch.phase("data"):
-            parts = [TaskData(*make_data()) for make_data in together]
+            parts, first = [TaskData(*make_data()) for make_data in together], len(seen)
             # They are not copied to the device, so that tasks can share their examples.
             seen += [part.evaluation for part in parts]
+            _check_task_id(method, seen, is_allowed=allow_task_id)
             if len(seen) <= progress.tasks:
                 continue
+            for index in range(first, len(seen)):
+                check_task(
+                    progress.params, parts[index - first], index=index, has_metric=has_metric
+                )
             data = place(_joined(parts), limit=max_device_bytes)
             del parts
         progress = trainer.learn(key, progress, data)._replace(tasks=len(seen))
         del data
         with stopwatch.phase("evaluate"):
-            # A task's batches are the same each time, so that only forgetting moves its accuracy.
-            row = [
-                evaluate(
-                    jax.random.fold_in(key, old),
-                    method.task_params(progress.state, progress.params, old),
-                    examples,
-                    batch_size=schedule.evaluation_batch_size,
-                )[1]
-                for old, examples in enumerate(seen)
-            ]
+            scored = enumerate(_as_scored(seen))
+            row = [_score(trainer, key, progress, task, old, metric) for old, task in scored]
         progress = progress._replace(accuracy=(*progress.accuracy, row))
+        report(TaskEnd(first, progress.steps, list(row), stopwatch.read()["total"]))
         trainer.offer_checkpoint(progress)
-    accuracy = list(progress.accuracy)
-    return Outcome(progress.params, progress.state, accuracy, progress.steps, stopwatch.read())
+    return Outcome(
+        progress.params,
+        progress.state,
+        list(progress.accuracy),
+        progress.steps,
+        stopwatch.read(),
+        needs_task_id=_uses_task_id(method, seen),
+        metric=_name_of(metric),
+    )
+
+
+def _name_of(metric: Metric | None) -> str:
+    if metric is None:
+        return "accuracy"
+    # "accuracy" stands for jaxcl's own, which a report shows as a percentage.
+    name = getattr(getattr(metric, "func", metric), "__name__", "<lambda>")
+    return {"<lambda>": "metric", "accuracy": "own accuracy"}.get(name, name)

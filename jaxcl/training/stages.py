@@ -9,16 +9,19 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.epochs import Chunking, choose_chunking, chunks, pad_examples, run_chunk
-from jaxcl.training.evaluation import check_classification, evaluate
+from jaxcl.training.evaluation import evaluate
+from jaxcl.training.events import EpochEnd, Event
 from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
 from jaxcl.training.progress import Position, Progress, TaskData, is_finite
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stopwatch import Stopwatch
+from jaxcl.training.task_checks import MASKED, check_labels_unmasked, find_not_finite
 
 # A stage with fewer parameters × examples × epochs than this ends sooner than its step compiles.
 _SHORT_STAGE = 10**10
@@ -32,8 +35,9 @@ class Trainer:
     schedule: Schedule
     fast: bool = True
     stopwatch: Stopwatch = dataclasses.field(default_factory=Stopwatch)
-    on_epoch: Callable[[int, float], None] = lambda task, loss: None
+    on_progress: Callable[[Event], None] = lambda event: None
     checkpoints: Checkpoints | None = None
+    has_metric: bool = False
 
     def offer_checkpoint(self, progress: Progress) -> None:
         """Passes a point from which the run can resume to the checkpoints, which may save it."""
@@ -46,8 +50,6 @@ class Trainer:
         if self.schedule.patience and data.validation is None:
             raise ValueError("A schedule with patience needs validation examples.")
         self.schedule.check_suits(progress.params)
-        for part in filter(None, data):
-            check_classification(progress.params, part, name=f"Task {progress.tasks + 1}")
         task_key, after_key = jax.random.split(jax.random.fold_in(key, progress.tasks))
         hooks = (self.method.before_task, *self.method.later_stages)
         for stage in range(progress.position.stage if progress.position else 0, len(hooks)):
@@ -63,6 +65,18 @@ class Trainer:
         with self.stopwatch.phase("boundary"):
             state = self.method.after_task(after_key, progress.state, progress.params, data.train)
             return progress._replace(state=jax.block_until_ready(state), tasks=progress.tasks + 1)
+
+    def measure(self, key: Array, params: PyTree, task: Task, *, index: int) -> tuple[float, float]:
+        """Returns the loss and the accuracy on held-out examples of task `index`."""
+        size, name = self.schedule.evaluation_batch_size, f"Task {index + 1}"
+        loss, accuracy = evaluate(
+            key, params, task, batch_size=size, counts_correct=not self.has_metric
+        )
+        if not loss < MASKED:
+            check_labels_unmasked(params, task, name=name)
+        if np.isnan(loss):
+            raise FloatingPointError(f"{name} has a loss of NaN on its held-out examples.")
+        return loss, accuracy
 
     def _train(self, key: Array, progress: Progress, at: Position, data: TaskData) -> Progress:
         """Trains one stage, from the position `at` to its end."""
@@ -92,16 +106,17 @@ class Trainer:
                 trained = state.replace(plan=plan, extra=extra)
                 state = self.method.after_epoch(hook_key, trained, params, task)
                 needs_restart = state is not trained
+            held_out = None
             if schedule.patience and data.validation is not None:
                 with self.stopwatch.phase("evaluate"):
                     variables = Variables(params, state.extra)
                     current = self.method.step.effective_params(state.plan, variables)
                     # One key for all epochs, so that their losses differ only by the parameters.
-                    held_out, _ = evaluate(
-                        key, current, data.validation, batch_size=schedule.evaluation_batch_size
-                    )
+                    held_out, _ = self.measure(key, current, data.validation, index=progress.tasks)
                     plateau = plateau.after(held_out, (state, params), patience=schedule.patience)
-            self.on_epoch(progress.tasks, loss)
+            where = progress.tasks, at.stage, epoch, progress.steps
+            seconds = self.stopwatch.read()["total"]
+            self.on_progress(EpochEnd(*where, rates.weights, loss, held_out, seconds))
             at = Position(at.stage, epoch + 1, plateau=plateau)
         state, params = at.plateau.best or (state, params)
         return progress._replace(state=state, params=params, position=None)
@@ -131,9 +146,12 @@ class Trainer:
             at = at._replace(step=at.step + chunk.steps, loss=total)
             progress = progress._replace(steps=progress.steps + chunk.steps)
         with self.stopwatch.phase("train"):
+            if not float(jax.block_until_ready(at.loss)) < MASKED:
+                check_labels_unmasked(progress.params, task, name=f"Task {progress.tasks + 1}")
             if not is_finite((at.loss, problem.variables)):
                 each = np.concatenate([np.asarray(part)[:steps] for part, steps in losses])
-                raise _not_finite(each, start, task=progress.tasks)
+                row = find_not_finite(progress.params, task)
+                raise _not_finite(each, start, task=progress.tasks, row=row)
         return problem, progress, float(at.loss) / task.size
 
     def _start(self, progress: Progress, stage: int, task: Task, *, pad: bool = True) -> Problem:
@@ -174,11 +192,15 @@ def _add_loss(total: Array, losses: Array, batch_size: int) -> Array:
     return total + batch_size * losses.sum()
 
 
-def _not_finite(losses: np.ndarray, start: Position, *, task: int) -> FloatingPointError:
+def _not_finite(
+    losses: np.ndarray, start: Position, *, task: int, row: int | None
+) -> FloatingPointError:
     what, step = "The weights stopped being finite", len(losses)
     if (bad := np.flatnonzero(~np.isfinite(losses))).size:
         what, step = f"The loss became {losses[bad[0]]}", bad[0] + 1
+    cause = "Try a lower learning rate."
+    if row is not None:
+        cause = f"Its training example {row} holds NaN or an infinity."
     return FloatingPointError(
-        f"{what} at step {start.step + step} in epoch {start.epoch + 1} of task {task + 1}. "
-        "Try a lower learning rate."
+        f"{what} at step {start.step + step} in epoch {start.epoch + 1} of task {task + 1}. {cause}"
     )

@@ -98,8 +98,10 @@ def _anchored(params: PyTree, task: Task) -> Anchors:
     """Returns anchors at these parameters, with zero importance."""
     statistics = task.statistics_paths(params)
     values = {path: leaf for path, leaf in leaves_by_path(params).items() if path not in statistics}
+    # Squared gradients underflow in half precision.
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, "float32")), values)
     # A copy, in case the user's step donates the weights.
-    return Anchors(optax.tree.zeros_like(values, jnp.float32), jax.tree.map(jnp.copy, values))
+    return Anchors(zeros, jax.tree.map(jnp.copy, values))
 
 
 def _importance_method(

@@ -1,6 +1,7 @@
 """Manages the checkpoints of one run: when they are written, which are kept, and who resumes."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -98,13 +99,12 @@ def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
     return _map_params(as_tree, stored.value(method.records))
 
 
-def _delete_others(newest: Path, previous: Path) -> None:
-    """Keeps only these two and the last two task ends. Those between the two are marked damaged."""
-    for path in list_checkpoints(newest.parent):
-        if _serial(previous) < _serial(path) < _serial(newest):
-            path.rename(path.with_name(f"damaged-{path.name}"))
-    task_ends = list_checkpoints(newest.parent, task_ends_only=True)
-    for path in set(list_checkpoints(newest.parent)) - {newest, previous, *task_ends[:2]}:
+def _tidy(folder: Path, damaged: Sequence[Path]) -> None:
+    """Marks the damaged checkpoints, and keeps the newest two and the newest two task ends."""
+    for path in filter(Path.exists, damaged):
+        path.rename(path.with_name(f"damaged-{path.name}"))
+    paths, task_ends = list_checkpoints(folder), list_checkpoints(folder, task_ends_only=True)
+    for path in set(paths[2:]) - set(task_ends[:2]):
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -173,26 +173,27 @@ def open_checkpoints(
             )
             return path, restore_progress(stored, method, params)
 
-        previous, newest = agreed(
+        resumed, newest = agreed(
             "settings or checkpoints", read, lambda found: (about, found[0] and found[0].name)
         )
         if not is_first_process():
             yield Checkpoints(newest, lambda progress: None)
             return
+        # Those that are newer than the one that was read could not be read.
+        damaged = list(itertools.takewhile(lambda p: p != resumed, list_checkpoints(folder)))
         unsaved: Progress | None = None
         saved_at = time.monotonic()
 
         def save(progress: Progress) -> None:
-            nonlocal previous, saved_at, unsaved
+            nonlocal saved_at, unsaved
             if at := progress.position:
                 # Never save weights that are not finite. The loop raises for them after the epoch.
                 if not is_finite((at.loss, at.trained)):
                     return
                 progress = progress._replace(position=at._replace(loss=np.float32(at.loss)))
-            path = write_progress(folder, progress, method, about)
-            if previous is not None:
-                _delete_others(path, previous)
-            previous, saved_at, unsaved = path, time.monotonic(), None
+            write_progress(folder, progress, method, about)
+            _tidy(folder, damaged)
+            saved_at, unsaved = time.monotonic(), None
 
         def note(progress: Progress) -> None:
             nonlocal unsaved

@@ -1,0 +1,71 @@
+"""Refuses a task whose labels or values would be learnt or scored wrongly in silence."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods.base import Task
+from jaxcl.training.progress import TaskData
+
+# A logit below minus this masks a class out. A loss above it may come from such a class.
+MASKED = 1e20
+_PART_NAMES = ("training", "evaluation", "validation")
+
+
+def check_task(params: PyTree, data: TaskData, *, index: int, has_metric: bool = False) -> None:
+    """Raises unless each part of the task has examples with usable labels and values."""
+    name = f"Task {index + 1}"
+    for part, task in zip(_PART_NAMES, data, strict=True):
+        if task is not None:
+            if not task.size:
+                raise ValueError(f"{name} has no {part} examples.")
+            _check_labels(params, task, name=name, part=part, has_metric=has_metric)
+            # Training fails loudly on such a value, but a score would only be wrong.
+            if part != "training" and (row := find_not_finite(params, task)) is not None:
+                raise ValueError(f"{name} has NaN or an infinity in {part} example {row}.")
+
+
+def _check_labels(params: PyTree, task: Task, *, name: str, part: str, has_metric: bool) -> None:
+    example = jax.eval_shape(Task.take, task, np.arange(1))
+    outputs = jax.eval_shape(task.apply_fn, params, example.inputs)
+    shape, labels = getattr(outputs, "shape", ()), task.labels
+    has_logits = len(shape) == 2 and shape[1] > 1 and labels.ndim == 1
+    if has_metric and not (has_logits and jnp.issubdtype(labels.dtype, jnp.integer)):
+        return
+    if not has_logits:
+        raise ValueError(
+            f"{name} needs logits (n, classes) and integer labels (n,) to measure accuracy, but "
+            f"one {part} example has outputs {shape[1:]} and a label {labels.shape[1:]}. For "
+            "regression or a single logit, give learn_tasks a metric=."
+        )
+    # JAX does not check indices, so such a label would be learnt as another, or as NaN.
+    if (outside := np.setdiff1d(labels, np.arange(shape[1]))).size:
+        raise ValueError(
+            f"{name} has the label {outside[0]}, but its classes are 0 to {shape[1] - 1}. It is "
+            f"among the {part} examples."
+        )
+
+
+def find_not_finite(params: PyTree, task: Task) -> int | None:
+    """Returns the index of an example whose NaN or infinity spoils the loss, if there is one."""
+    for leaf in jax.tree.leaves(task):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            is_finite = np.isfinite(np.asarray(leaf)).reshape(task.size, -1).all(axis=1)
+            rows = np.flatnonzero(~is_finite)[:1]
+            # A model may expect such values, as in a mask or for missing data.
+            if rows.size and not np.isfinite(task.take(rows).loss(params)):
+                return int(rows[0])
+    return None
+
+
+def check_labels_unmasked(params: PyTree, task: Task, *, name: str) -> None:
+    """Raises if a label's logit is masked out, as in a task that is narrower than its head."""
+    if task.labels.ndim != 1 or not jnp.issubdtype(task.labels.dtype, jnp.integer):
+        return
+    labels, rows = np.unique(task.labels, return_index=True)
+    logits = task.apply_fn(params, task.take(rows).inputs)
+    if getattr(logits, "ndim", 0) == 2 and labels[-1] < logits.shape[1]:
+        own = np.asarray(logits)[np.arange(len(rows)), labels]
+        if (masked := labels[own < -MASKED]).size:
+            raise ValueError(f"{name} has the label {masked[0]}, whose logit the model masks out.")
