@@ -85,7 +85,7 @@ def reading(path: Path | str) -> Iterator[None]:
     """Turns any error in the block into a one-line `ValueError` that names the file."""
     try:
         yield
-    except ImportError:
+    except (ImportError, MemoryError):
         raise
     # On a damaged file, pickle, SciPy, Pillow and TFDS each raise almost anything.
     except Exception as error:

@@ -1,6 +1,7 @@
 """Converts images and feature vectors of any layout and dtype to the form that a model expects."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jaxcl._utils.checks import check_choice, check_count
 
 DEFAULT_IMAGE_SIZE = 32
 _MAX_CHANNELS = 4
-# Fewer examples than this may all be dark by chance, so small values are not an error in them.
+# Fewer examples than this may all be dark by chance, so small values only draw a warning.
 _MIN_EXAMPLES_FOR_SCALE = 8
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -119,8 +120,14 @@ def _dtype_kind(x: np.ndarray) -> str:
     return "float" if x.dtype.kind in "bf" else "uint16" if x.dtype == np.uint16 else "integer"
 
 
-def _root_mean_square(x: np.ndarray) -> float:
-    return math.sqrt(sum(np.square(chunk, dtype=np.float64).sum() for chunk in chunks(x)) / x.size)
+def _root_mean_squares(x: np.ndarray) -> np.ndarray:
+    """Returns the root mean square of each example."""
+    squares = (np.square(chunk, dtype=np.float64).reshape(len(chunk), -1) for chunk in chunks(x))
+    return np.sqrt(np.concatenate([rows.mean(axis=1) for rows in squares]))
+
+
+def _overall(root_mean_squares: np.ndarray) -> float:
+    return math.sqrt(np.mean(root_mean_squares**2))
 
 
 def find_form(
@@ -145,7 +152,7 @@ def find_form(
         is_grey = x.shape[3] == 3 and _all_elements(x, lambda chunk: chunk == chunk[..., :1])
         shape = (*reduced_size(x.shape[1:3], image_size), 1 if is_grey else x.shape[3])
     scale = 255.0 if is_unit else 1 / 257 if is_16_bit else 1.0
-    magnitudes = scale * max(high, -low), scale * _root_mean_square(x)
+    magnitudes = scale * max(high, -low), scale * _overall(_root_mean_squares(x))
     return Form(
         shape, is_unit or is_bytes or is_16_bit, _dtype_kind(x), scale, *magnitudes, channels
     )
@@ -158,14 +165,21 @@ def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: flo
         # Interpolation leaves pixels a little outside their range.
         scale = {"integer": 1, "uint16": 1 / 257, "float": 255 if high <= 1.5 else 1}[kind]
     # Inputs on another scale give wrong predictions, and updates large enough to erase old tasks.
-    is_large = scale * _root_mean_square(x) > 10 * form.largest
-    is_small = len(x) >= _MIN_EXAMPLES_FOR_SCALE and 20 * scale * max(high, -low) < form.typical
+    magnitudes = scale * _root_mean_squares(x)
+    is_large = _overall(magnitudes) > 10 * form.largest
+    is_small = 20 * scale * max(high, -low) < form.typical
     is_centred = form.is_pixels and len(form.shape) > 1 and low < -high / 4
-    if is_large or is_small or is_centred:
-        what = "pixels from 0 to" if form.is_pixels else "values of up to"
-        raise ValueError(
-            f"{name} runs from {low:.3g} to {high:.3g}, but the training data were {what} "
-            f"{form.largest / form.scale:.3g}. Put both on the same scale."
+    what = "pixels from 0 to" if form.is_pixels else "values of up to"
+    expected = f"the training data were {what} {form.largest / form.scale:.3g}"
+    mismatch = f"{name} runs from {low:.3g} to {high:.3g}, but {expected}."
+    if is_large or is_centred or (is_small and len(x) >= _MIN_EXAMPLES_FOR_SCALE):
+        raise ValueError(f"{mismatch} Put both on the same scale.")
+    if is_small and (low or high):
+        warnings.warn(f"{mismatch} Check that both are on the same scale.", stacklevel=1)
+    if magnitudes[row := magnitudes.argmax()] > 10 * form.largest:
+        warnings.warn(
+            f"Example {row} of {name} reaches {float(np.abs(x[row]).max()):.3g}, but {expected}.",
+            stacklevel=1,
         )
     return scale
 

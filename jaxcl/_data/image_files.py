@@ -1,12 +1,15 @@
 """Decodes a user's image files, in any common format, as an image viewer would show them."""
 
 import collections
+import contextlib
+import statistics
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base
 from tqdm import tqdm
 
 from jaxcl._data.dataset import reading
@@ -15,14 +18,36 @@ from jaxcl._utils.memory import check_fits
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def is_image(path: Path) -> bool:
+    """Returns whether a file is named like an image in a supported format."""
+    return path.suffix.lower() in SUFFIXES
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
+    with reading(path), path.open("rb") as stream:
+        try:
+            file = Image.open(stream, formats=_FORMATS)
+        except UnidentifiedImageError as error:
+            raise ValueError(
+                f"its format is none of {', '.join(_FORMATS)}, whatever its name says, or it is "
+                "damaged"
+            ) from error
+        with file:
+            yield file
 
 
 def read_size(path: Path) -> tuple[int, int]:
     """Reads an image's (height, width) from its header, allowing for its EXIF rotation."""
-    with reading(path), Image.open(path, formats=_FORMATS) as file:
-        is_rotated = file.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS
-        return (file.width, file.height) if is_rotated else (file.height, file.width)
+    with _opened(path) as file:
+        exif, (width, height) = file.getexif(), file.size
+        if file.format == "TIFF":  # Pillow's size is rotated already, and the tags are not.
+            width, height = exif[Base.ImageWidth], exif[Base.ImageLength]
+        return (width, height) if exif.get(Base.Orientation) in _QUARTER_TURNS else (height, width)
 
 
 def _to_rgb(file: Image.Image) -> np.ndarray:
@@ -44,18 +69,32 @@ def _to_rgb(file: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGB"))
 
 
-def most_common_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, ...]:
-    """Returns the most common (height, width), reduced to `longest`. The largest wins a tie."""
-    counts = collections.Counter(sizes)
-    return reduced_size(max(counts, key=lambda size: (counts[size], size)), longest)
+def typical_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, ...]:
+    """Returns the (height, width) to give all images, with no side above `longest`.
+
+    That is the most common size if over a quarter have it, and else the median of each side.
+    """
+    listed = list(sizes)
+    count, size = max((count, size) for size, count in collections.Counter(listed).items())
+    if 4 * count <= len(listed) or count == 1:
+        size = tuple(map(statistics.median_high, zip(*listed, strict=True)))
+    return reduced_size(size, longest)
 
 
 def read_images(paths: Sequence[Path], size: tuple[int, ...]) -> np.ndarray:
     """Reads image files and resizes them to `size`, giving uint8 (n, height, width, 3)."""
     advice = "Give a smaller --image_size."
     check_fits(f"{len(paths):,} images", len(paths) * size[0] * size[1] * 3, advice=advice)
-    images = np.empty((len(paths), *size, 3), np.uint8)
+    images, animated = np.empty((len(paths), *size, 3), np.uint8), []
     for index, path in enumerate(tqdm(paths, "Reading images", leave=False, disable=None)):
-        with reading(path), Image.open(path, formats=_FORMATS) as file:
+        with _opened(path) as file:
+            # A camera's JPEG may have further frames, but they are previews.
+            if getattr(file, "is_animated", False) and file.format != "MPO":
+                animated.append(path)
             images[index] = resize(_to_rgb(file), size)
+    if animated:
+        warnings.warn(
+            f"Only the first frame of {animated[0]} is read ({len(animated):,} such files in all).",
+            stacklevel=1,
+        )
     return images

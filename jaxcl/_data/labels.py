@@ -10,6 +10,10 @@ import numpy as np
 Label = int | str
 
 
+class FolderNames(list[str]):
+    """Labels that are the names of folders, and so cannot be missing values."""
+
+
 def natural_order(label: Label) -> tuple[Any, ...]:
     """Returns a sort key that puts "2" before "10", whatever the case or Unicode normal form."""
     if isinstance(label, int):
@@ -32,8 +36,13 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
         raise ValueError(f"{name} has the shape {labels.shape}, but there are {count} examples.")
     if labels.dtype.kind in "SUT" and labels.ndim == 1:
         texts = [text.decode() if isinstance(text, bytes) else text for text in labels.tolist()]
-        if missing := [index for index, text in enumerate(texts) if text in ("", "nan")]:
-            raise ValueError(f"{name}[{missing[0]}] is {texts[missing[0]]!r}: a missing label.")
+        if "" in texts:
+            raise ValueError(f"{name}[{texts.index('')}] is '': a missing label.")
+        if "nan" in texts and not isinstance(values, FolderNames):
+            raise ValueError(
+                f"{name}[{texts.index('nan')}] is 'nan', which is also how NumPy writes a missing "
+                "label. Remove those examples or, if it is a class, rename it."
+            )
         return np.array([unicodedata.normalize("NFC", text) for text in texts])
     if labels.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold one whole number or string for each example.")

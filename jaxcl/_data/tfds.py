@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcl._data.dataset import Dataset, Spec, checked_examples, reading
 from jaxcl._data.forms import resize
-from jaxcl._data.image_files import most_common_size
+from jaxcl._data.image_files import typical_size
 
 
 def find(data_dir: Path, name: str) -> Path | None:
@@ -79,7 +79,7 @@ def read_user_data(name: str, data_dir: Path, *, longest: int) -> dict[str, tupl
                     arrays[split] = inputs, labels
     examples = [example for inputs, _ in arrays.values() for example in inputs]
     if all(np.ndim(example) == 3 and example.dtype == np.uint8 for example in examples):
-        size = most_common_size((image.shape[:2] for image in arrays["train"][0]), longest=longest)
+        size = typical_size((image.shape[:2] for image in arrays["train"][0]), longest=longest)
         return {key: ([resize(image, size) for image in x], y) for key, (x, y) in arrays.items()}
     return arrays
 

@@ -79,9 +79,9 @@ def test_unclear_channels_are_settled_by_the_flag():
 def test_an_example_is_scaled_as_the_training_data_was_whatever_its_batch():
     for bright, dark, expected in [(np.uint16(257), np.uint16(200), 200 / 257), (1.0, 0.8, 0.8)]:
         form = dataset(GREY * bright).form
-        np.testing.assert_allclose(
-            convert_inputs("x", np.full((1, 10, 8), dark), form), expected, 1e-6
-        )
+        with pytest.warns(UserWarning, match="Check that both are on the same scale"):
+            converted = convert_inputs("x", np.full((1, 10, 8), dark), form)
+        np.testing.assert_allclose(converted, expected, 1e-6)
     ratings = dataset(RNG.integers(0, 6, (2, 12, 3)) / 5).form
     low, high = (convert_inputs("x", np.full((1, 3), value), ratings) for value in (1.4, 2.8))
     np.testing.assert_allclose(high, 2 * low)

@@ -38,6 +38,12 @@ def _read_array(path: Path) -> np.ndarray:
     return values.reshape(shape)
 
 
+def read_array(path: Path) -> np.ndarray:
+    """Reads one IDX file of unsigned bytes, which may be compressed."""
+    with reading(path):
+        return _read_array(path)
+
+
 def _read_checked_array(path: Path, spec: Spec) -> np.ndarray:
     array = _read_array(path)
     if (owner := _TITLE_BY_CRC.get(zlib.crc32(array.data), spec.title)) != spec.title:
@@ -60,8 +66,7 @@ def identify(folder: Path) -> str:
     title = "Fashion-MNIST" if "fashion" in name.lower() else "MNIST"
     if (path := find(folder, FILES[1])) is None:
         return title
-    with reading(path):
-        return _TITLE_BY_CRC.get(zlib.crc32(_read_array(path).data), title)
+    return _TITLE_BY_CRC.get(zlib.crc32(read_array(path).data), title)
 
 
 def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:

@@ -12,8 +12,9 @@ import numpy as np
 from jaxcl._data import tfds
 from jaxcl._data.dataset import Dataset, Examples, reading
 from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, convert_inputs, find_form
-from jaxcl._data.image_files import most_common_size, read_images, read_size
+from jaxcl._data.image_files import read_images, read_size, typical_size
 from jaxcl._data.labels import class_indices, find_classes, read_labels
+from jaxcl._data.published import idx
 from jaxcl._data.user.class_folders import SPLIT_NAMES, find_files
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.files import local_path
@@ -22,6 +23,7 @@ from jaxcl._utils.files import local_path
 _Splits = dict[str, tuple[Any, Any]]
 _INPUT_AND_LABEL_NAMES = (("x", "images", "data", "inputs"), ("y", "labels", "targets"))
 _TEST_ONE_IN = 5
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # Results files store `Dataset.source`, so its wording must not change.
 _SOURCE_SUFFIXES = {
     "test": "",
@@ -94,7 +96,8 @@ def read_dataset(
     """Reads a data set as `jaxcl run --dataset` does, by the rules in docs/own_data.md.
 
     Args:
-        source: An `.npz` file, a folder with a sub-folder for each class, or "tfds:NAME".
+        source: An `.npz` file, a folder with a sub-folder for each class or with the four IDX
+            files of MNIST's format, or "tfds:NAME".
         data_dir: The folder to search for a TFDS data set, before TFDS's default folder.
         channels: The position of the channel axis in arrays, "first" or "last", if it is ambiguous.
         image_size: Images with a longer side than this are shrunk to it.
@@ -123,8 +126,15 @@ def read_dataset(
 
 
 def _read_folder(root: Path, *, longest: int) -> _Splits:
+    if any(paths := [idx.find(root, name) for name in idx.FILES]):
+        if None in paths:
+            raise FileNotFoundError(
+                f"{root} has IDX files, but not {idx.FILES[paths.index(None)]}."
+            )
+        x_train, y_train, x_test, y_test = map(idx.read_array, filter(None, paths))
+        return {"train": (x_train, y_train), "test": (x_test, y_test)}
     files = find_files(root)
-    size = most_common_size(map(read_size, files["train"].paths), longest=longest)
+    size = typical_size(map(read_size, files["train"].paths), longest=longest)
     return {split: (read_images(found.paths, size), found.labels) for split, found in files.items()}
 
 
@@ -143,7 +153,22 @@ def _array_names(keys: Collection[str], spellings: Collection[str]) -> list[str]
     return inputs + labels if inputs and labels else []
 
 
+def refuse_table(path: Path) -> None:
+    """Raises for a CSV or TSV file, with the lines that turn it into an `.npz` file."""
+    if delimiter := _DELIMITERS.get(path.suffix.lower()):
+        options = f"delimiter={delimiter!r}, skiprows=1, quotechar='\"', comments=None"
+        target = str(path.with_suffix(".npz"))
+        raise ValueError(
+            f"{path} is a table, which jaxcl does not read. If it has one header line and its "
+            "labels in the last column, these lines make it an .npz file:\n"
+            "    import numpy as np\n"
+            f"    rows = np.loadtxt({str(path)!r}, str, {options}, encoding='utf-8')\n"
+            f"    np.savez({target!r}, x=rows[:, :-1].astype(float), y=rows[:, -1])"
+        )
+
+
 def _read_archive(path: Path) -> _Splits:
+    refuse_table(path)
     with reading(path), path.open("rb") as file:
         if file.read(2) != b"PK":
             raise ValueError("it is neither an .npz file nor a folder")
@@ -154,8 +179,7 @@ def _read_archive(path: Path) -> _Splits:
             raise ValueError(f"it lacks x_train and y_train, and has {list(archive)[:8]}")
         used = [split for split in named if named[split]][:2]
         others = sorted(archive.keys() - {key for split in used for key in named[split]})
-        if others and "test" not in used:
-            warnings.warn(
-                f"{path} has no labelled test split. {others} are not read.", stacklevel=3
-            )
+        if others:
+            has = "has further arrays" if "test" in used else "has no labelled test split"
+            warnings.warn(f"{path} {has}. {others} are not read.", stacklevel=3)
         return {split: (archive[named[split][0]], archive[named[split][1]]) for split in used}
