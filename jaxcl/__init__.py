@@ -3,8 +3,11 @@
 from jaxcl import methods, metrics, subspaces, testing, transforms
 from jaxcl._protection.accumulation import update_moments, update_samples
 from jaxcl._protection.collectors import collect_moments, collect_samples
+from jaxcl._protection.curvature import Curvature
+from jaxcl._protection.curvature_collector import collect_curvature
 from jaxcl._protection.diagnostics import Diagnosis, diagnose, summary
 from jaxcl._protection.drift import Drift, drift
+from jaxcl._protection.kl_limit import predicted_kl, project_params
 from jaxcl._protection.merging import merge
 from jaxcl._protection.null_rule import NullSpaces, null_spaces
 from jaxcl._protection.protected_spaces import Subspaces, empty_subspaces
@@ -17,6 +20,7 @@ from jaxcl._protection.rules import (
 from jaxcl._protection.saving import load, save
 from jaxcl._protection.statistics import Moments, Samples
 from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl.transforms.forgetting_limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.replace import replace_subspaces
@@ -26,10 +30,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ConstrainState",
+    "Curvature",
     "Diagnosis",
     "Drift",
     "Layout",
     "Leaf",
+    "LimitForgettingState",
     "LocalSpaces",
     "Moments",
     "NullSpaces",
@@ -38,20 +44,24 @@ __all__ = [
     "ProjectToNullSpaceState",
     "Samples",
     "Subspaces",
+    "collect_curvature",
     "collect_moments",
     "collect_samples",
     "constrain",
     "diagnose",
     "drift",
     "empty_subspaces",
+    "limit_forgetting",
     "load",
     "local_subspaces",
     "merge",
     "methods",
     "metrics",
     "null_spaces",
+    "predicted_kl",
     "principal_subspaces",
     "project_gradients",
+    "project_params",
     "project_to_null_space",
     "replace_subspaces",
     "save",

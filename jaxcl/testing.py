@@ -1,20 +1,34 @@
 """Chex-style assertions for your own tests. They need concrete arrays, so call them outside jit."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._protection.batch_loop import collect
 from jaxcl._protection.diagnostics import diagnose
+from jaxcl._protection.likelihoods import LIKELIHOODS, real_predictions, with_predictions
 from jaxcl._protection.null_rule import NullSpaces
 from jaxcl._protection.policies import Selector
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.model import ApplyFn
+from jaxcl._tracing.padding import MaskFn, follow_masks
+from jaxcl._tracing.program import trace_program
+from jaxcl._tracing.traceable import parameter_arrays, restore_static_leaves, traceable_model
+from jaxcl._utils.checks import check_choice
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.subspaces.basis import Subspace
 
-__all__ = ["assert_orthogonal", "assert_orthonormal", "assert_outputs_unchanged"]
+__all__ = [
+    "assert_kl_within",
+    "assert_orthogonal",
+    "assert_orthonormal",
+    "assert_outputs_unchanged",
+    "measure_kl",
+]
 
 
 def _assert_small(errors: dict[str, Any], tolerance: float, claim: str) -> None:
@@ -84,3 +98,66 @@ def assert_outputs_unchanged(
         return distance and distance / (size or sys.float_info.min)
 
     _assert_small({path or "output": change(path) for path in old}, rtol, "Old outputs have moved")
+
+
+def measure_kl(
+    apply_fn: ApplyFn,
+    old_params: PyTree,
+    new_params: PyTree,
+    batches: Iterable[PyTree],
+    *,
+    likelihood: str = "categorical",
+    input_mask: MaskFn | None = None,
+) -> float:
+    """Measures what `jaxcl.predicted_kl` estimates: the mean KL(old ‖ new) of the predictions.
+
+    Args:
+        apply_fn: The model in evaluation mode, as for `collect_curvature`.
+        old_params: The parameters before the change.
+        new_params: Those after it.
+        batches: An iterable of inputs from an old task, best others than the curvature's.
+        likelihood: How the outputs are read, as in `collect_curvature`.
+        input_mask: Leaves out the predictions at padding, as in `collect_curvature`.
+
+    Returns:
+        The divergence in nats for each prediction, which is an example or a token.
+    """
+    check_choice("likelihood", likelihood, LIKELIHOODS)
+    apply_fn, old_params = traceable_model(apply_fn, old_params)
+    predict, kl = with_predictions(apply_fn, likelihood), LIKELIHOODS[likelihood].kl
+
+    def add(new: PyTree, index: int, sums: jax.Array | None, old: PyTree, inputs: PyTree) -> Any:
+        program, _ = trace_program(predict, old, inputs)
+        given = input_mask and input_mask(restore_static_leaves(inputs))
+        masks = real_predictions(program, follow_masks(program, old, inputs, given))
+        with jax.default_matmul_precision("highest"):
+            divergences = map(kl, predict(old, inputs), predict(new, inputs))
+        for divergence, is_real in zip(divergences, masks, strict=True):
+            part = jnp.stack(
+                [jnp.sum(divergence, where=is_real), jnp.sum(is_real, dtype="float32")]
+            )
+            sums = part if sums is None else sums + part
+        return sums
+
+    new_params = parameter_arrays(new_params)
+    (total, count), _ = collect(
+        add, new_params, predict, old_params, batches, input_mask=input_mask
+    )
+    return float(total / count)
+
+
+def assert_kl_within(
+    apply_fn: ApplyFn,
+    old_params: PyTree,
+    new_params: PyTree,
+    batches: Iterable[PyTree],
+    *,
+    max_kl: float,
+    likelihood: str = "categorical",
+    input_mask: MaskFn | None = None,
+) -> None:
+    """Checks that `measure_kl`, with the same arguments, is at most `max_kl`."""
+    kl = measure_kl(
+        apply_fn, old_params, new_params, batches, likelihood=likelihood, input_mask=input_mask
+    )
+    _assert_small({"KL divergence": kl}, max_kl, "Old predictions have moved")

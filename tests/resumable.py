@@ -30,6 +30,7 @@ RUNS = {
     ),
     "adam_nscl": (methods.adam_nscl(energy=0.9), ADAM),
     "lrfr": (methods.lrfr(energy=0.9), ADAM),
+    "kl_budget": (methods.kl_budget(max_kl=0.002, every=4, batch_size=32), SGD),
     "sgp": (methods.sgp(energy=0.9), SGD),
     "owm": (methods.owm(alpha=0.1, annealing_epochs=2), SGD),
     "ewc": (methods.ewc(weight=10.0), ADAM),

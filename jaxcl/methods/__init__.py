@@ -8,6 +8,7 @@ from jaxcl.methods.null_space.lrfr import lrfr
 from jaxcl.methods.others.bounds import finetune, multitask, separate
 from jaxcl.methods.others.hat import hat
 from jaxcl.methods.others.importance import ewc, mas
+from jaxcl.methods.others.kl_budget import kl_budget
 from jaxcl.methods.others.owm import owm
 from jaxcl.methods.projection.gpm import gpm, sgp
 from jaxcl.methods.projection.lmsp import lmsp
@@ -20,6 +21,7 @@ METHODS: Mapping[str, Callable[..., Method]] = {
     factory.__name__: factory
     for family in (
         (lmsp, lrfr, gpm, sgp, trgp, cuber, adam_nscl),
+        (kl_budget,),
         (owm, ewc, mas, hat),
         (gem, agem, mega, er),
         (finetune, multitask, separate),
@@ -45,6 +47,7 @@ __all__ = [
     "gem",
     "gpm",
     "hat",
+    "kl_budget",
     "lmsp",
     "lrfr",
     "mas",

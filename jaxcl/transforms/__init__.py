@@ -1,6 +1,7 @@
 """All of jaxcl's optax transformations. `jaxcl` itself also exports the projections."""
 
 from jaxcl.transforms.damping import damp_gradients
+from jaxcl.transforms.forgetting_limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.inverse_moments import InverseMomentsState, scale_by_inverse_moments
 from jaxcl.transforms.null_projection import project_to_null_space
@@ -16,11 +17,13 @@ from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceStat
 __all__ = [
     "ConstrainState",
     "InverseMomentsState",
+    "LimitForgettingState",
     "ProjectGradientsState",
     "ProjectToNullSpaceState",
     "add_reference",
     "constrain",
     "damp_gradients",
+    "limit_forgetting",
     "project_gradients",
     "project_to_cone",
     "project_to_half_space",

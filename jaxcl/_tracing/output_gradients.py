@@ -1,0 +1,181 @@
+"""Reads the gradient at the outputs of every layer, inside loops too, in one backward pass."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl._tracing.axes import COPYING, Axis, flatten
+from jaxcl._tracing.model import TracedModel
+from jaxcl._tracing.program import Operation, Program
+from jaxcl._tracing.sites import Site
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+
+State = TypeVar("State")
+Route = tuple[Operation, ...]
+
+# Primitives that neither scale the elements of a weight nor repeat them.
+_MOVING = COPYING | {"transpose", "reshape", "squeeze", "rev", "slice", "unstack"}
+
+
+class OutputGradients(NamedTuple):
+    """The gradients of one scalar function of a model's outputs, on one batch.
+
+    Attributes:
+        model: The traced model.
+        outputs: The gradient at the result of each site of the layers that can be read.
+        weights: {path: gradient} for the other layers, and for the parameters that were asked for.
+    """
+
+    model: TracedModel
+    outputs: Mapping[Site, Array]
+    weights: Mapping[str, Array]
+
+    def fold(self, path: str, add: Callable[[State, Array], State], state: State) -> State:
+        """Feeds each group's rows (n, outputs) to `add(state, rows)`, like `LayerInputs.fold`.
+
+        These are the rows of Δ, the gradient at the layer's outputs. For a layer in `weights`, they
+        are those of its weight's gradient G = XᵀΔ.
+        """
+        leaf = self.model.layout.by_path[path]
+        if path in self.weights:
+            return leaf.over_groups(add)(state, leaf.to_matrix(self.weights[path]))
+        for site in self.model.sites[path]:
+            rows = _output_rows(site, self.outputs[site])
+            state = _add_groups(add, state, rows, site) if leaf.stack else add(state, rows[0])
+        return state
+
+
+def _add_groups(
+    add: Callable[[State, Array], State], state: State, rows: Array, site: Site
+) -> State:
+    groups = np.array(site.groups)
+    new = jax.vmap(add)(jax.tree.map(lambda whole: whole[groups], state), rows)
+    return jax.tree.map(lambda whole, part: whole.at[groups].set(part), state, new)
+
+
+def _output_parts(site: Site) -> Axis:
+    return flatten(site.view.axes[axis] for axis in site.product.output_axes)
+
+
+def _output_rows(site: Site, gradient: Array) -> Array:
+    """Rearranges the gradient at a site's result into rows (len(groups), row_count, outputs)."""
+    loops, parts = len(site.operand.loop_shape), _output_parts(site)
+    rows = gradient.transpose(*range(loops), *(loops + axis for axis in site.product.result_axes))
+    rows = jnp.moveaxis(rows.reshape(*site.shape, -1), site.grouped, range(len(site.grouped)))
+    rows = rows.reshape(len(site.groups), site.row_count, *(part.size for part in parts))
+    order = sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].stride))
+    return rows.transpose(0, 1, *(2 + i for i in order)).reshape(*rows.shape[:2], site.leaf.outputs)
+
+
+def _is_only_moved(program: Program, site: Site) -> bool:
+    """Returns whether a site's weight operand consists of the parameter's own elements."""
+    *calls, product = site.operand.route
+    slot = product.operands[1 - site.operand.position]
+    for call in (*reversed(calls), None):
+        body = call.body if call and call.body else program
+        producers = {result: step for step in body.operations for result in step.results}
+        while slot in producers:
+            if producers[slot].name not in _MOVING:
+                return False
+            slot = producers[slot].operands[0]
+        slot = call.operands[slot] if call else slot
+    return True
+
+
+def _is_readable(program: Program, site: Site) -> bool:
+    """Returns whether the result of a site has exactly the outputs of its weight matrix."""
+    *calls, product = site.operand.route
+    parts = _output_parts(site)
+    return (
+        all(call.loop for call in calls)  # A custom derivative cannot be opened.
+        and all(count == 1 for _, count in site.product.groups)
+        and len(site.product.result_axes) == product.result_type().ndim
+        and all(part.axis is not None and not part.flipped for part in parts)
+        and math.prod(part.size for part in parts) == site.leaf.outputs
+        and site.row_count > 0
+        and _is_only_moved(program, site)
+    )
+
+
+def _run(program: Program, arguments: Sequence[Any], offsets: Mapping[Route, Array]) -> list[Any]:
+    """Evaluates a program, and adds each offset to the result of the operation at its route."""
+
+    def apply(operation: Operation, operands: Sequence[Any]) -> Sequence[Any]:
+        here = {route[1:]: offset for route, offset in offsets.items() if route[0] is operation}
+        if not here:
+            return operation(*operands)
+        if operation.loop:
+            return _run_loop(operation, operands, here)
+        (result,) = operation(*operands)
+        return [result + here[()].astype(result.dtype)]
+
+    return program.run(arguments, apply)
+
+
+def _run_loop(
+    scan: Operation, operands: Sequence[Any], offsets: Mapping[Route, Array]
+) -> list[Any]:
+    body, loop = scan.body, scan.loop
+    assert body is not None
+    assert loop is not None
+    first_stack = loop.constants + loop.carries
+
+    def step(carries: list[Any], slices: tuple[list[Any], list[Array]]) -> tuple[Any, Any]:
+        arguments = [*operands[: loop.constants], *carries, *slices[0]]
+        outputs = _run(body, arguments, dict(zip(offsets, slices[1], strict=True)))
+        return outputs[: loop.carries], outputs[loop.carries :]
+
+    carries, stacks = jax.lax.scan(
+        step,
+        list(operands[loop.constants : first_stack]),
+        (list(operands[first_stack:]), list(offsets.values())),
+        length=loop.length,
+        reverse=scan.options["reverse"],
+    )
+    return [*carries, *stacks]
+
+
+def read_output_gradients(
+    model: TracedModel,
+    params: PyTree,
+    inputs: PyTree,
+    cotangents: Callable[[list[Array]], list[Array]],
+    *,
+    others: Collection[str] = (),
+) -> tuple[list[Array], OutputGradients]:
+    """Runs the model, and propagates `cotangents(outputs)` back from the leaves of its outputs.
+
+    Args:
+        model: The traced model.
+        params: Its parameters.
+        inputs: The batch on which it was traced.
+        cotangents: Gives the gradient at each output.
+        others: The paths of parameters other than layers whose gradients are wanted too.
+
+    Returns:
+        The leaves of the outputs, and the gradients.
+    """
+    readable = {
+        path: sites
+        for path, sites in model.sites.items()
+        if all(_is_readable(model.program, site) for site in sites)
+    }
+    sites = [site for uses in readable.values() for site in uses]
+    values = leaves_by_path(params)
+    weights = {path: values[path] for path in (*model.sites, *others) if path not in readable}
+
+    # The gradient at a result is the gradient of a zero that is added to it.
+    def run(zeros: list[Array], weights: dict[str, Array]) -> list[Array]:
+        offsets = {site.operand.route: zero for site, zero in zip(sites, zeros, strict=True)}
+        arguments = jax.tree.leaves((replace_leaves(params, weights), inputs))
+        return _run(model.program, arguments, offsets)
+
+    shapes = [(*s.operand.loop_shape, *s.operand.route[-1].result_type().shape) for s in sites]
+    outputs, pull_back = jax.vjp(run, [jnp.zeros(shape, jnp.float32) for shape in shapes], weights)
+    at_results, at_weights = pull_back(cotangents(outputs))
+    return outputs, OutputGradients(model, dict(zip(sites, at_results, strict=True)), at_weights)

@@ -1,0 +1,154 @@
+"""The Kronecker-factored Fisher matrix of one layer, kept as the eigenvectors of its two factors.
+
+The factorisation is K-FAC's, from Martens and Grosse, "Optimizing Neural Networks with
+Kronecker-factored Approximate Curvature" (ICML 2015).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcl.subspaces.energy import Moment
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_svd, matmul
+from jaxcl.subspaces.sketch import Sketch, sketch_factor
+
+# Round-off leaves about this share of the trace outside eigenvectors that miss nothing.
+_ROUND_OFF = 1e-5
+
+
+class Factor(NamedTuple):
+    """A positive semi-definite matrix (n, n) of trace 1, as U diag(values) Uᵀ + rest (I − U Uᵀ).
+
+    Attributes:
+        vectors: U (n, rank), its leading eigenvectors.
+        values: Their eigenvalues (rank,).
+        rest: The mean of the other eigenvalues, or 0 if there are none.
+    """
+
+    vectors: Array
+    values: Array
+    rest: Array
+
+    @property
+    def is_full(self) -> bool:
+        """Whether all eigenvectors are kept."""
+        return self.vectors.shape[-2] == self.vectors.shape[-1]
+
+    def root(self) -> Array:
+        """Returns R (n, rank) such that the matrix is R Rᵀ + rest I."""
+        return self.vectors * jnp.sqrt(self.values - self.rest)
+
+
+class Kronecker(NamedTuple):
+    """The Fisher matrix `trace` · A ⊗ B of a weight (width, outputs). Groups are stacked.
+
+    Attributes:
+        inputs: A, from the second moment of the layer's inputs.
+        outputs: B, from that of the gradients at its outputs.
+        trace: The trace of the whole.
+    """
+
+    inputs: Factor
+    outputs: Factor
+    trace: Array
+
+    def eigenvalues(self) -> Array:
+        """Returns Λ. Its last row and last column are those of each factor's `rest`."""
+        a, b = (jnp.append(factor.values, factor.rest) for factor in (self.inputs, self.outputs))
+        return self.trace * jnp.outer(a, b)
+
+
+def moment_trace(moment: Moment | Sketch) -> Array:
+    """Returns the sum of the squares of all rows that a moment or a sketch has seen."""
+    return moment.trace if isinstance(moment, Sketch) else jnp.einsum("...ii->...", moment.gram)
+
+
+def _mix(moment: Moment | Sketch, old: Factor | None, share: Array, rank: int | None) -> Factor:
+    """Decomposes `share` of a moment, scaled to trace 1, plus 1 − `share` of an older factor."""
+    isotropic = (1 - share) * old.rest if old else 0
+    roots = [jnp.sqrt(1 - share) * old.root()] if old else []
+    if isinstance(moment, Sketch):
+        vectors, values = left_svd(jnp.hstack([jnp.sqrt(share) * sketch_factor(moment), *roots]))
+        values = jnp.square(values)
+    else:
+        matrix = share * divide_or_zero(moment.gram, moment_trace(moment))
+        values, vectors = eigh(sum((matmul(root, root.T) for root in roots), matrix))
+    values = jnp.where(values <= GRAM_NOISE_FLOOR * values[0], 0, values)[:rank] + isotropic
+    others, left_out = len(vectors) - len(values), 1 - jnp.sum(values)
+    rest = jnp.where((left_out > _ROUND_OFF) & (others > 0), left_out / max(others, 1), 0)
+    # A sketch underestimates its eigenvalues, and the leading ones cannot be below the mean.
+    return Factor(vectors[:, :rank], jnp.maximum(values, rest), rest)
+
+
+def add_task(
+    old: Kronecker | None,
+    inputs: Moment | Sketch,
+    outputs: Moment | Sketch,
+    trace: Array,
+    *,
+    rank: int | None,
+) -> Kronecker:
+    """Approximates the sum of an older Fisher matrix and a new task's by one Kronecker product.
+
+    Each factor is the mean of the tasks' factors, weighted by their traces. So the result has the
+    trace of the sum, and both of its partial traces.
+    """
+    total = trace + old.trace if old else trace
+    share = jnp.where(total > 0, divide_or_zero(trace, total), 1)
+    return Kronecker(
+        _mix(inputs, old.inputs if old else None, share, rank),
+        _mix(outputs, old.outputs if old else None, share, rank),
+        total,
+    )
+
+
+class Coordinates(NamedTuple):
+    """A change D (width, outputs) of a weight, split along the eigenvectors U of A and V of B.
+
+    Attributes:
+        core: Uᵀ D V.
+        other_inputs: (I − U Uᵀ) D V, or None if U is square.
+        other_outputs: Uᵀ D (I − V Vᵀ), or None if V is square.
+        energies: The squared norm of D's part along each entry of `Kronecker.eigenvalues`.
+    """
+
+    core: Array
+    other_inputs: Array | None
+    other_outputs: Array | None
+    energies: Array
+
+
+def split_change(fisher: Kronecker, change: Array) -> Coordinates:
+    """Splits a change of the weight along the Fisher matrix's eigenspaces."""
+    u, v = fisher.inputs.vectors, fisher.outputs.vectors
+    along_inputs = matmul(u.T, change)
+    core = matmul(along_inputs, v)
+    energies = jnp.pad(jnp.square(core), ((0, 1), (0, 1)))
+    other_inputs = other_outputs = None
+    if not fisher.inputs.is_full:
+        other_inputs = matmul(change, v) - matmul(u, core)
+        energies = energies.at[-1, :-1].set(jnp.sum(jnp.square(other_inputs), axis=0))
+    if not fisher.outputs.is_full:
+        other_outputs = along_inputs - matmul(core, v.T)
+        energies = energies.at[:-1, -1].set(jnp.sum(jnp.square(other_outputs), axis=1))
+    if other_inputs is not None and other_outputs is not None:
+        remainder = jnp.sum(jnp.square(change)) - jnp.sum(energies)
+        energies = energies.at[-1, -1].set(jnp.maximum(remainder, 0))
+    return Coordinates(core, other_inputs, other_outputs, energies)
+
+
+def scale_change(fisher: Kronecker, change: Array, parts: Coordinates, scales: Array) -> Array:
+    """Multiplies each part of a change by its entry of `scales`, which is shaped like Λ."""
+    u, v = fisher.inputs.vectors, fisher.outputs.vectors
+    # The part outside both U and V is never formed: the whole is scaled, and the others corrected.
+    has_remainder = parts.other_inputs is not None and parts.other_outputs is not None
+    whole = scales[-1, -1] if has_remainder else 0
+    scales = scales - whole
+    along_inputs = matmul(scales[:-1, :-1] * parts.core, v.T)
+    if parts.other_outputs is not None:
+        along_inputs += scales[:-1, -1:] * parts.other_outputs
+    if parts.other_inputs is None:
+        return matmul(u, along_inputs)
+    left = jnp.hstack([u, scales[-1, :-1] * parts.other_inputs])
+    return matmul(left, jnp.vstack([along_inputs, v.T])) + whole * change
