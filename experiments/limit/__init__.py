@@ -1,0 +1,1 @@
+"""Tunes the limit on forgetting, and compares its estimate with the measured KL divergence."""

@@ -1,0 +1,106 @@
+"""Runs `kl_budget` under several settings on validation data, and measures its real divergences."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxcl
+from jaxcl._driver.config import get_config
+from jaxcl._driver.preparation import Run, prepare_run
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods import Task
+from jaxcl.metrics import average_accuracy, backward_transfer
+from jaxcl.training.evaluation import evaluate
+from jaxcl.training.loop import place
+from jaxcl.training.progress import Progress
+from jaxcl.training.stages import Trainer
+
+# None of the reported runs has this seed.
+SEED = 100
+
+Record = dict[str, Any]
+
+
+class Sweep(NamedTuple):
+    """Changes to a benchmark's protocol, the options that all its runs share, and their own."""
+
+    protocol: Mapping[str, Any]
+    shared: Mapping[str, Any]
+    settings: Sequence[Mapping[str, Any]]
+
+
+SWEEPS = {
+    "pmnist": Sweep(
+        {},
+        {"max_kl": 0.007, "growth": 1.0, "every": 200, "samples": 10_000, "batch_size": 2000},
+        ({}, {"max_kl": 0.0025}, {"max_kl": 0.02}, {"max_kl": 0.03, "growth": 0.0}, {"rank": 64}),
+    ),
+    # The protocol's own 250 validation images for each task would be too few to compare runs.
+    "cifar100_quick": Sweep(
+        {"tasks": 4, "validation_share": 0.2},
+        {"max_kl": 0.03, "growth": 1.0, "every": 20, "samples": 2000, "batch_size": 50},
+        ({}, {"max_kl": 0.1}, {"max_kl": 0.01}, {"max_kl": 0.08, "diagonal": ["*norm*"]}),
+    ),
+}
+
+
+def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float:
+    batches = (batch.inputs for _, batch in task.batches(jax.random.key(0), batch_size))
+    return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
+
+
+def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Record:
+    """Learns all tasks but the first, which no option changes and whose result is `first`."""
+    method, batch_size = jaxcl.methods.kl_budget(**options), run.schedule.evaluation_batch_size
+    data = run.stream.tasks[0]()
+    state = method.after_task(run.key, method.init(first, data.train), first, data.train)
+    progress, seen, divergences = Progress(first, state, tasks=1), [data.evaluation], []
+    scores = [[evaluate(run.key, first, data.evaluation, batch_size=batch_size)]]
+    for make_data in run.stream.tasks[1:]:
+        before, data = progress, make_data()
+        progress = Trainer(method, run.schedule).learn(run.key, before, place(data))
+        params, plan = progress.params, before.state.plan
+        measured = sum(_measured_kl(before.params, params, task, batch_size) for task in seen)
+        predicted = float(jaxcl.predicted_kl(plan.curvature, params))
+        divergences.append({"limit": float(plan.max_kl), "predicted": predicted, "measured": measured})
+        seen.append(data.evaluation)
+        scores.append([evaluate(run.key, params, task, batch_size=batch_size) for task in seen])
+    accuracy = [[percent for _, percent in row] for row in scores]
+    return {
+        "options": options,
+        "acc": float(average_accuracy(accuracy)),
+        "bwt": float(backward_transfer(accuracy)),
+        "loss": float(np.mean([loss for loss, _ in scores[-1]])),
+        "bytes": method.report(progress.state).learn_bytes,
+        "accuracy": accuracy,
+        "divergences": divergences,
+    }
+
+
+def read_records(folder: Path, benchmark: str) -> list[Record]:
+    """Returns the finished runs of a benchmark's sweep."""
+    path = folder / f"{benchmark}.json"
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else []
+
+
+def run_sweep(benchmark: str, folder: Path, data_dir: Path) -> Iterator[Record]:
+    """Trains the runs that `folder` lacks, and yields each after adding it there."""
+    sweep, records = SWEEPS[benchmark], read_records(folder, benchmark)
+    done = [record["options"] for record in records]
+    wanted = [{**sweep.shared, **settings} for settings in sweep.settings]
+    if not (missing := [options for options in wanted if options not in done]):
+        return
+    config = get_config(benchmark, "finetune")
+    config.protocol.update({**sweep.protocol, "evaluate_on": "validation"})
+    run = prepare_run(benchmark, "finetune", config, seed=SEED, data_dir=data_dir)
+    start, data = Progress(run.stream.params), place(run.stream.tasks[0]())
+    first = Trainer(run.method, run.schedule).learn(run.key, start, data).params
+    folder.mkdir(parents=True, exist_ok=True)
+    for options in missing:
+        records.append(_continue_from(first, run, options))
+        (folder / f"{benchmark}.json").write_text(json.dumps(records, indent=1), encoding="utf-8")
+        yield records[-1]
