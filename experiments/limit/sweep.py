@@ -66,7 +66,9 @@ def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Recor
         params, plan = progress.params, before.state.plan
         measured = sum(_measured_kl(before.params, params, task, batch_size) for task in seen)
         predicted = float(jaxcl.predicted_kl(plan.curvature, params))
-        divergences.append({"limit": float(plan.max_kl), "predicted": predicted, "measured": measured})
+        divergences.append(
+            {"limit": float(plan.max_kl), "predicted": predicted, "measured": measured}
+        )
         seen.append(data.evaluation)
         scores.append([evaluate(run.key, params, task, batch_size=batch_size) for task in seen])
     accuracy = [[percent for _, percent in row] for row in scores]

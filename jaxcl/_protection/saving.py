@@ -1,4 +1,4 @@
-"""Saves and loads moments and subspaces as `.npz` files without pickles."""
+"""Saves and loads moments, subspaces and curvatures as `.npz` files without pickles."""
 
 import dataclasses
 import json
@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._protection.curvature import Curvature
+from jaxcl._protection.curvature_files import curvature_entries, read_curvature
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._protection.statistics import Moments
 from jaxcl._tracing.layout import Layout, Leaf, Policy
@@ -25,10 +27,8 @@ from jaxcl.subspaces.sketch import Sketch
 FORMAT_VERSION = 2
 
 
-def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
-    """Writes moments or subspaces to one `.npz` file atomically, replacing any older file."""
-    if not isinstance(value, Moments | Subspaces):
-        raise TypeError(f"save takes a path and Moments or Subspaces, not {type(value).__name__}.")
+def _entries(value: Moments | Subspaces) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the header's entries and the arrays that stand for moments or subspaces."""
     arrays: dict[str, Any] = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
     first: dict[int, str] = {}
     layers = value.layers
@@ -36,23 +36,26 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
     for name in first.values():
         layer = as_subspace(layers[name]) if isinstance(value, Subspaces) else layers[name]
         arrays |= {f"{field}/{name}": x for field, x in vars(layer).items() if x is not None}
+    if isinstance(value, Subspaces):
+        return {"kind": "subspaces", "sources": sources, "tasks": int(value.task_count)}, arrays
+    return {"kind": "moments", "sources": sources, "is_normalized": value.is_normalized}, arrays
+
+
+def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -> None:
+    """Writes moments, subspaces or a curvature to one `.npz` file, which it replaces atomically."""
+    if not isinstance(value, Moments | Subspaces | Curvature):
+        raise TypeError(
+            f"save takes a path and Moments, Subspaces or Curvature, not {type(value).__name__}."
+        )
+    header, arrays = curvature_entries(value) if isinstance(value, Curvature) else _entries(value)
     arrays = {name: np.asarray(gathered(array)) for name, array in arrays.items()}
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise ValueError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
-    header = {
-        "format_version": FORMAT_VERSION,
-        "kind": "moments" if isinstance(value, Moments) else "subspaces",
-        "leaves": [
-            {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower()}
-            for leaf in value.layout.leaves
-        ],
-        "sources": sources,
-        **(
-            {"tasks": int(value.task_count)}
-            if isinstance(value, Subspaces)
-            else {"is_normalized": value.is_normalized}
-        ),
-    }
+    leaves = [
+        {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower()}
+        for leaf in value.layout.leaves
+    ]
+    header = {"format_version": FORMAT_VERSION, "leaves": leaves, **header}
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target) as file:
@@ -61,7 +64,7 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Reads the `Moments` or `Subspaces` that `save` wrote.
+    """Reads the `Moments`, `Subspaces` or `Curvature` that `save` wrote.
 
     Raises:
         ValueError: If the file is damaged, is of another kind, or has a newer format.
@@ -80,14 +83,16 @@ def load(path: str | os.PathLike[str]) -> Any:
     raise ValueError(f"{path} has format {version}, which needs a newer jaxcl.")
 
 
-def _read(header: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> Moments | Subspaces:
-    def array(name: str, shape: tuple[int | None, ...], dtype: type) -> jax.Array:
+def _read(
+    header: Mapping[str, Any], archive: Mapping[str, np.ndarray]
+) -> Moments | Subspaces | Curvature:
+    def array(name: str, shape: tuple[int | None, ...], dtype: Any) -> jax.Array:
         value = archive[name]
         fits = value.ndim == len(shape) and all(
             wanted in (None, size) for wanted, size in zip(shape, value.shape, strict=True)
         )
         if not (fits and value.dtype == dtype and np.isfinite(value).all()):
-            raise ValueError(f"{name!r} is not a finite {dtype.__name__} array of shape {shape}.")
+            raise ValueError(f"{name!r} is not a finite {np.dtype(dtype)} array of shape {shape}.")
         return jnp.asarray(value)
 
     def moment(leaf: Leaf) -> Moment | Sketch:
@@ -106,7 +111,10 @@ def _read(header: Mapping[str, Any], archive: Mapping[str, np.ndarray]) -> Momen
             raise ValueError(f"The basis of {leaf.path!r} does not have its rank.")
         return Subspace(basis, rank)
 
-    layout, sources = Layout(tuple(map(_read_leaf, header["leaves"]))), header["sources"]
+    layout = Layout(tuple(map(_read_leaf, header["leaves"])))
+    if header["kind"] == "curvature":
+        return read_curvature(header, layout, array)
+    sources = header["sources"]
     leaves, dtype = layout.layers, {"moments": np.float32, "subspaces": np.bool_}[header["kind"]]
     lookups = {
         path: array(f"lookups/{path}", (leaf.table_rows,), dtype)

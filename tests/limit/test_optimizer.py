@@ -1,5 +1,10 @@
 """`limit_forgetting` in the ways that optax transformations are used, and misused."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -217,3 +222,9 @@ def test_bad_arguments_are_named():
         jaxcl.limit_forgetting(PARAMS, max_kl=MAX_KL)
     with pytest.raises(ValueError, match="'adapter' was not there"):
         limit().init({**PARAMS, "adapter": PARAMS["head"]})
+
+
+def test_sharded_weights_stay_sharded_and_give_the_same_result():
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    command, root = [sys.executable, "-m", "tests.limit.on_devices"], Path(__file__).parents[2]
+    subprocess.run(command, env=os.environ | devices, cwd=root, check=True, timeout=900)

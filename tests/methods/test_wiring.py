@@ -21,6 +21,7 @@ PUBLIC_PARTS = {
     "lmsp": ("collect_samples", "local_subspaces", *PROJECTION),
     "adam_nscl": NULL_SPACE,
     "lrfr": NULL_SPACE,
+    "kl_budget": ("collect_curvature", "limit_forgetting"),
 }
 
 

@@ -1,0 +1,57 @@
+"""A curvature in a file."""
+
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcl
+from tests.common import KEY
+from tests.limit.common import OLD, PARAMS, moved
+
+STORED = Path(__file__).parents[1] / "stored" / "curvature_v2.npz"
+EVERY_KIND = {
+    **PARAMS,
+    "table": OLD[:10],
+    "stack": OLD[:32].reshape(2, 16, 16),
+    "bias": OLD[40],
+    "scale": jnp.asarray(OLD[41], jnp.bfloat16),
+    "unused": OLD[42],
+}
+
+
+def model(params, tokens):
+    x = params["table"][tokens] @ params["hidden"] * params["scale"] + params["bias"]
+    x = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["stack"])[0]
+    return x @ params["head"]
+
+
+def collect():
+    options = {"rank": 2, "layers": ["table", "stack", "head"], "diagonal": "bias"}
+    return jaxcl.collect_curvature(KEY, model, EVERY_KIND, [np.arange(40) % 5], **options)
+
+
+def test_what_is_saved_is_loaded_as_it_was(tmp_path):
+    jaxcl.save(tmp_path / "curvature.npz", curvature := collect())
+    chex.assert_trees_all_equal(jaxcl.load(tmp_path / "curvature.npz"), curvature, strict=True)
+
+
+def test_a_file_of_format_2_still_opens_and_limits():
+    """This file is never written again."""
+    curvature = jaxcl.load(STORED)
+    assert jaxcl.predicted_kl(curvature, EVERY_KIND) == 0
+    new = {**moved(EVERY_KIND, 0.1), "hidden": EVERY_KIND["hidden"]}
+    kept = jaxcl.project_params(curvature, new, max_kl=0.01)
+    assert jaxcl.predicted_kl(curvature, kept) == pytest.approx(0.01, rel=1e-3)
+    jaxcl.testing.assert_kl_within(model, EVERY_KIND, kept, [np.arange(5)], max_kl=0.01)
+
+
+@pytest.mark.parametrize("name", ["reference/head", "layers/stack/inputs/values", "blind/bias"])
+def test_a_file_with_an_array_of_another_shape_is_refused(tmp_path, name):
+    with np.load(STORED) as archive:
+        np.savez(tmp_path / "bad.npz", **{**archive, name: archive[name][None]})
+    with pytest.raises(ValueError, match=f"is damaged.*{name}"):
+        jaxcl.load(tmp_path / "bad.npz")
