@@ -74,8 +74,8 @@ def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Recor
     accuracy = [[percent for _, percent in row] for row in scores]
     return {
         "options": options,
-        "acc": float(average_accuracy(accuracy)),
-        "bwt": float(backward_transfer(accuracy)),
+        "acc": average_accuracy(accuracy),
+        "bwt": backward_transfer(accuracy),
         "loss": float(np.mean([loss for loss, _ in scores[-1]])),
         "bytes": method.report(progress.state).learn_bytes,
         "accuracy": accuracy,

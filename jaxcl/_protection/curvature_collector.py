@@ -145,7 +145,7 @@ def _estimate(sums: FisherSums) -> tuple[dict[str, Array], dict[str, Array], dic
         for path, total in sums.squares.items()
     }
     totals = traces | {path: jnp.sum(values) for path, values in diagonals.items()}
-    floor = _BLIND * functools.reduce(jnp.maximum, map(jnp.max, totals.values()), 0.0)
+    floor = _BLIND * jnp.max(jnp.array([0.0, *map(jnp.max, totals.values())]))
     # A group that the task does not use, such as another task's head in a stack, stays free.
     is_used = {path: inputs.count > 0 for path, (inputs, _) in sums.layers.items()}
     blind = {path: (total <= floor) & is_used.get(path, True) for path, total in totals.items()}

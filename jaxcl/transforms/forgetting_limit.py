@@ -34,7 +34,7 @@ class LimitForgettingState(NamedTuple):
     """The state of `limit_forgetting`.
 
     Attributes:
-        count: The number of steps so far.
+        steps: The number of steps so far.
         curvature: The curvature, without the reference values of frozen parameters.
         fingerprint: A checksum of it, which shows a state that is left from an earlier task.
         last_params: The first row of each limited parameter, as it was before the last step.
@@ -42,7 +42,7 @@ class LimitForgettingState(NamedTuple):
         reversals: For how many steps in a row they have moved against their updates.
     """
 
-    count: Array
+    steps: Array
     curvature: Curvature
     fingerprint: Array
     last_params: dict[str, Array]
@@ -123,7 +123,7 @@ def limit_forgetting(
             )
         if project is None:
             project = stateless or (isinstance(every, int) and every == 1)
-            project = project or (state.count + 1) % every == 0
+            project = project or (state.steps + 1) % every == 0
         held = curvature if stateless else state.curvature
         limited, fixed = protected_leaves(held, updates, free=free, frozen=frozen)
         weights = leaves_by_path(params)
@@ -186,15 +186,15 @@ def _advance(
         return {p: arrays[p][(0,) * (arrays[p].ndim - 1)].astype(jnp.float32) for p in arrays}
 
     watched = state.last_params.keys() & updates.keys()
-    now, steps = (
+    now, moves = (
         with_auto_axes(first_rows, {path: tree[path] for path in watched})
         for tree in (weights, updates)
     )
     agreement = sum(jnp.sum((now[p] - state.last_params[p]) * state.last_updates[p]) for p in now)
     return state._replace(
-        count=optax.safe_increment(state.count),
+        steps=optax.safe_increment(state.steps),
         last_params=state.last_params | jax.tree.map(jnp.copy, now),
-        last_updates=state.last_updates | jax.tree.map(jnp.copy, steps),
+        last_updates=state.last_updates | jax.tree.map(jnp.copy, moves),
         reversals=jnp.where(agreement < 0, state.reversals + 1, 0),
     )
 
