@@ -5,11 +5,13 @@ from jaxcl._protection.accumulation import update_moments, update_samples
 from jaxcl._protection.collectors import collect_moments, collect_samples
 from jaxcl._protection.curvature import Curvature
 from jaxcl._protection.curvature_collector import collect_curvature
-from jaxcl._protection.diagnostics import Diagnosis, diagnose, summary
+from jaxcl._protection.diagnostics import Diagnosis, diagnose
 from jaxcl._protection.drift import Drift, drift
+from jaxcl._protection.extension import extend_protection
 from jaxcl._protection.kl_limit import predicted_kl, project_params
 from jaxcl._protection.merging import merge
 from jaxcl._protection.null_rule import NullSpaces, null_spaces
+from jaxcl._protection.overview import summary
 from jaxcl._protection.protected_spaces import Subspaces, empty_subspaces
 from jaxcl._protection.rules import (
     LocalSpaces,
@@ -51,6 +53,7 @@ __all__ = [
     "diagnose",
     "drift",
     "empty_subspaces",
+    "extend_protection",
     "limit_forgetting",
     "load",
     "local_subspaces",

@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from jaxcl._protection.accumulation import add_batch, update_samples
+from jaxcl._protection.adapters import mark_fresh_adapters
 from jaxcl._protection.batch_loop import collect
 from jaxcl._protection.placement import weight_shardings
 from jaxcl._protection.statistics import Moments, Samples
@@ -74,11 +75,11 @@ def collect_moments(
         batch = read(params, inputs)
         return add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
 
-    moments, _ = collect(
+    moments, model = collect(
         update, None, apply_fn, params, batches, input_mask=input_mask, max_examples=max_examples
     )
     moments.check_finite()
-    return moments
+    return moments.replace(layout=mark_fresh_adapters(moments.layout, model, params))
 
 
 def collect_samples(
@@ -125,8 +126,8 @@ def collect_samples(
     ) -> Samples:
         return add(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
-    samples, _ = collect(
+    samples, model = collect(
         update, key, apply_fn, params, batches, input_mask=input_mask, max_examples=max_examples
     )
     samples.check_finite()
-    return samples
+    return samples.replace(layout=mark_fresh_adapters(samples.layout, model, params))

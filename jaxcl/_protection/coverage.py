@@ -34,6 +34,15 @@ def share_outside(protected: Subspace | Complement, moment: Moment | Sketch) -> 
     return divide_or_zero(jnp.trace(project_off(protected, moment.gram)), jnp.trace(moment.gram))
 
 
+def most_left_out(leaf: Leaf, space: Subspace | Complement, moment: Moment | Sketch) -> np.ndarray:
+    """Returns each group's `share_outside`, with all that a sketch does not show counted in."""
+    space, moment = gathered((space, moment))
+    share = leaf.over_groups(share_outside)(space, moment)
+    if isinstance(moment, Sketch):
+        share += unseen_share(leaf.over_groups(sketch_factor)(moment))
+    return np.asarray(share, float)
+
+
 def total_energy(moment: Moment | Sketch) -> np.ndarray:
     """Returns ‖X‖² of each group, in float64."""
     if isinstance(moment, Sketch):
@@ -86,10 +95,7 @@ def _is_moment_exposed(leaf: Leaf, space: Subspace | Complement, moment: Moment 
         return True
     if not np.any(is_uneven := has_room & (total > _UNEVEN * count * median)):
         return False
-    share = np.asarray(leaf.over_groups(share_outside)(*gathered((space, moment))))
-    if isinstance(moment, Sketch):
-        share = share + unseen_share(leaf.over_groups(sketch_factor)(gathered(moment)))
-    left_out = np.maximum(share, GRAM_NOISE_FLOOR) * total
+    left_out = np.maximum(most_left_out(leaf, space, moment), GRAM_NOISE_FLOOR) * total
     return bool(np.any(is_uneven & (left_out > _MUCH_LEFT_OUT * count * median)))
 
 

@@ -1,22 +1,22 @@
-"""Describes how each parameter is protected and what that costs, as data and as a table."""
+"""Describes how each parameter is protected and what that costs."""
 
-import textwrap
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tabulate import tabulate
 
-from jaxcl._protection.null_rule import NullSpaces
+from jaxcl._protection.coverage import most_left_out, total_energy
+from jaxcl._protection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.policies import resolve_policies
-from jaxcl._protection.protected_spaces import NO_ROOM_ADVICE, Subspaces, check_subspaces
+from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._protection.statistics import InputStatistics, Moments, Samples
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
-from jaxcl.subspaces.basis import project_off
+from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.energy import energy_kept
 
 
@@ -32,7 +32,8 @@ class Diagnosis(NamedTuple):
         full_rank: The `rank` at which no room is left.
         room: The share of its degrees of freedom that may still change.
         nbytes: The size of its protection, without padding.
-        energy_kept: The share of the given inputs' squared norm that is protected, if known.
+        energy_kept: The share of the given inputs' squared norm that is protected, if known. From a
+            sketch it is a lower bound.
         update_removed: The norm of what is removed from the given update, over the update's norm.
     """
 
@@ -69,7 +70,7 @@ def diagnose(
     Returns:
         {path: diagnosis}, of plain Python values.
     """
-    subspaces = _protected(subspaces)
+    subspaces = protected_part("subspaces", subspaces)
     if not (collected is None or isinstance(collected, InputStatistics)):
         raise TypeError(f"collected must be Moments or Samples, not {type(collected).__name__}.")
     traced = subspaces.layout.by_path
@@ -83,7 +84,7 @@ def diagnose(
 
     def describe(path: str) -> Diagnosis:
         leaf = traced.get(path)
-        if leaf is None or leaf.policy != policies[path]:
+        if leaf is None or leaf.policy != policies[path] or (leaf.old_shape and path in declared):
             reason = f"is named in {policies[path].name.lower()}="
             leaf = Leaf(path, jnp.shape(values[path]), policies[path], reason)
         if leaf.policy == Policy.FROZEN and not subspaces.task_count and path not in declared:
@@ -93,8 +94,15 @@ def diagnose(
         if leaf.input_axes is not None:
             used.append((int(np.sum(subspaces.layers[path].rank)), leaf.groups * leaf.width))
         if leaf.table_rows:
-            used.append((int(np.sum(subspaces.lookups[path])), leaf.table_rows))
+            used.append(
+                (
+                    int(np.sum(subspaces.lookups[path])),
+                    (leaf.old_shape or leaf.shape)[leaf.lookup_axis or 0],
+                )
+            )
         room = np.prod([1 - rank / most for rank, most in used]) * (leaf.policy != Policy.FROZEN)
+        if leaf.old_shape and path not in declared:
+            room = 1 - (1 - room) * math.prod(leaf.old_shape) / math.prod(leaf.shape)
         rank, full_rank = used[0] if used else (None, None)
         return Diagnosis(
             shape=leaf.shape,
@@ -103,18 +111,12 @@ def diagnose(
             rank=rank,
             full_rank=full_rank,
             room=float(room),
-            nbytes=subspaces.leaf_nbytes(path),
+            nbytes=0 if path in declared else subspaces.leaf_nbytes(path),
             energy_kept=None if collected is None else _energy_kept(subspaces, leaf, collected),
             update_removed=_removed(subspaces, leaf, steps[path]) if path in steps else None,
         )
 
     return {path: describe(path) for path in {**traced, **policies} if path in policies}
-
-
-def _protected(subspaces: Subspaces | NullSpaces) -> Subspaces:
-    protected = subspaces.protected if isinstance(subspaces, NullSpaces) else subspaces
-    check_subspaces("subspaces", protected)
-    return protected
 
 
 def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples) -> float | None:
@@ -126,13 +128,14 @@ def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples)
         return None
     shares = []
     if leaf.input_axes is not None and use.input_axes is not None:
-        space = subspaces.layers[leaf.path]
+        space = gathered(subspaces.layers[leaf.path])
         if isinstance(collected, Samples):
             shares.append(float(energy_kept(space, collected.layers[leaf.path])))
         else:
-            gram = collected.layers[leaf.path].gram
-            traces = np.einsum("k...ii->k...", [project_off(space, gram), gram], dtype=float)
-            shares.append(1 - _share(traces[0].sum(), traces[1].sum()))
+            total = total_energy(moment := collected.layers[leaf.path])
+            shares.append(
+                1 - _share(np.sum(total * most_left_out(leaf, space, moment)), total.sum())
+            )
     if leaf.table_rows and use.table_rows:
         counts = np.asarray(collected.lookups[leaf.path], float)
         shares.append(
@@ -142,41 +145,10 @@ def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples)
 
 
 def _removed(subspaces: Subspaces, leaf: Leaf, update: jax.Array) -> float:
-    kept = subspaces.project(leaf, update) * (leaf.policy != Policy.FROZEN)
+    kept = subspaces.project(leaf, update)
     whole, rest = np.asarray(update, float), np.asarray(kept, float)
     return _share(np.linalg.norm(whole - rest), np.linalg.norm(whole))
 
 
 def _share(part: float | np.floating, whole: float | np.floating) -> float:
     return float(np.clip(part / whole, 0, 1)) if whole != 0 else 0.0
-
-
-def summary(
-    subspaces: Subspaces | NullSpaces,
-    params: PyTree = None,
-    *,
-    free: Selector = None,
-    frozen: Selector = None,
-) -> str:
-    """Returns a printable table of each parameter's policy, rank and room, as in `diagnose`."""
-    subspaces = _protected(subspaces)
-    leaves = diagnose(subspaces, params, free=free, frozen=frozen)
-    rows = [
-        [
-            path,
-            "×".join(map(str, leaf.shape)),
-            leaf.policy.name.lower(),
-            "" if leaf.rank is None else f"{leaf.rank} of {leaf.full_rank}",
-            "<1%" if 0 < leaf.room < 0.01 else f"{leaf.room:.0%}",
-            leaf.reason,
-        ]
-        for path, leaf in leaves.items()
-    ]
-    header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
-    lines = [
-        tabulate(rows, header, tablefmt="github", disable_numparse=True),
-        f"{int(subspaces.task_count)} task(s) are protected with {subspaces.nbytes:,} bytes.",
-    ]
-    if full := [path for path, leaf in leaves.items() if leaf.rank is not None and not leaf.room]:
-        lines.append(textwrap.fill(f"No room is left in {', '.join(full)}. {NO_ROOM_ADVICE}", 100))
-    return "\n\n".join(lines)

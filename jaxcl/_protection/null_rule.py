@@ -16,6 +16,7 @@ from jaxcl._protection.protected_spaces import (
     Subspaces,
     check_decomposed,
     check_max_rank,
+    check_subspaces,
     warn_if_capped,
     warn_of_full_layers,
 )
@@ -59,6 +60,13 @@ class NullSpaces(struct.PyTreeNode):
     def nbytes(self) -> int:
         """The size of the moments, from which all else follows."""
         return tree_nbytes(self.moments)
+
+
+def protected_part(name: str, spaces: Subspaces | NullSpaces) -> Subspaces:
+    """Returns what subspaces or null spaces protect, and raises for any other value."""
+    protected = spaces.protected if isinstance(spaces, NullSpaces) else spaces
+    check_subspaces(name, protected)
+    return protected
 
 
 def check_null_rule(energy: float | None, factor: float | None, max_rank: int | None) -> None:

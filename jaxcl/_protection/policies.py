@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from jaxcl._tracing.layout import Layout, Policy
+from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Policy
+from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, is_absent, select_by_glob, selected
 
@@ -45,6 +46,25 @@ def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> No
         )
 
 
+def warn_of_fresh_adapters(
+    layout: Layout, tree: PyTree, *, free: Selector, frozen: Selector
+) -> None:
+    """Warns of the trained adapters that either cannot learn, or would change old outputs."""
+    trained = leaves_by_path(tree).keys() - selected("frozen", frozen, tree)
+    fresh = [x.path for x in layout.leaves if x.reason == ZERO_FACTOR and x.path in trained]
+    if fresh:
+        problem = (
+            "Freeing them ends the protection"
+            if selected("free", free, tree).issuperset(fresh)
+            else "As they are protected now, they can learn little or nothing"
+        )
+        warnings.warn(
+            f"{some_of(fresh)} are the zero output factors of fresh adapters. {problem}. Call "
+            "jaxcl.extend_protection, and train from the parameters that it returns.",
+            stacklevel=3,
+        )
+
+
 def resolve_policies(
     layout: Layout, tree: PyTree, *, free: Selector, frozen: Selector
 ) -> Mapping[str, Policy]:
@@ -67,7 +87,8 @@ def resolve_policies(
         if path not in nodes and path not in hidden:
             raise ValueError(
                 f"The subspaces protect {path!r}, which is not among the parameters "
-                f"{list(nodes)}. Collect them with the tree that the optimizer sees."
+                f"{some_of(nodes)}. Collect them with the tree that the optimizer sees. If that "
+                "has changed, or is only a part of the model, call jaxcl.extend_protection."
             )
 
     traced, policies = layout.by_path, {}
@@ -78,13 +99,14 @@ def resolve_policies(
             policies[path] = Policy.FREE if path in freed else Policy.FROZEN
         elif path not in traced:
             raise ValueError(
-                f"Parameter {path!r} was not there when the old tasks were traced. Create it "
-                f"before the first task, or declare it: project_gradients(..., free={path!r})."
+                f"Parameter {path!r} was not there when the old tasks were traced. Call "
+                "jaxcl.extend_protection, which protects them from a new adapter or head. Naming "
+                "it in free= is safe only if none of their outputs depends on it."
             )
         elif jnp.shape(node) != traced[path].shape:
             raise ValueError(
                 f"Parameter {path!r} has shape {jnp.shape(node)}, but the subspaces were made for "
-                f"{traced[path].shape}."
+                f"{traced[path].shape}. If it has grown, call jaxcl.extend_protection."
             )
         else:
             policies[path] = traced[path].policy

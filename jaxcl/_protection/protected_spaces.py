@@ -1,7 +1,7 @@
 """The protected subspaces of a whole model, and how a task is added to them."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcl._protection.batch_loop import trace_batch
 from jaxcl._protection.placement import held_sharding, placed
-from jaxcl._tracing.layout import Layout, Leaf
+from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Leaf, Policy
 from jaxcl._tracing.model import ApplyFn, join_layouts
 from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import check_count, check_type, some_of
@@ -32,9 +32,9 @@ from jaxcl.subspaces.basis import (
 )
 
 NO_ROOM_ADVICE = (
-    "To let such a layer go on learning, protect less of it (a lower energy, or fewer anchors and "
-    "a lower rank), widen it, learn a scaling with jaxcl.methods.lmsp, or give up its protection "
-    "with free=."
+    "To go on learning there, use a wider layer, or learn a scaling with jaxcl.methods.lmsp. If "
+    "the layer is an adapter, add a fresh one with jaxcl.extend_protection. A lower energy, or "
+    "fewer anchors and a lower rank, would also leave room, but let old outputs move more."
 )
 
 
@@ -81,16 +81,24 @@ class Subspaces(struct.PyTreeNode):
         """Returns the part of one parameter's update that leaves old outputs as they are."""
 
         def project(update: Array, space: Subspace | Complement, is_read: Array) -> Array:
+            kept = jnp.zeros_like(update) if leaf.policy == Policy.FROZEN else update
             if leaf.input_axes is not None:
-                matrix = project_off(space, leaf.to_matrix(update))
-                update = leaf.from_matrix(matrix).astype(update.dtype)
+                kept = leaf.from_matrix(project_off(space, leaf.to_matrix(kept))).astype(kept.dtype)
             if leaf.lookup_axis is not None:
                 used = jax.lax.broadcast_in_dim(is_read, leaf.shape, [leaf.lookup_axis])
-                update = jnp.where(used, 0, update)
-            return update
+                kept = jnp.where(used, 0, kept)
+            return leaf.free_where_new(update, kept)
 
         protection = self.layers.get(leaf.path), self.lookups.get(leaf.path)
         return with_auto_axes(project, update, *protection, like=update)
+
+    def freezing(self, paths: Collection[str], reason: str) -> "Subspaces":
+        """Returns the subspaces with these parameters frozen, and without their bases."""
+        leaves = self.layout.leaves
+        layout = Layout(tuple(x.frozen(reason) if x.path in paths else x for x in leaves))
+        layers = {path: self.layers[path] for path in layout.layers}
+        lookups = {path: self.lookups[path] for path in layout.tables}
+        return Subspaces(layers, lookups, layout, self.task_count)
 
 
 def check_subspaces(name: str, value: Any) -> None:
@@ -243,7 +251,7 @@ def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None)
     return joined.replace(task_count=first.task_count + second.task_count)
 
 
-def _full_parameters(subspaces: Subspaces) -> list[str]:
+def full_parameters(subspaces: Subspaces) -> list[str]:
     """Returns the projected parameters that have no room left, so that every update is zero."""
     full = {path for path, used in subspaces.lookups.items() if np.all(used)}
     full |= {path for path, space in subspaces.layers.items() if np.all(space.rank == space.width)}
@@ -255,8 +263,10 @@ def warn_of_full_layers(
     previous: Subspaces | None, subspaces: Subspaces, *, stacklevel: int = 4
 ) -> None:
     """Warns of the layers that the newest task has filled."""
-    known = _full_parameters(previous) if previous else []
-    if full := [path for path in _full_parameters(subspaces) if path not in known]:
+    known = full_parameters(previous) if previous else []
+    # The optimizer warns of these, unless `extend_protection` has freed them by then.
+    known += [leaf.path for leaf in subspaces.layout.leaves if leaf.reason == ZERO_FACTOR]
+    if full := [path for path in full_parameters(subspaces) if path not in known]:
         warnings.warn(
             f"No room is left in {some_of(full)}: updates are zero. {NO_ROOM_ADVICE}",
             stacklevel=stacklevel,

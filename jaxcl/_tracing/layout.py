@@ -19,6 +19,9 @@ from jaxcl._utils.memory import check_fits
 # Decomposing a matrix holds its eigenvectors, and twice as much again as workspace.
 EIGH_MATRICES = 3
 
+# The reason that marks a parameter which `extend_protection` should have freed.
+ZERO_FACTOR = "is the zero output factor of a fresh adapter"
+
 T = TypeVar("T")
 
 

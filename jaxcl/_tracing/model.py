@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Leaf, Policy
 from jaxcl._tracing.program import Operation, Program, trace_program
 from jaxcl._tracing.sites import Lookup, Site
-from jaxcl._tracing.weights import ADDED, JOINED, follow_parameters
+from jaxcl._tracing.weights import ADDED, JOINED, MERGED, follow_parameters
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
@@ -161,19 +161,33 @@ def join_layouts(old: Layout, new: Layout) -> Layout:
     if old.leaves and not old.by_path.keys() & new.by_path.keys():
         raise ValueError(
             f"The earlier tasks' parameters, such as {old.leaves[0].path!r}, are not among the new "
-            f"ones, such as {new.leaves[0].path!r}. Were their subspaces made for another model?"
+            f"ones, such as {new.leaves[0].path!r}. Were their subspaces made for another model? "
+            "If the parameters have only moved, call jaxcl.extend_protection first."
         )
     joint, layers = old.tightened(new.leaves), {**old.layers, **old.tables}
     for leaf in joint.leaves:
         if leaf.path in layers:
             _warn_if_missed(leaf)
-    return joint
+    # Whether an adapter is still fresh is a matter of the newest task that uses it.
+    reasons = {use.path: use.reason for use in new.leaves if use.policy != Policy.FREE}
+    return Layout(
+        tuple(
+            dataclasses.replace(leaf, reason=reasons[leaf.path])
+            if leaf.path in reasons and ZERO_FACTOR in (leaf.reason, reasons[leaf.path])
+            else leaf
+            for leaf in joint.leaves
+        )
+    )
+
+
+def is_missed_layer(leaf: Leaf) -> bool:
+    """Returns whether a large matrix is frozen although it may well be a layer."""
+    is_large = sum(size > 1 for size in leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
+    return is_large and leaf.policy == Policy.FROZEN and leaf.reason not in (ADDED, JOINED, MERGED)
 
 
 def _warn_if_missed(leaf: Leaf) -> None:
-    """Warns if a large matrix is frozen only because its use was not recognised as a layer."""
-    is_large = sum(size > 1 for size in leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
-    if is_large and leaf.policy == Policy.FROZEN and leaf.reason not in (ADDED, JOINED):
+    if is_missed_layer(leaf):
         warnings.warn(
             f"Parameter {leaf.path!r} {leaf.shape} {leaf.reason}, so it will be frozen instead of "
             "projected.",

@@ -12,6 +12,8 @@ from jax import Array
 from jaxcl._tracing.axes import convolution_origins
 from jaxcl._tracing.program import Operation
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
+
 
 @dataclasses.dataclass(frozen=True)
 class Product:
@@ -42,7 +44,7 @@ class Product:
 
 def read_product(operation: Operation, position: int) -> Product | None:
     """Describes an operation with a weight at `position` as a product, or returns None."""
-    if operation.name not in ("dot_general", "conv_general_dilated"):
+    if operation.name not in PRODUCTS:
         return None
     if not jnp.issubdtype(operation.operand_type(position).dtype, jnp.floating):
         return None

@@ -143,6 +143,19 @@ class Program:
         bodies = filter(None, (operation.body for operation in self.operations))
         return found + [operation for body in bodies for operation in body.find(primitive)]
 
+    def activation_bytes(self, constants: int) -> int:
+        """Estimates the size of all results that depend on more than the first arguments."""
+        fixed, total = {*range(constants), *self.constants}, 0
+        for operation in self.operations:
+            if fixed.issuperset(operation.operands):
+                fixed.update(operation.results)
+                continue
+            types = map(operation.result_type, range(len(operation.results)))
+            total += sum(4 * getattr(result, "size", 0) for result in types)
+            if operation.body and operation.loop:
+                total += operation.loop.length * operation.body.activation_bytes(0)
+        return total
+
     def run(self, arguments: Sequence[Any], apply: Apply, *, remat: bool = True) -> list[Any]:
         """Evaluates the function, with `apply(operation, operands)` computing each operation.
 

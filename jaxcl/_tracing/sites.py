@@ -95,7 +95,18 @@ class Site:
         return sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].stride))
 
     @property
-    def signature(self) -> Hashable:
+    def reads_trailing_axes(self) -> bool:
+        """Whether the rows are simply the operand reshaped to (-1, width)."""
+        operation, parts = self.operand.route[-1], self._features
+        if operation.name != "dot_general" or self.product.groups or any(p.flipped for p in parts):
+            return False
+        rank = operation.operand_type(self.operand.position).ndim
+        contracted = operation.options["dimension_numbers"][0][self.operand.position]
+        is_trailing = tuple(contracted) == tuple(range(rank - len(contracted), rank))
+        return is_trailing and self._feature_order == sorted(self._feature_order)
+
+    @property
+    def signature(self) -> tuple[Hashable, ...]:
         """A key that is equal for sites with the same input rows."""
         *calls, operation = self.operand.route
         features = tuple((part.size, part.flipped) for part in self._features)

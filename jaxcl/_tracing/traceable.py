@@ -33,6 +33,12 @@ def parameter_arrays(params: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else _Static(leaf), tree)
 
 
+def with_parameter_arrays(params: PyTree, arrays: PyTree) -> PyTree:
+    """Returns a copy of `params` that holds `arrays`, a tree like `parameter_arrays(params)`."""
+    tree = restore_static_leaves(arrays)
+    return nnx.merge(nnx.graphdef(params), tree, copy=True) if _holds_nnx_module(params) else tree
+
+
 def traceable_model(apply_fn: ApplyFn, params: PyTree) -> tuple[ApplyFn, PyTree]:
     """Returns the model as a function of `parameter_arrays(params)` and of `traceable_inputs`."""
     graph = nnx.graphdef(params) if _holds_nnx_module(params) else None

@@ -21,6 +21,7 @@ from jaxcl._tracing.sites import Lookup, Site, View, make_lookup, make_site
 # A parameter that is frozen for one of these reasons is not a missed layer, and draws no warning.
 ADDED = "is added to activations, as a bias is"
 JOINED = "is joined to activations, as a class token or a first state is"
+MERGED = "is the output factor of an adapter that is added to a weight"
 _REASONS = {
     **dict.fromkeys(("add", "add_any", "sub"), ADDED),
     **dict.fromkeys(("concatenate", "stack", "select_n"), JOINED),
@@ -80,7 +81,20 @@ def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int
         size = math.prod(leaf.shape)
         if all(other.path in frozen - layers and math.prod(other.shape) < size for other in others):
             layers |= frozen & {leaf.path}
-    return follow(layers) if layers else uses
+    return _name_merged_factors(follow(layers) if layers else uses)
+
+
+def _name_merged_factors(uses: Uses) -> Uses:
+    """Gives B in x (W + A B) its reason. It is frozen by design, and is not a missed layer."""
+    frozen = {use.path for use in uses.leaves if use.policy == Policy.FROZEN}
+    projected = {use.path for use in uses.leaves} - frozen
+    merged = [
+        leaf.frozen(MERGED)
+        for leaf, others in uses.pairs
+        if leaf.path in frozen and others and all(other.path in projected for other in others)
+    ]
+    named = {leaf.path: leaf for leaf in merged}
+    return uses._replace(leaves=[named.get(use.path, use) for use in uses.leaves])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Selects parameters by globs on their paths, or by an optax-style mask."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -19,14 +19,24 @@ def is_absent(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
+def _globs(selector: Selector) -> Collection[str] | None:
+    globs = [selector] if isinstance(selector, str) else selector
+    is_globs = isinstance(globs, list | tuple | set) and all(isinstance(g, str) for g in globs)
+    return globs if is_globs else None  # type: ignore[return-value]
+
+
+def matching_paths(selector: Selector, paths: Collection[str]) -> set[str]:
+    """Returns the paths that match any of a selector's globs. A mask matches none."""
+    return {p for glob in _globs(selector) or () for p in paths if fnmatch.fnmatchcase(p, glob)}
+
+
 def select_by_glob(name: str, selector: Selector, tree: PyTree) -> dict[str, set[str]]:
     """Returns the paths that each glob matches. A mask counts as one glob with no name."""
     if selector is None:
         return {}
     paths = leaves_by_path(tree, is_leaf=is_absent)
-    globs = [selector] if isinstance(selector, str) else selector
-    if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
-        matches = {glob: {p for p in paths if fnmatch.fnmatchcase(p, glob)} for glob in globs}
+    if (globs := _globs(selector)) is not None:
+        matches = {glob: matching_paths(glob, paths) for glob in globs}
         for glob, matched in matches.items():
             if not matched:
                 raise ValueError(

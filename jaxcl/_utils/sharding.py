@@ -63,7 +63,8 @@ def with_auto_axes(function: Callable[..., T], *arguments: Any, like: Array | No
     Explicit axes would need an annotation on every reshape and contraction. Along those axes the
     result is sharded as `like` is, or else replicated. `function` must close over no sharded array.
     """
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments))
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments)]
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(*arguments)

@@ -1,11 +1,14 @@
 """Runs the collectors on a random sample of the current task, for the methods' hooks."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from flax.core import FrozenDict
 from jax import Array
@@ -13,6 +16,7 @@ from jax import Array
 from jaxcl._protection.collectors import collect_moments, collect_samples
 from jaxcl._protection.protected_spaces import Subspaces, grow_subspaces
 from jaxcl._protection.statistics import Moments, Samples, check_finite
+from jaxcl._tracing.batch_norm import normalizes_by_batch
 from jaxcl._tracing.gradients import LayerGradients, layer_gradients
 from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Layout
@@ -25,9 +29,12 @@ from jaxcl._utils.shuffling import permutation
 from jaxcl.methods.base import Task
 
 T = TypeVar("T")
+U = TypeVar("U")
 Statistics = TypeVar("Statistics", Moments, Samples)
 
 _LOOKUP_BATCH = 256
+# A sample whose activations would take more than this is measured in several parts.
+_PART_BYTES = 2**28
 
 
 class Probe(struct.PyTreeNode):
@@ -48,23 +55,58 @@ class Probe(struct.PyTreeNode):
         batch = task.take(permutation(key, task.size)[: max(values)])
         return cls(batch, FrozenDict(samples) if isinstance(samples, Mapping) else values)
 
+    def _in_parts(self, params: PyTree) -> tuple[Task, PerLayer[int]]:
+        """Splits the batch along a new first axis, so that a part's activations fit in memory.
+
+        Returns the parts, and how many examples of each part a layer reads. A model that
+        normalises by its batch must see it whole.
+        """
+        size, inputs = self.batch.size, self.batch.inputs
+        program = trace_model(self.batch.apply_fn, params, inputs).program
+        least = min(
+            size, math.ceil(program.activation_bytes(len(jax.tree.leaves(params))) / _PART_BYTES)
+        )
+        if least > 1 and normalizes_by_batch(program, params, inputs):
+            least = 1
+        parts = next(count for count in range(max(least, 1), size + 1) if size % count == 0)
+        stacked = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), self.batch)
+        counts = jax.tree.map(lambda count: math.ceil(count / parts), self.counts)
+        return stacked, counts
+
     @jax.jit
     def moments(self, params: PyTree) -> Moments:
         """Returns the second moment of each layer's inputs."""
-        batches = [sharded(self.batch.inputs)]
-        return collect_moments(self.batch.apply_fn, params, batches, max_examples=self.counts)
+        parts, counts = self._in_parts(params)
+
+        def measure(part: Task) -> tuple[Moments, None]:
+            batches = [sharded(part.inputs)]
+            return collect_moments(part.apply_fn, params, batches, max_examples=counts), None
+
+        return _sum_and_stack(measure, parts)[0]
 
     @jax.jit
     def samples(self, params: PyTree) -> Samples:
         """Returns all the input rows of each layer, in the order of the examples."""
-        return collect_samples(
-            jax.random.key(0),  # It draws nothing, because no row is left out.
-            self.batch.apply_fn,
-            params,
-            [sharded(self.batch.inputs)],
-            max_samples=None,
-            max_examples=self.counts,
-        )
+        parts, counts = self._in_parts(params)
+
+        def measure(part: Task) -> tuple[dict[str, Array], Samples]:
+            samples = collect_samples(
+                jax.random.key(0),  # It draws nothing, because no row is left out.
+                part.apply_fn,
+                params,
+                [sharded(part.inputs)],
+                max_samples=None,
+                max_examples=counts,
+            )
+            return samples.lookups, samples.replace(lookups={})
+
+        lookups, samples = _sum_and_stack(measure, parts)
+        leaves = samples.layout.layers
+        distinct = {
+            path: jax.tree.map(functools.partial(_joined, axis=len(leaves[path].stack)), reservoir)
+            for path, reservoir in samples.distinct.items()
+        }
+        return samples.replace(distinct=distinct, lookups=lookups)
 
     def gradients(self, params: PyTree) -> LayerGradients:
         """Returns the gradients of the loss at each layer, and raises if they are not finite."""
@@ -78,13 +120,39 @@ class Probe(struct.PyTreeNode):
 
     @jax.jit
     def _gradients(self, params: PyTree) -> LayerGradients:
-        def loss_fn(outputs: PyTree) -> Array:
-            return self.batch.loss_fn(outputs, self.batch.labels)
+        parts, counts = self._in_parts(params)
 
-        apply_fn, inputs = self.batch.apply_fn, sharded(self.batch.inputs)
+        def measure(part: Task) -> tuple[dict[str, Array], LayerGradients]:
+            def loss_fn(outputs: PyTree) -> Array:
+                return part.loss_fn(outputs, part.labels) / parts.size
+
+            inputs = sharded(part.inputs)
+            found = layer_gradients(part.apply_fn, loss_fn, params, inputs, max_examples=counts)
+            return found.weights, found._replace(weights={})
+
+        weights, found = _sum_and_stack(measure, parts)
         return replicated(
-            layer_gradients(apply_fn, loss_fn, params, inputs, max_examples=self.counts)
+            LayerGradients(weights, jax.tree.map(_joined, found.outputs), found.layout)
         )
+
+
+def _sum_and_stack(measure: Callable[[Task], tuple[T, U]], parts: Task) -> tuple[T, U]:
+    """Measures one part at a time. Sums the first results, and stacks the second."""
+    first = jax.tree.map(lambda array: array[0], parts)
+    if parts.size == 1:
+        total, rest = measure(first)
+        return total, jax.tree.map(lambda array: array[None], rest)
+
+    def add(total: T, part: Task) -> tuple[T, U]:
+        more, rest = measure(part)
+        return optax.tree.add(total, more), rest
+
+    return jax.lax.scan(add, optax.tree.zeros_like(jax.eval_shape(measure, first)[0]), parts)
+
+
+def _joined(stack: Array, axis: int = 0) -> Array:
+    """Concatenates the parts on the first axis of `stack`, along their own `axis`."""
+    return jax.lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)
 
 
 def fold_batches(add: Callable[[T | None, Array, Task], T], key: Array, task: Task, size: int) -> T:

@@ -10,12 +10,24 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._protection.policies import resolve_policies, warn_of_hidden_leaves
+from jaxcl._protection.placement import weight_shardings
+from jaxcl._protection.policies import (
+    resolve_policies,
+    warn_of_fresh_adapters,
+    warn_of_hidden_leaves,
+)
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl._utils.selectors import Selector, selected
-from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, fingerprint, poison
+from jaxcl._utils.selectors import Selector, matching_paths, selected
+from jaxcl.transforms.checksums import checksums, fingerprints
+from jaxcl.transforms.state import (
+    ProjectGradientsState,
+    ProjectionState,
+    poison,
+    sharded_like_weights,
+    without_bases,
+)
 
 
 class Projection(optax.GradientTransformationExtraArgs):
@@ -49,7 +61,9 @@ def _project_tree(
         if getattr(update, "dtype", None) == jax.dtypes.float0:
             return update
         if path in is_frozen and path not in declared:
-            return jnp.where(is_frozen[path], jnp.zeros_like(update), update)
+            leaf = traced[path]
+            kept = subspaces.project(leaf, update) if leaf.old_shape else jnp.zeros_like(update)
+            return jnp.where(is_frozen[path], kept, update)
         return update if policies[path] == Policy.FREE else jnp.zeros_like(update)
 
     return replace_leaves(updates, {path: project(path, leaves[path]) for path in leaves})
@@ -84,16 +98,16 @@ def project_gradients(
     Args:
         subspaces: From `principal_subspaces` or `local_subspaces`.
         free: Parameters to leave unprotected: globs on "/"-joined paths, or an optax-style mask.
-        frozen: Parameters to freeze, given in the same way.
+        frozen: Parameters to freeze, given in the same way. The state leaves out their bases.
         stateless: Whether to read `subspaces` directly, and keep nothing in the optimizer's state.
             This suits a transformation that is built inside a jitted step, from subspaces that are
             an argument of the step. Nothing then detects that they are an earlier task's.
 
     Returns:
         An optax transformation, whose state holds the subspaces unless it is `stateless`. For each
-        task call `init` or `replace_subspaces`. An earlier task's state makes `update` raise, or
-        return only NaN where the state is traced, as under `jit`. It also raises if the parameters
-        are not those that were traced.
+        task call `init` or `replace_subspaces`. An earlier task's state, or one that was restored
+        only in part, makes `update` raise, or return only NaN where the state is traced, as under
+        `jit`. It also raises if the parameters are not those that were traced.
     """
     check_subspaces("subspaces", subspaces)
     return make_projection(
@@ -110,15 +124,22 @@ def make_projection(
 ) -> Projection:
     """Returns the projection off `subspaces`, with a state of the given type or with none."""
     project = functools.partial(_project_tree, free=free, frozen=frozen)
-    identity = state_type and fingerprint(subspaces)
+    sums = state_type and checksums(subspaces)
+    # `optax.tree_map_params` calls `init` on a stand-in without leaves, and needs the same state.
+    last_frozen = matching_paths(frozen, subspaces.layout.by_path)
 
     def init(params: PyTree) -> optax.OptState:
-        # `optax.tree_map_params` calls `init` on a stand-in without leaves.
+        nonlocal last_frozen
         if leaves := leaves_by_path(params):
             policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
             warn_of_hidden_leaves(subspaces.layout, params, free=free)
+            warn_of_fresh_adapters(subspaces.layout, params, free=free, frozen=frozen)
             _warn_of_low_precision(leaves, policies)
-        return state_type.of(subspaces) if state_type else optax.EmptyState()
+            last_frozen = selected("frozen", frozen, params)
+        if state_type is None:
+            return optax.EmptyState()
+        held = without_bases(subspaces, last_frozen)
+        return state_type.of(sharded_like_weights(held, weight_shardings(params)))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         if state_type is None:
@@ -129,8 +150,10 @@ def make_projection(
             return project(
                 subspaces, updates, dict.fromkeys(paths, subspaces.task_count > 0)
             ), state
+        identity = fingerprints(subspaces, sums, frozen=selected("frozen", frozen, updates))
         is_stale = state.check_stale(subspaces.task_count, identity)
-        return poison(project(state.subspaces, updates, state.held), is_stale), state
+        faults = is_stale, state.check_complete()
+        return poison(project(state.subspaces, updates, state.held), *faults), state
 
     return Projection(init, update)
 

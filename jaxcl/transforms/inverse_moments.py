@@ -13,10 +13,11 @@ import optax
 from jax import Array
 
 from jaxcl._tracing.layer_inputs import read_layer_inputs
-from jaxcl._tracing.layout import Layout
+from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.checks import PerLayer, check_interval, check_layers
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.sharding import with_auto_axes
 from jaxcl.subspaces.linalg import matmul
 
 
@@ -66,8 +67,14 @@ def absorb_batch(
 def multiply_layers(layout: Layout, matrices: Mapping[str, Array], updates: PyTree) -> PyTree:
     """Replaces the update G (width, outputs) of each layer by its matrix times G."""
     leaves = leaves_by_path(updates)
+
+    def multiply(leaf: Leaf, matrix: Array, update: Array) -> Array:
+        return leaf.from_matrix(matmul(matrix, leaf.to_matrix(update)))
+
     products = {
-        path: leaf.from_matrix(matmul(matrices[path], leaf.to_matrix(leaves[path])))
+        path: with_auto_axes(
+            functools.partial(multiply, leaf), matrices[path], leaves[path], like=leaves[path]
+        )
         for path, leaf in layout.layers.items()
     }
     return optax.tree.cast_like(replace_leaves(updates, products), updates)

@@ -1,17 +1,20 @@
 """Projects gradients onto the null space of the old tasks' inputs, as an optax transformation."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from jaxcl._protection.null_rule import NullSpaces
 from jaxcl._protection.policies import resolve_policies
 from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._tracing.layout import Policy
+from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
+from jaxcl._utils.sharding import with_auto_axes
 from jaxcl.transforms.gradient_projection import make_projection
 from jaxcl.transforms.state import ProjectToNullSpaceState
 
@@ -24,10 +27,14 @@ def _normalize(
     leaves, scaled = leaves_by_path(updates), {}
     for path, leaf in protected.layout.layers.items():
         if policies.get(path) == Policy.PROJECTED:
-            size = jnp.maximum(leaf.width - protected.layers[path].rank, 1)[..., None, None]
-            matrix = leaf.to_matrix(leaves[path]) / jnp.sqrt(size)
-            scaled[path] = leaf.from_matrix(matrix).astype(leaves[path].dtype)
+            divide, rank = functools.partial(_divide, leaf), protected.layers[path].rank
+            scaled[path] = with_auto_axes(divide, leaves[path], rank, like=leaves[path])
     return replace_leaves(updates, scaled)
+
+
+def _divide(leaf: Leaf, update: Array, rank: Array) -> Array:
+    size = jnp.maximum(leaf.width - rank, 1)[..., None, None]
+    return leaf.from_matrix(leaf.to_matrix(update) / jnp.sqrt(size)).astype(update.dtype)
 
 
 def project_to_null_space(

@@ -10,12 +10,21 @@ import optax
 from flax import nnx
 
 from jaxcl._protection.null_rule import NullSpaces
+from jaxcl._protection.placement import held_sharding, placed
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._utils.eager import is_traced
+from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
+from jaxcl.transforms.checksums import fingerprints
 from jaxcl.transforms.gradient_projection import ConstrainState
-from jaxcl.transforms.state import ProjectGradientsState, ProjectionState, ProjectToNullSpaceState
+from jaxcl.transforms.state import (
+    DECLARED_FROZEN,
+    ProjectGradientsState,
+    ProjectionState,
+    ProjectToNullSpaceState,
+    without_bases,
+)
 
 State = TypeVar("State")
 
@@ -54,8 +63,10 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
         old = nnx.as_pure(node)
         if old.fingerprints.ndim > 1:
             raise ValueError("opt_state is stacked or replicated. Give one copy of it.")
-        _check_successor(old.subspaces, subspaces, is_nested=kind is ProjectGradientsState)
-        new = type(node).of(subspaces)
+        held = _held_like(subspaces, old.subspaces)
+        _check_successor(old.subspaces, held, is_nested=kind is ProjectGradientsState)
+        _check_restored(old, subspaces)
+        new = type(node).of(held)
         new = new.replace(
             subspaces=new.subspaces.replace(
                 task_count=jnp.maximum(old.subspaces.task_count, subspaces.task_count)
@@ -68,20 +79,62 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
     return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, kind))
 
 
+def _held_like(new: Subspaces, old: Subspaces) -> Subspaces:
+    """Leaves out the bases that the state left out, and shards the others as it did."""
+    frozen = [leaf.path for leaf in old.layout.leaves if leaf.reason == DECLARED_FROZEN]
+    new, known = without_bases(new, frozen), old.layout.layers
+    layers = {
+        path: placed(leaf, new.layers[path], held_sharding(leaf, old.layers[path]))
+        for path, leaf in new.layout.layers.items()
+        if known.get(path) == leaf
+    }
+    return new.replace(layers=new.layers | layers)
+
+
 def _nodes(tree: Any, *types: type) -> list[Any]:
     """Returns the outermost nodes of these types, in order."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
     return [node for node in nodes if isinstance(node, types)]
 
 
+def _unprojected_states(node: Any) -> list[Any]:
+    """Returns the states in which steps of the last task wait, with no projection after them."""
+    if isinstance(node, ConstrainState | ProjectionState) or not _nodes(node, ProjectionState):
+        return []
+    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+    last = max(i for i, child in enumerate(children) if _nodes(child, ProjectionState))
+    if type(node) is tuple:  # The state of a chain, in its order.
+        behind = [child for child in children[last + 1 :] if _remembers_steps(child)]
+        return _unprojected_states(children[last]) + behind
+    own = [node] if isinstance(node, optax.contrib.ScheduleFreeState) else []
+    return own + [state for child in children for state in _unprojected_states(child)]
+
+
+def _remembers_steps(state: Any) -> bool:
+    """Returns whether a state holds more than scalars, such as a step count or a learning rate."""
+    return any(np.ndim(leaf) for leaf in jax.tree.leaves(state))
+
+
 def _warn_of_old_momentum(opt_state: Any) -> None:
-    nodes = _nodes(opt_state, ConstrainState, ProjectionState, optax.TraceState)
-    bare = [node for node in nodes if not isinstance(node, ConstrainState)]
-    if _nodes(bare, ProjectionState) and isinstance(bare[-1], optax.TraceState):
+    if _unprojected_states(opt_state):
         warnings.warn(
-            "Momentum that is chained after the projection carries the last task's steps into the "
-            "protected space. Use jaxcl.constrain(projection, optimizer) to keep it across tasks.",
+            "Momentum, an average or other state that is kept after the projection carries the "
+            "last task's steps into the protected space. Put every stateful transformation inside "
+            "jaxcl.constrain(projection, optimizer). One that must stay outside, as schedule_free "
+            "must, needs a new state from optimizer.init(params) for each task.",
             stacklevel=3,
+        )
+
+
+def _check_restored(old: ProjectionState, new: Subspaces) -> None:
+    """Warns if the state has lost some of its subspaces, unless the new ones are just those."""
+    if is_traced(old, new) or old.fingerprints[1] in fingerprints(old.subspaces):
+        return
+    if old.fingerprints[1] not in fingerprints(new):
+        warnings.warn(
+            "The optimizer's state had lost part of its subspaces, as in a partial restore. If the "
+            "new ones were made with previous= from that state, an old task is unprotected.",
+            stacklevel=2,
         )
 
 
@@ -122,5 +175,5 @@ def _covers(new: Subspaces, current: Subspaces, leaf: Leaf) -> bool:
         return False
     if leaf.input_axes is None:
         return True
-    outside = project_off(new.layers[leaf.path], current.layers[leaf.path].basis)
+    outside = project_off(*gathered((new.layers[leaf.path], current.layers[leaf.path].basis)))
     return bool(np.all(np.linalg.norm(outside, axis=-2) <= 2 * SAME_DIRECTION))

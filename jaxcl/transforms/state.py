@@ -1,5 +1,7 @@
-"""The optimizer state of a projection, and the check that it is not left from an earlier task."""
+"""The optimizer state of a projection, and the check that it is current and complete."""
 
+import functools
+from collections.abc import Collection
 from typing import Self
 
 import jax
@@ -8,20 +10,32 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.placement import Shardings, layer_sharding, placed
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.transforms.checksums import fingerprints
+
+DECLARED_FROZEN = "is named in frozen="
 
 
-@jax.jit
-def fingerprint(subspaces: Subspaces) -> Array:
-    """Returns a uint32 checksum of all the arrays, which tells subspaces apart."""
-    arrays = (array.astype(jnp.float32) for array in jax.tree.leaves(subspaces))
-    return jnp.sum(
-        jnp.array([jnp.sum(array.view(jnp.uint32), dtype=jnp.uint32) for array in arrays]),
-        dtype=jnp.uint32,
-    )
+def without_bases(subspaces: Subspaces, frozen: Collection[str]) -> Subspaces:
+    """Returns the subspaces without the bases of parameters that are declared frozen."""
+    leaves = subspaces.layout.leaves
+    dropped = [
+        x.path for x in leaves if x.path in frozen and (x.policy == Policy.PROJECTED or x.old_shape)
+    ]
+    return subspaces.freezing(dropped, DECLARED_FROZEN) if dropped else subspaces
+
+
+def sharded_like_weights(subspaces: Subspaces, shardings: Shardings) -> Subspaces:
+    """Shards each basis as `layer_sharding` says, wherever it was made or loaded."""
+    layers = {
+        path: placed(leaf, subspaces.layers[path], layer_sharding(leaf, shardings.get(path)))
+        for path, leaf in subspaces.layout.layers.items()
+    }
+    return subspaces.replace(layers=layers)
 
 
 class ProjectionState(struct.PyTreeNode):
@@ -47,7 +61,7 @@ class ProjectionState(struct.PyTreeNode):
             # A copy, so that a step that donates its state does not delete the user's memory.
             jax.tree.map(jnp.copy, subspaces),
             jnp.logical_and(frozen, subspaces.task_count > 0),
-            jnp.full(2, fingerprint(subspaces)),
+            jnp.full(2, fingerprints(subspaces)[0]),
         )
 
     @property
@@ -67,7 +81,7 @@ class ProjectionState(struct.PyTreeNode):
             return None  # Nothing is older.
         values = (self.subspaces.task_count, self.fingerprints, tasks, identity)
         own, known, wanted, new = map(array_module(values).asarray, values)
-        is_stale = (own < wanted) | ((own == wanted) & (known != new).all())
+        is_stale = (own < wanted) | ((own == wanted) & (known[:, None] != new.reshape(-1)).all())
         if is_traced(is_stale):
             return is_stale
         if is_stale:
@@ -75,6 +89,24 @@ class ProjectionState(struct.PyTreeNode):
                 f"The optimizer's state protects {own} task(s), but the optimizer was made with "
                 f"other subspaces, for {wanted}. Call optimizer.init(params) again for each task, "
                 "or jaxcl.replace_subspaces."
+            )
+        return None
+
+    def check_complete(self) -> Array | None:
+        """Raises if the subspaces are not those that were put in, as after a partial restore.
+
+        For traced values it returns whether they are not, as `check_stale` does.
+        """
+        xp = array_module(self, actual := fingerprints(self.subspaces))
+        is_damaged = (xp.asarray(self.fingerprints)[1] != actual).all()
+        if is_traced(is_damaged):
+            return is_damaged
+        if is_damaged:
+            raise ValueError(
+                "The optimizer's state no longer holds the subspaces that were put into it. Was it "
+                "restored into a state with fewer projected parameters, another max_rank or "
+                "another dtype? Restore it into one like the saved one, or call "
+                "jaxcl.replace_subspaces with the subspaces of all tasks so far."
             )
         return None
 
@@ -92,12 +124,15 @@ class ProjectionState(struct.PyTreeNode):
         return self
 
 
-def poison(updates: PyTree, is_stale: Array | None) -> PyTree:
-    """Makes every floating-point update NaN if the state is stale."""
+def poison(updates: PyTree, *faults: Array | None) -> PyTree:
+    """Makes every floating-point update NaN if any of the traced checks has found a fault."""
+    if not (traced := [fault for fault in faults if fault is not None]):
+        return updates
+    is_faulty = functools.reduce(jnp.logical_or, traced)
 
     def poison_leaf(update: Array) -> Array:
         is_float = jnp.issubdtype(jnp.result_type(update), jnp.inexact)
-        return jnp.where(is_stale, jnp.nan, update) if is_stale is not None and is_float else update
+        return jnp.where(is_faulty, jnp.nan, update) if is_float else update
 
     return jax.tree.map(poison_leaf, updates)
 

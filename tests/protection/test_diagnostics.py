@@ -88,7 +88,7 @@ def test_diagnostics_are_plain_data(spaces):
 
 def test_the_summary_gives_every_leaf_its_policy_and_shows_overrides(spaces):
     text = jaxcl.summary(spaces, {**PARAMS, "extra": np.ones(2)}, free="extra", frozen="right")
-    rows = {cells[1]: cells[2:-1] for cells in map(split_row, text.splitlines()[2:9])}
+    rows = {cells[1]: cells[2:-1] for cells in map(split_row, text.splitlines()[-7:])}
     assert rows["left"] == ["8×8", "projected", "2 of 8", "75%", "is the weight of 'dot_general'"]
     assert rows["right"][1:] == ["frozen", "", "0%", "is named in frozen="]
     assert rows["bias"][1:] == ["frozen", "", "0%", "is added to activations, as a bias is"]
@@ -96,6 +96,44 @@ def test_the_summary_gives_every_leaf_its_policy_and_shows_overrides(spaces):
     assert rows["extra"][-1] == "is named in free="
     assert "No room" not in text
     assert jaxcl.diagnose(spaces, free="bi*")["bias"].policy == Policy.FREE
+
+
+def test_the_summary_starts_with_what_needs_attention_and_groups_repeated_blocks():
+    def deep(params, x):
+        for block in params["blocks"]:
+            x = jax.nn.relu(x @ block["w"]) + block["b"]
+        return x
+
+    blocks = [{"w": np.eye(4, dtype="f"), "b": np.zeros(4, "f")} for _ in range(12)]
+    blocks[2]["w"] = np.diag(np.float32([1, 0, 0, 0]))
+    collected = jaxcl.collect_moments(deep, {"blocks": blocks}, [np.eye(4, dtype="f")[:2]])
+    text = jaxcl.summary(jaxcl.principal_subspaces(collected), free="blocks/5/b")
+    attention, totals, table = text.split("\n\n")
+    assert attention == "Old tasks use blocks/5/b, which free= leaves unprotected."
+    # Three blocks keep 8 of 16 weights free, nine keep 12, and one bias is free.
+    assert f"{100 * (3 * 8 + 9 * 12 + 4) / 240:.3g}% of the 240 parameters" in totals
+    padded = 12 * (4 * 4 * 4 + 4)
+    assert f"hold {padded + 4} bytes, and an optimizer's state {padded} more" in " ".join(
+        totals.split()
+    )
+    assert [split_row(line)[1:6] for line in table.splitlines()[2:]] == [
+        ["blocks/{0-11}/w", "4×4", "projected", "1-2 of 4", "50%-75%"],
+        ["blocks/{0-4,6-11}/b", "4", "frozen", "", "0%"],
+        ["blocks/5/b", "4", "free", "", "100%"],
+    ]
+
+
+def test_drift_is_measured_from_a_sketch_only_if_that_misses_nothing():
+    rows, old = normal(RNG, 20, 8), {"w": PARAMS["left"]}
+    new = {"w": old["w"] + STEP["left"]}
+
+    def measure(rows):
+        sketch = jaxcl.collect_moments(lambda p, x: x @ p["w"], old, [rows], sketch_rank=4)
+        return jaxcl.drift(sketch, old, new)
+
+    exact = np.linalg.norm(rows[:2] @ STEP["left"]) / np.linalg.norm(rows[:2] @ old["w"])
+    assert measure(rows[:2]) == ({"w": pytest.approx(exact, rel=1e-3)}, ())
+    assert measure(rows) == ({}, ("w",))
 
 
 def split_row(line):
@@ -106,7 +144,7 @@ def test_a_full_layer_is_reported_once_and_stays_in_the_summary(spaces, recwarn)
     with pytest.warns(UserWarning, match=r"No room is left in \['experts'\].*lower energy"):
         full = subspaces(np.array([3, 4]), previous=spaces)
     recwarn.clear()
-    assert "No room is left in experts. To let" in jaxcl.summary(subspaces(OLD, previous=full))
+    assert "No room is left in experts. To go on" in jaxcl.summary(subspaces(OLD, previous=full))
     assert not recwarn.list
 
 

@@ -22,6 +22,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcl._tracing.model import trace_model
 from jaxcl._utils.checks import check_choice, check_interval
 from jaxcl._utils.eager import array_module, is_among_largest
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
@@ -86,9 +87,10 @@ def lrfr(
     )
 
     def task_units(params: PyTree, task: Task) -> list[Units]:
-        return find_units(task_layout(params, task), units, ranking=ranking)
+        return find_units(trace_model(task.apply_fn, params, task.inputs), units, ranking=ranking)
 
     def init(params: PyTree, task: Task) -> MethodState:
+        task_layout(params, task)
         task_units(params, task)
         if norm_layers == "frozen" and task.statistics_paths(params):
             raise ValueError(

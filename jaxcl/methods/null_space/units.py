@@ -1,9 +1,11 @@
 """Finds the parameters that make up the units that LRFR may prune."""
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxcl._tracing.layout import Layout
+from jaxcl._tracing.model import TracedModel
+from jaxcl._tracing.topology import output_layers
 
 
 class Units(NamedTuple):
@@ -13,17 +15,19 @@ class Units(NamedTuple):
     paths: tuple[str, ...]
 
 
-def find_units(layout: Layout, named: Sequence[Sequence[str]], *, ranking: str) -> list[Units]:
+def find_units(model: TracedModel, named: Sequence[Sequence[str]], *, ranking: str) -> list[Units]:
     """Checks the `named` sets of parameters, or else takes every hidden layer with its bias.
 
-    A set is left out if it lacks what ranks it: a matrix for "columns", or else a vector.
+    A layer is hidden if its result reaches the outputs only through another layer. A set is
+    left out if it lacks what ranks it: a matrix for "columns", or else a vector.
     """
+    layout, outputs = model.layout, output_layers(model)
     leaves = layout.by_path
     if not named and ranking == "columns":
         named = [
             [path, *({path.rpartition("/")[0] + "/bias"} & leaves.keys())]
-            for path, leaf in list(layout.layers.items())[: None if _has_table_head(layout) else -1]
-            if not leaf.stack and len(leaf.shape) - 1 not in (leaf.input_axes or ())
+            for path, leaf in layout.layers.items()
+            if not (path in outputs or leaf.stack or len(leaf.shape) - 1 in (leaf.input_axes or ()))
         ]
     found = []
     for paths in named:
@@ -39,6 +43,12 @@ def find_units(layout: Layout, named: Sequence[Sequence[str]], *, ranking: str) 
             raise ValueError(
                 f"units must lie on a last axis of outputs, but {inputs} has inputs there."
             )
+        if heads := sorted(outputs.intersection(paths)):
+            warnings.warn(
+                f"units names {heads}, whose results are outputs of the model. Pruning will set "
+                "some of those outputs to zero.",
+                stacklevel=2,
+            )
         is_matrix = ranking == "columns"
         if ranked := [path for path in paths if (len(leaves[path].shape) > 1) == is_matrix]:
             found.append(Units(ranked[0], tuple(paths)))
@@ -48,9 +58,3 @@ def find_units(layout: Layout, named: Sequence[Sequence[str]], *, ranking: str) 
             'as in units=[["dense/kernel", "norm/scale", "norm/bias"]].'
         )
     return found
-
-
-def _has_table_head(layout: Layout) -> bool:
-    """Returns whether a lookup, such as of stacked heads, follows the last layer."""
-    order = list(layout.by_path)
-    return any(order.index(path) > order.index(list(layout.layers)[-1]) for path in layout.tables)

@@ -1,0 +1,168 @@
+"""Works out which parameters can affect a model's outputs, if some others are held at zero.
+
+The analysis reads only the program, and so holds for all inputs. An operation that it does not
+know passes on the influence of all of its operands, and never gives zero.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcl._tracing.axes import COPYING, REARRANGING
+from jaxcl._tracing.products import PRODUCTS
+from jaxcl._tracing.program import Operation, Program
+from jaxcl._utils.eager import is_traced
+
+Paths = frozenset[str]
+
+# The result is zero if all operands are.
+_KEEP_ZERO = {
+    *REARRANGING, *COPYING, "add", "add_any", "sub", "neg", "max", "min", "abs", "square", "sqrt",
+    "tanh", "sin", "erf", "reduce_sum",
+}  # fmt: skip
+# The result is zero if these operands are. The others are indices, a condition or a divisor.
+_KEEP_ZERO_OF = {
+    **dict.fromkeys(("div", "gather", "dynamic_slice"), slice(1)),
+    **dict.fromkeys(("scatter", "scatter-add"), slice(0, 3, 2)),
+    "select_n": slice(1, None),
+}
+_SUMS = {"add": (0, 1), "add_any": (0, 1), "sub": (0, 1), "scatter-add": (0, 2)}
+
+
+class _Value(NamedTuple):
+    """What the analysis knows about one variable of the program.
+
+    Attributes:
+        is_data: Whether it is computed from the model's inputs.
+        zero_by: If it is zero, the parameters that make it so.
+        sources: The parameters that it depends on.
+        is_old: Whether it is an activation that has not just passed through a new layer.
+        altered_by: The new parameters that have changed it, if it is such an activation.
+    """
+
+    is_data: bool = False
+    zero_by: Paths | None = None
+    sources: Paths = Paths()
+    is_old: bool = False
+    altered_by: Paths = Paths()
+
+
+class Influence(NamedTuple):
+    """How the parameters act on a model's outputs.
+
+    Attributes:
+        live: The parameters that the outputs depend on.
+        switched_off: The zero parameters that switch off a branch which is added to another, as the
+            output factor of a fresh adapter does.
+        disruptive: The new parameters that change what the old ones compute. Those of a new head,
+            which only reads the old activations, are not among them.
+    """
+
+    live: set[str]
+    switched_off: set[str]
+    disruptive: set[str]
+
+
+def follow_influence(
+    program: Program, paths: Sequence[str], *, zeros: Collection[str], new: Collection[str] = ()
+) -> Influence:
+    """Follows the parameters `paths`, which are a program's first arguments, to its outputs.
+
+    Args:
+        program: The model. Its other arguments are the inputs.
+        paths: All parameters.
+        zeros: Those that are held at zero.
+        new: Those that were added to the model after the old tasks.
+    """
+    walk = _Walk(Influence(set(), set(), set()), Paths(new))
+    arguments = [
+        _Value(zero_by=Paths([path])) if path in zeros else _Value(sources=Paths([path]))
+        for path in paths
+    ]
+    for output in walk.through(program, arguments):
+        walk.found.live.update(output.sources)
+        walk.found.disruptive.update(output.altered_by)
+    return walk.found
+
+
+def _union(values: Sequence[_Value]) -> _Value:
+    """Describes a value that may be any of `values`, or any combination that keeps zeros."""
+    zeros = [value.zero_by for value in values if value.zero_by is not None]
+    return _Value(
+        is_data=any(value.is_data for value in values),
+        zero_by=Paths().union(*zeros) if values and len(zeros) == len(values) else None,
+        sources=Paths().union(*(value.sources for value in values)),
+        is_old=any(value.is_old for value in values),
+        altered_by=Paths().union(*(value.altered_by for value in values)),
+    )
+
+
+def _zero_by(operation: Operation, operands: Sequence[_Value]) -> Paths | None:
+    name = operation.name
+    if name in ("mul", *PRODUCTS):
+        return _union([operand for operand in operands if operand.zero_by is not None]).zero_by
+    if name in _KEEP_ZERO or (name == "integer_pow" and operation.options["y"] > 0):
+        return _union(operands).zero_by
+    return _union(operands[_KEEP_ZERO_OF[name]]).zero_by if name in _KEEP_ZERO_OF else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    """One pass over a program, which adds what it finds to `found`."""
+
+    found: Influence
+    new: Paths
+
+    def through(self, program: Program, arguments: Sequence[_Value]) -> list[_Value]:
+        values = dict(enumerate(arguments))
+        for slot, constant in program.constants.items():
+            is_zero = not is_traced(constant) and np.shape(constant) == () and _is_zero(constant)
+            values[slot] = _Value(zero_by=Paths() if is_zero else None)
+        inputs = _Value(is_data=True, is_old=True)
+        for operation in program.operations:
+            operands = [values.get(slot, inputs) for slot in operation.operands]
+            results = (
+                self._call(operation, operands)
+                if operation.body
+                else [self._primitive(operation, operands)] * len(operation.results)
+            )
+            values.update(zip(operation.results, results, strict=True))
+        return [values.get(slot, inputs) for slot in program.outputs]
+
+    def _call(self, call: Operation, operands: list[_Value]) -> list[_Value]:
+        body, loop = call.body, call.loop
+        assert body is not None
+        if loop is None:
+            return self.through(body, operands)
+        places = slice(loop.constants, loop.constants + loop.carries)
+        while True:
+            results = self.through(body, operands)
+            carries = [_union(pair) for pair in zip(operands[places], results, strict=False)]
+            if carries == operands[places]:
+                return carries + results[loop.carries :]
+            operands[places] = carries
+
+    def _primitive(self, operation: Operation, operands: Sequence[_Value]) -> _Value:
+        joint, name = _union(operands), operation.name
+        if (zero_by := _zero_by(operation, operands)) is not None:
+            return _Value(joint.is_data, zero_by)
+        if name in _SUMS and len({operands[i].is_data for i in _SUMS[name]}) == 1:
+            self.found.switched_off.update(*(operands[i].zero_by or () for i in _SUMS[name]))
+        joint = joint._replace(zero_by=None)
+
+        weights = _union([operand for operand in operands if not operand.is_data]).sources
+        if weights - self.new:
+            self.found.disruptive.update(joint.sources & self.new)
+        elif weights and name in (*PRODUCTS, "gather", "dynamic_slice"):
+            return joint._replace(is_old=False, altered_by=Paths())
+        if joint.is_old and name not in ("concatenate", "stack"):
+            added = _union([operand for operand in operands if not operand.is_old]).sources
+            return joint._replace(altered_by=joint.altered_by | (added & self.new))
+        return joint
+
+
+def _is_zero(scalar: object) -> bool:
+    is_number = isinstance(getattr(scalar, "dtype", np.dtype(float)), np.dtype)  # A key is not.
+    return is_number and not np.asarray(scalar).any()
