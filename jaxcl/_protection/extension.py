@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import place, sharding_of
 
-Spaces = TypeVar("Spaces", Subspaces, NullSpaces)
+Spaces = TypeVar("Spaces", bound=Subspaces | NullSpaces)
 
 _INPUT_FACTOR = "is an adapter's input factor"
 _OUTPUT_FACTOR = "is an adapter's output factor, which old inputs do not reach"
@@ -93,8 +93,8 @@ def extend_protection(
     extended = whole.freezing(values.keys() - paths, "is not in trainable=")
     params = with_parameter_arrays(params, replace_leaves(arrays, starts))
     if isinstance(spaces, NullSpaces):
-        return _null_spaces_for(extended, spaces, origins), params
-    return extended, params
+        return cast(Spaces, _null_spaces_for(extended, spaces, origins)), params
+    return cast(Spaces, extended), params
 
 
 @jax.jit

@@ -55,6 +55,11 @@ class TracedModel:
             if path not in tables and all(site.is_plain for site in sites)
         ]
 
+    @property
+    def uses(self) -> list[Site | Lookup]:
+        """All sites and lookups."""
+        return [*(site for sites in self.sites.values() for site in sites), *self.lookups]
+
     def only(self, layers: Selector, params: PyTree) -> "TracedModel":
         """Returns the model with all layers and tables frozen that `layers` does not select."""
         if layers is None:
@@ -103,9 +108,7 @@ class TracedModel:
 
     def record(self, params: PyTree, inputs: PyTree) -> dict[Site | Lookup, Array]:
         """Runs the model, and returns the activations at each site and each lookup's indices."""
-        uses: list[Site | Lookup] = [site for sites in self.sites.values() for site in sites]
-        uses += self.lookups
-        arguments = jax.tree.leaves((params, inputs))
+        uses, arguments = self.uses, jax.tree.leaves((params, inputs))
         _, values = self.program.record(arguments, [use.operand for use in uses])
         return {use: jnp.asarray(value) for use, value in zip(uses, values, strict=True)}
 

@@ -17,7 +17,7 @@ from jaxcl._utils.eager import is_traced
 def output_layers(model: TracedModel) -> set[str]:
     """Returns the layers whose result reaches an output without passing through another layer."""
     uses: dict[Operation, set[str]] = {}
-    for use in (*(site for sites in model.sites.values() for site in sites), *model.lookups):
+    for use in model.uses:
         uses.setdefault(use.operand.route[0], set()).add(use.leaf.path)
     tables, latest = model.layout.tables.keys(), dict[int, set[str]]()
     for operation in model.program.operations:

@@ -44,8 +44,8 @@ def checksums(subspaces: Subspaces) -> tuple[Array, Array]:
         arrays = subspaces.layers.get(leaf.path), subspaces.lookups.get(leaf.path)
         total = jnp.uint32(zlib.crc32(str(leaf.old_shape).encode()) if leaf.old_shape else 0)
         sums.append(total + sum(_weighted_sum(array, salt) for array in jax.tree.leaves(arrays)))
-    plain = sum(_sum(_bits(array)) for array in jax.tree.leaves(subspaces))
-    return jnp.stack(sums), plain
+    plain = [_sum(_bits(array)) for array in jax.tree.leaves(subspaces)]
+    return jnp.stack(sums), _sum(jnp.stack(plain))
 
 
 def fingerprints(

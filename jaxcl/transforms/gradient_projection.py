@@ -124,7 +124,7 @@ def make_projection(
 ) -> Projection:
     """Returns the projection off `subspaces`, with a state of the given type or with none."""
     project = functools.partial(_project_tree, free=free, frozen=frozen)
-    sums = state_type and checksums(subspaces)
+    sums = checksums(subspaces) if state_type else None
     # `optax.tree_map_params` calls `init` on a stand-in without leaves, and needs the same state.
     last_frozen = matching_paths(frozen, subspaces.layout.by_path)
 
