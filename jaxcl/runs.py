@@ -1,9 +1,11 @@
-"""Loads a finished run as a model, to predict or to learn another task without the old data."""
+"""Loads a finished run as a model, and saves the outcome of `learn_tasks` for `jaxcl report`."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,17 +16,28 @@ from jaxcl._data.dataset import Examples
 from jaxcl._data.forms import Form, convert_inputs
 from jaxcl._data.image_files import read_images
 from jaxcl._data.labels import Label, class_indices, find_classes, read_labels
-from jaxcl._driver.preparation import CHECKPOINTS, SCENARIO_RECORDS, notes_of, settings_of
+from jaxcl._driver.factories import Factory
+from jaxcl._driver.jax_settings import (
+    DEFAULT_JAX_SETTINGS,
+    current_jax_settings,
+    under_jax_settings,
+)
+from jaxcl._driver.notes import notes_of, restore_scenario
+from jaxcl._driver.outcomes import save_results
+from jaxcl._driver.preparation import CHECKPOINTS, bind_network, build_method, settings_of
 from jaxcl._driver.results import FILE_NAME
 from jaxcl._protection.growth import grow_tables
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, within
+from jaxcl.benchmarks.holdout import split_rows, validation_size
+from jaxcl.benchmarks.permuted import Permuted
 from jaxcl.benchmarks.scenario import Scenario
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
-from jaxcl.benchmarks.split import validation_size
-from jaxcl.methods import METHODS, Method, MethodState
-from jaxcl.training.checkpoints.encoding import decode
+from jaxcl.benchmarks.shared_head import SharedHead
+from jaxcl.benchmarks.split import Split
+from jaxcl.benchmarks.task_free import classes_differ, competing_logits, task_logits
+from jaxcl.methods import Method, MethodState
 from jaxcl.training.checkpoints.folder import (
     list_checkpoints,
     locked,
@@ -32,13 +45,17 @@ from jaxcl.training.checkpoints.folder import (
     restore_progress,
     write_progress,
 )
-from jaxcl.training.evaluation import compute_outputs
 from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.stages import Trainer
 from jaxcl.training.task_checks import check_task
 
-__all__ = ["TrainedModel", "load"]
+__all__ = ["TrainedModel", "load", "save_results"]
+
+
+def _as_trained(identity: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Restores the JAX settings of a run, on which its tasks' permutations depend."""
+    return under_jax_settings(identity.get("jax_settings", DEFAULT_JAX_SETTINGS))
 
 
 def _as_inputs(inputs: Any, form: Form) -> np.ndarray:
@@ -75,38 +92,59 @@ class TrainedModel:
     @property
     def classes(self) -> tuple[tuple[Label, ...], ...]:
         """For each task, the class label of each of its logits."""
-        return tuple(self._scenario.spec(task).classes for task in range(self.task_count))
+        last, is_shared = self.task_count - 1, isinstance(self._scenario, SharedHead)
+        return tuple(self._scenario.spec(last if is_shared else t).classes for t in range(last + 1))
 
-    def logits(self, inputs: Any, *, task: int) -> np.ndarray:
-        """Returns one task's logits for the inputs, with the shape (n, classes).
+    @property
+    def all_classes(self) -> tuple[Label, ...]:
+        """The class label of each logit when no task is given."""
+        owns = map(self._scenario.own_logits, range(self.task_count))
+        return sum((classes[own] for classes, own in zip(self.classes, owns, strict=True)), ())
+
+    @property
+    def needs_task(self) -> bool:
+        """Whether `logits` and `predict` cannot do with `task=None`."""
+        if isinstance(self._scenario, SharedHead) and not self.method.needs_task_id:
+            return False
+        forms = {self._scenario.spec(task).form for task in range(self.task_count)}
+        return len(forms) > 1 or not classes_differ(self._scenario, self.task_count)
+
+    def logits(self, inputs: Any, *, task: int | None) -> np.ndarray:
+        """Returns the logits for the inputs, with the shape (n, classes).
 
         Args:
             inputs: Examples in any form that `make_dataset` takes, or a list of image files. They
                 are resized, normalised and permuted as the task's training examples were.
-            task: The task's index.
+            task: The task's index, or None to let `all_classes` compete.
         """
-        check_count("task", task, minimum=0)
-        if task >= self.task_count:
-            raise ValueError(f"There is no task {task}, only 0 to {self.task_count - 1}.")
-        spec = self._scenario.spec(task)
-        inputs = _as_inputs(inputs, spec.form)
-        schedule, _ = split_protocol(self._identity["config"]["protocol"])
-        batch_size = schedule.evaluation_batch_size
-        if self._identity["test_statistics"] == "batch" and len(inputs) < batch_size:
+        if task is None and self.needs_task:
+            raise ValueError(f"This model must be told the task, from 0 to {self.task_count - 1}.")
+        if task is not None:
+            check_count("task", task, minimum=0)
+            if task >= self.task_count:
+                raise ValueError(f"There is no task {task}, only 0 to {self.task_count - 1}.")
+        elif not (isinstance(self._scenario, Split) or self.method.needs_task_id):
+            task = 0  # All tasks have the same model.
+        inputs = _as_inputs(inputs, self._scenario.spec(task or 0).form)
+        size = split_protocol(self._identity["config"]["protocol"])[0].evaluation_batch_size
+        if self._identity["test_statistics"] == "batch" and len(inputs) < size:
             warnings.warn(
-                f"This network normalises by its batch, and is unreliable on fewer than "
-                f"{batch_size} examples.",
+                f"This network normalises by its batch, and is unreliable on fewer than {size} "
+                "examples.",
                 stacklevel=2,
             )
-        examples = self._scenario.task(task, Examples(inputs, np.zeros(len(inputs), np.int32)))
-        params = self.method.task_params(self.state, self.params, task)
-        logits = compute_outputs(jax.random.key(0), params, examples, batch_size=batch_size)
-        return logits[:, : len(spec.classes)]
+        scenario, count = self._scenario, self.task_count
+        params_of = functools.partial(self.method.task_params, self.state, self.params)
+        with _as_trained(self._identity):
+            if task is None:
+                return competing_logits(scenario, params_of, inputs, tasks=count, batch_size=size)
+            logits = task_logits(scenario, params_of(task), inputs, task=task, batch_size=size)
+        return logits[:, : len(self.classes[task])]
 
-    def predict(self, inputs: Any, *, task: int) -> np.ndarray:
+    def predict(self, inputs: Any, *, task: int | None) -> np.ndarray:
         """Returns each example's predicted label, as written in the training data. See `logits`."""
         best = self.logits(inputs, task=task).argmax(axis=1)
-        return np.array(self.classes[task])[best]
+        return np.array(self.all_classes if task is None else self.classes[task])[best]
 
     def learn(self, inputs: Any, labels: Any, *, epochs: int | None = None) -> Self:
         """Learns one more task with the run's method and settings, and returns the new model.
@@ -114,7 +152,8 @@ class TrainedModel:
         Args:
             inputs: The new task's examples, as in `logits`.
             labels: Their labels, as in `make_dataset`. With a head for each task, any two or more
-                classes; with a shared head, classes of the earlier tasks.
+                classes; with a shared head, earlier classes and as many new ones as it has spare
+                outputs.
             epochs: The largest number of epochs. The default is the run's.
         """
         if self.method.is_joint:
@@ -131,19 +170,16 @@ class TrainedModel:
 
         order = np.random.default_rng([seed, index]).permutation(len(labels))
         size = validation_size(settings["validation_share"], len(order)) if schedule.patience else 0
-        validation, train = (
-            scenario.task(index, Examples(inputs, labels).take(rows)) if len(rows) else None
-            for rows in np.split(order, [size])
-        )
-        if train is None:
-            raise ValueError("The new task has too few examples to hold one out for validation.")
-
-        keys, train_key = run_keys(seed)
-        params = jax.tree.map(within, scenario.init(keys.init), self.params)
-        progress = Progress(params, grow_tables(self.state, params), tasks=index)
-        data = TaskData(train, train.take(np.arange(1)), validation)
-        check_task(params, data, index=index)
-        progress = Trainer(self.method, schedule).learn(train_key, progress, place(data))
+        held, rows = split_rows(order, labels, held_out=size, name="The new task")
+        with _as_trained(self._identity):
+            train = scenario.task(index, Examples(inputs, labels).take(rows))
+            validation = scenario.task(index, Examples(inputs, labels).take(held)) if size else None
+            keys, train_key = run_keys(seed)
+            params = jax.tree.map(within, scenario.init(keys.init), self.params)
+            progress = Progress(params, grow_tables(self.state, params), tasks=index)
+            data = TaskData(train, train.take(np.arange(1)), validation)
+            check_task(params, data, index=index)
+            progress = Trainer(self.method, schedule).learn(train_key, progress, place(data))
         return dataclasses.replace(
             self,
             params=progress.params,
@@ -161,39 +197,78 @@ class TrainedModel:
             about = {
                 # The extra setting keeps `jaxcl run` from mistaking this for a run to resume.
                 "settings": {**settings_of(self._identity), "kind": "a saved model"},
-                "notes": {**notes_of(self._identity, self._scenario), "tasks": self.task_count},
+                "notes": notes_of(self._identity, self._scenario, tasks=self.task_count),
             }
             progress = Progress(self.params, self.state, self.task_count)
             write_progress(folder / CHECKPOINTS, progress, self.method, about)
 
 
-def load(workdir: str | os.PathLike[str]) -> TrainedModel:
-    """Loads the folder of a `jaxcl run`, or of `TrainedModel.save`.
+def _own_part(identity: Mapping[str, Any], part: str, function: Any) -> Factory | None:
+    """Pairs the name of a run's own method or network with the function that the caller gave."""
+    if (checksum := identity.get("code_checksum", {}).get(part)) is None:
+        if function is not None:
+            raise ValueError(f"This run has one of jaxcl's own {part}s, so leave out {part}.")
+        return None
+    if function is None:
+        raise ValueError(
+            f"This run has the {part} {identity[part]}, which loading does not import. If you "
+            f"trust that code, give it as --{part} (in Python, {part}=)."
+        )
+    if (factory := Factory(identity[part], function)).checksum != checksum:
+        warnings.warn(f"The code of {factory.name} has changed since this run.", stacklevel=3)
+    return factory
+
+
+def load(
+    workdir: str | os.PathLike[str],
+    *,
+    method: Callable[..., Method] | None = None,
+    network: Callable[..., Any] | None = None,
+) -> TrainedModel:
+    """Loads the folder of a `jaxcl run`, or of `TrainedModel.save`. It imports nothing.
 
     An unfinished run gives the model after its last finished task, with a warning.
 
+    Args:
+        workdir: The folder.
+        method: The factory of your own method, if the run had one. It gets the run's options.
+        network: Likewise, the factory of your own network.
+
     Raises:
         FileNotFoundError: If no task has been finished there.
-        ValueError: If the checkpoints are damaged, or have a newer format.
+        ValueError: If the checkpoints are damaged or have a newer format, or a factory is missing.
     """
     folder = local_path("workdir", workdir).expanduser() / CHECKPOINTS
     if not (paths := list_checkpoints(folder, task_ends_only=True)):
-        raise FileNotFoundError(f"{folder} has no checkpoint of a finished task.")
+        inner = next(folder.parent.glob(f"*/{CHECKPOINTS}"), None)
+        advice = f" Name one run's folder, such as {inner.parent}." if inner else ""
+        raise FileNotFoundError(f"{folder} has no checkpoint of a finished task.{advice}")
     _, stored = read_newest(paths)
     notes = stored.about["notes"]
     if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
         raise ValueError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
-    identity, scenario = notes["identity"], decode(notes["scenario"], {}, SCENARIO_RECORDS)
+    identity, config = notes["identity"], notes["identity"]["config"]
+    own_method = _own_part(identity, "method", method)
+    factory = bind_network(_own_part(identity, "network", network), config)
     try:
-        method = METHODS[identity["method"]](**identity["config"]["method"])
+        built = build_method(own_method or identity["method"], config["method"])
     except (KeyError, TypeError) as error:
-        raise ValueError(f"{folder} was saved by another version of jaxcl: {error}") from error
-    like = jax.eval_shape(scenario.init, jax.random.key(0))
-    progress = restore_progress(stored, method, like)
-    if progress.tasks < (planned := notes.get("tasks", identity["config"]["protocol"]["tasks"])):
+        version = own_method.name if own_method else "jaxcl"
+        raise ValueError(f"{folder} was saved by another version of {version}: {error}") from error
+    scenario, is_recorded = restore_scenario(notes, factory), "jax_settings" in identity
+    is_usual = DEFAULT_JAX_SETTINGS.items() <= current_jax_settings().items()
+    if isinstance(scenario, Permuted) and not (is_recorded or is_usual):
+        warnings.warn(
+            f"{folder} does not record JAX's random settings, on which its permutations depend. "
+            "JAX's defaults are assumed, and not the present settings.",
+            stacklevel=2,
+        )
+    with _as_trained(identity):
+        progress = restore_progress(stored, built, jax.eval_shape(scenario.init, jax.random.key(0)))
+    if progress.tasks < (planned := notes.get("tasks") or config["protocol"]["tasks"]):
         warnings.warn(
             f"{folder} gives only the model after task {progress.tasks} of {planned}. To finish "
             f"it, delete any {FILE_NAME} beside it, and run its command again.",
             stacklevel=2,
         )
-    return TrainedModel(progress.params, progress.state, method, progress.tasks, identity, scenario)
+    return TrainedModel(progress.params, progress.state, built, progress.tasks, identity, scenario)

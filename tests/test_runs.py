@@ -15,7 +15,8 @@ import pytest
 from PIL import Image
 
 from jaxcl import cli, runs
-from jaxcl._driver.preparation import SCENARIO_RECORDS, Run
+from jaxcl._driver.notes import SCENARIO_RECORDS
+from jaxcl._driver.preparation import Run
 from jaxcl._driver.results import read_results
 from jaxcl.training.checkpoints.encoding import decode, encode
 from jaxcl.training.checkpoints.folder import locked
@@ -53,6 +54,11 @@ def command(folder, *flags, workdir="out"):
 
 def measured(workdir):
     return {key: value for key, value in read_results(workdir).items() if key != "seconds"}
+
+
+def logged(workdir):
+    lines = (workdir / "epochs.jsonl").read_text().splitlines()
+    return [json.loads(line) | {"seconds": None} for line in lines]
 
 
 @pytest.fixture(scope="module")
@@ -168,12 +174,10 @@ def test_with_a_shared_head_each_task_has_its_permutation_and_no_new_classes(tmp
 def test_a_signal_stops_cleanly_and_the_same_command_resumes(number, finished, monkeypatch, capsys):
     execute, workdir, handler = Run.execute, finished / number.name, signal.getsignal(number)
 
-    def signalled(run, on_epoch, opened):
-        losses = []
-
-        def count(task, loss):
-            losses.append(loss)
-            if len(losses) == 7:
+    def signalled(run, on_progress, opened):
+        def count(event):
+            on_progress(event)
+            if event[:3] == (1, 0, 1):
                 signal.raise_signal(number)
 
         return execute(run, count, opened)
@@ -192,6 +196,7 @@ def test_a_signal_stops_cleanly_and_the_same_command_resumes(number, finished, m
     assert cli.main(command(finished, workdir=workdir)) == 0
     assert "Resuming within task 2." in capsys.readouterr().err
     assert measured(workdir) == measured(finished / "out")
+    assert logged(workdir) == logged(finished / "out")
 
 
 def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Holds all the settings of a run in one ml_collections config, and names its folder by them."""
 
+import functools
 import hashlib
 import inspect
 import json
@@ -10,28 +11,53 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
+from jaxcl._driver.factories import Factory
+from jaxcl._networks.custom import SUPPLIED
 from jaxcl._utils.checks import check_choice, option_values
-from jaxcl.benchmarks.presets import PRESETS
-from jaxcl.benchmarks.protocols import OPTIMIZER_DEFAULTS, SCALES, find_benchmark
+from jaxcl.benchmarks.definition import OPTIMIZER_DEFAULTS
+from jaxcl.benchmarks.presets import PRESETS, Settings
+from jaxcl.benchmarks.protocols import SCALES, find_benchmark
 from jaxcl.methods import METHODS
 
 
-def get_config(
-    benchmark: str, method: str, *, preset: str = "tuned", scale: str = "full"
-) -> ConfigDict:
-    """Returns a locked config, with `protocol.*` and `method.*`, for a method on a benchmark."""
-    check_choice("method", method, METHODS)
-    check_choice("preset", preset, PRESETS)
-    check_choice("scale", scale, SCALES)
-    chosen, options = find_benchmark(benchmark), {}
+def name_of(method: str | Factory) -> str:
+    """Returns the name under which a run records its method."""
+    return method if isinstance(method, str) else method.name
+
+
+def _method_options(method: str, preset: Settings) -> dict[str, Any]:
+    options = {}
     for name, parameter in inspect.signature(METHODS[method]).parameters.items():
-        value = chosen.presets[preset].get(method, {}).get(name, parameter.default)
-        kinds = typing.get_args(parameter.annotation)
+        value, kinds = preset.get(name, parameter.default), typing.get_args(parameter.annotation)
         # A config's field keeps its type, and a tuple can hold one value or one for each layer.
         if any(typing.get_origin(kind) is Sequence for kind in kinds):
             value = tuple(option_values(value))
         options[name] = config_dict.placeholder(kinds[0]) if value is None else value
-    return ConfigDict({"protocol": dict(chosen.protocol(scale, method)), "method": options}).lock()
+    return options
+
+
+def get_config(
+    benchmark: str,
+    method: str | Factory,
+    *,
+    preset: str = "tuned",
+    scale: str = "full",
+    network: Factory | None = None,
+) -> ConfigDict:
+    """Returns a locked config with `protocol.*` and `method.*`, and `network.*` for a `network`."""
+    if isinstance(method, str):
+        check_choice("method", method, METHODS)
+    check_choice("preset", preset, PRESETS)
+    check_choice("scale", scale, SCALES)
+    chosen = find_benchmark(benchmark)
+    settings = chosen.presets[preset].get(name_of(method), {})
+    groups = {"protocol": chosen.protocol(scale, name_of(method), own_network=network is not None)}
+    if network is not None:
+        groups["network"] = network.options(supplied=SUPPLIED)
+        # A preset's values for each layer are for the benchmark's own network.
+        settings = {name: v for name, v in settings.items() if not isinstance(v, tuple)}
+    options = _method_options(method, settings) if isinstance(method, str) else method.options()
+    return ConfigDict({**groups, "method": options}).lock()
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
@@ -48,21 +74,20 @@ def method_defaults(method: str) -> dict[str, Any]:
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns settings as JSON data in which each option is a list, so that 3 equals (3,)."""
     options = {name: option_values(value) for name, value in settings["method"].items()}
-    return json.loads(json.dumps({"protocol": settings["protocol"], "method": options}))
+    return json.loads(json.dumps({**settings, "method": options}))
 
 
 def flatten_settings(settings: Any) -> dict[str, Any]:
-    """Returns a config, or its JSON data, as {"method.NAME" or "protocol.NAME": value}."""
-    groups = ("method", "protocol")
+    """Returns a config, or its JSON data, as {"GROUP.NAME": value}."""
+    groups = [group for group in ("network", "method", "protocol") if group in settings]
     return {f"{g}.{name}": value for g in groups for name, value in settings[g].items()}
 
 
 def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
     """Returns the scale whose protocol the config has, or "custom" if there is none."""
     protocol = {**config.protocol.to_dict(), "evaluate_on": "test"}
-    return next(
-        (s for s in SCALES if find_benchmark(benchmark).protocol(s, method) == protocol), "custom"
-    )
+    at = functools.partial(find_benchmark(benchmark).protocol, own_network="network" in config)
+    return next((scale for scale in SCALES if at(scale, method) == protocol), "custom")
 
 
 def default_workdir(
@@ -75,10 +100,10 @@ def default_workdir(
     """
     stated = find_benchmark(benchmark).full
     unstated = {name: value for name, value in OPTIMIZER_DEFAULTS.items() if name not in stated}
-    defaults = comparable({"protocol": unstated, "method": method_defaults(method)})
+    defaults = comparable({"protocol": unstated, "method": method_defaults(method), "network": {}})
     hashed = {
         group: {name: v for name, v in settings.items() if (name, v) not in defaults[group].items()}
         for group, settings in comparable(config.to_dict()).items()
     }
     digest = hashlib.sha256((json.dumps(hashed, sort_keys=True) + data).encode()).hexdigest()
-    return root / f"{benchmark}-{method}-{digest[:8]}" / f"seed{seed}"
+    return root / f"{benchmark}-{method.replace(':', '.')}-{digest[:8]}" / f"seed{seed}"

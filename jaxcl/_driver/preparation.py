@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,39 +11,42 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxcl._data.dataset import Dataset
-from jaxcl._data.forms import Form
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._driver.config import as_json, comparable, method_defaults, scale_of
+from jaxcl._driver.config import as_json, comparable, method_defaults, name_of, scale_of
+from jaxcl._driver.factories import Factory
+from jaxcl._driver.jax_settings import current_jax_settings
+from jaxcl._driver.notes import notes_of
 from jaxcl._driver.results import FILE_NAME, summarize
-from jaxcl._networks.architectures import NETWORKS
-from jaxcl.benchmarks.permuted import Permuted
+from jaxcl._networks.custom import SUPPLIED, NetworkFactory
 from jaxcl.benchmarks.protocols import find_benchmark
-from jaxcl.benchmarks.scenario import Normalization, Scenario, Stream, TaskSpec
+from jaxcl.benchmarks.scenario import Stream
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
-from jaxcl.benchmarks.split import Classifier, Split
+from jaxcl.benchmarks.split import Split
+from jaxcl.benchmarks.task_free import accuracy_without_task_id, classes_differ
 from jaxcl.methods import METHODS, Method
 from jaxcl.training.checkpoints.comparison import check_same_settings
-from jaxcl.training.checkpoints.encoding import encode
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
+from jaxcl.training.events import Event
 from jaxcl.training.loop import learn_tasks
 from jaxcl.training.schedule import Schedule
 
 CHECKPOINTS = "checkpoints"
-SCENARIO_RECORDS = (Permuted, Split, Classifier, Normalization, TaskSpec, Form, *NETWORKS)
 
 
 def settings_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that distinguish a run from any other, from its identity or results."""
-    named = {name: identity[name] for name in ("benchmark", "method", "seed", "data_checksum")}
-    return {**named, "config": comparable(identity["config"])}
+    names = ["benchmark", "method", "seed", "data_checksum"]
+    names += [name for name in ("network", "code_checksum", "jax_settings") if name in identity]
+    return {**{name: identity[name] for name in names}, "config": comparable(identity["config"])}
 
 
 def _defaults_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values to assume for settings that did not exist when a folder was written."""
     protocol = find_benchmark(identity["benchmark"]).protocol("full", identity["method"])
     options = method_defaults(identity["method"])
-    return {"config": comparable({"protocol": protocol, "method": options})}
+    config = comparable({"protocol": protocol, "method": options})
+    return {**{k: identity[k] for k in identity.keys() & {"jax_settings"}}, "config": config}
 
 
 def check_same_run(workdir: Path, results: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
@@ -52,11 +56,6 @@ def check_same_run(workdir: Path, results: Mapping[str, Any], identity: Mapping[
     except (KeyError, TypeError) as error:
         raise ValueError(f"{workdir / FILE_NAME} is not a jaxcl results file.") from error
     check_same_settings(workdir, stored, settings_of(identity), defaults=_defaults_of(identity))
-
-
-def notes_of(identity: Mapping[str, Any], scenario: Scenario) -> dict[str, Any]:
-    """Returns what a checkpoint must store so that its model can be used without the data."""
-    return {"identity": identity, "scenario": encode(scenario, SCENARIO_RECORDS)[0]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +87,12 @@ class Run:
             settings=settings_of(self.identity),
             defaults=_defaults_of(self.identity),
             interval=interval,
-            notes=notes_of(self.identity, self.stream.scenario),
+            notes=notes_of(self.identity, self.stream.scenario, tasks=len(self.stream.tasks)),
         )
 
     def execute(
         self,
-        on_epoch: Callable[[int, float], None] = lambda task, loss: None,
+        on_progress: Callable[[Event], None] = lambda event: None,
         checkpoints: Checkpoints | None = None,
     ) -> dict[str, Any]:
         """Trains, and returns the content of `results.json`."""
@@ -103,10 +102,19 @@ class Run:
             self.stream.params,
             self.stream.tasks,
             schedule=self.schedule,
-            on_epoch=on_epoch,
+            allow_task_id=True,  # `prepare_run` has checked this.
+            on_progress=on_progress,
             checkpoints=checkpoints,
         )
-        return summarize(self.identity, self.method, outcome)
+        results, scenario = summarize(self.identity, self.method, outcome), self.stream.scenario
+        if outcome.needs_task_id and classes_differ(scenario, len(self.stream.tasks)):
+            results["acc_without_task_id"] = accuracy_without_task_id(
+                scenario,
+                functools.partial(self.method.task_params, outcome.state, outcome.params),
+                [make_data().evaluation for make_data in self.stream.tasks],
+                batch_size=self.schedule.evaluation_batch_size,
+            )
+        return results
 
 
 def _has_unofficial_size(name: str, dataset: Dataset) -> bool:
@@ -114,15 +122,38 @@ def _has_unofficial_size(name: str, dataset: Dataset) -> bool:
     return name in CATALOG and counts != CATALOG[name].spec.counts
 
 
+def build_method(method: str | Factory, options: Mapping[str, Any]) -> Method:
+    """Calls the factory of one of jaxcl's methods, or of the user's, with its options."""
+    if isinstance(method, str):
+        return METHODS[method](**options)
+    if not isinstance(built := method.with_options(options, group="method")(), Method):
+        raise ValueError(f"{method.name} returned a {type(built).__name__}, not a methods.Method.")
+    return built
+
+
+def bind_network(network: Factory | None, config: Mapping[str, Any]) -> NetworkFactory:
+    """Returns the factory of the user's network, if there is one, with its options bound."""
+    return network and network.with_options(config["network"], group="network", supplied=SUPPLIED)
+
+
+def _describe_own_code(method: str | Factory, network: Factory | None) -> dict[str, Any]:
+    parts = {"method": method, "network": network}
+    checksums = {name: part.checksum for name, part in parts.items() if isinstance(part, Factory)}
+    named = {"network": network.name} if network else {}
+    return {**named, "code_checksum": checksums} if checksums else {}
+
+
 def prepare_run(
     benchmark: str,
-    method: str,
+    method: str | Factory,
     config: ConfigDict,
     *,
     seed: int,
     data_dir: Path,
     download: bool = False,
-    read_user_data: Callable[[], Dataset] | None = None,
+    read_user_data: Callable[[], Sequence[Dataset]] | None = None,
+    network: Factory | None = None,
+    allow_task_id: bool = False,
 ) -> Run:
     """Checks the settings and reads the data, so that no mistake shows only after training.
 
@@ -131,25 +162,36 @@ def prepare_run(
     """
     definition, (keys, train_key) = find_benchmark(benchmark), run_keys(seed)
     schedule, settings = split_protocol(config.protocol.to_dict())
-    built_method = METHODS[method](**config.method.to_dict())
+    name, built_method = name_of(method), build_method(method, config.method.to_dict())
+    if built_method.needs_task_id and not (definition.gives_task_id or allow_task_id):
+        others = ", ".join(other for other, make in METHODS.items() if not make().needs_task_id)
+        raise ValueError(
+            f"{name} must be told the task of each test example, and this scenario has no task "
+            f"id. Choose a --method that needs none ({others}), or give --allow_task_id, which "
+            "the results then show."
+        )
+    factory = bind_network(network, config.to_dict())
 
-    names = definition.datasets[: settings["tasks"]]
-    datasets = [load_dataset(name, data_dir, download=download) for name in names]
+    names = definition.datasets[: settings.get("tasks")]
+    datasets = [load_dataset(each, data_dir, download=download) for each in names]
     if read_user_data is not None:
-        datasets = [read_user_data()]
-    stream = definition.stream(keys, datasets, **settings)
+        datasets = list(read_user_data())
+    stream = definition.stream(keys, datasets, factory=factory, **settings)
     built_method.init(stream.params, stream.tasks[0]().train)
+    own_statistics = "running" if "batch_stats" in stream.params else "none"
     identity = {
         "benchmark": benchmark,
-        "method": method,
+        "method": name,
+        **_describe_own_code(method, network),
         "seed": seed,
         "config": as_json(config),
-        "scale": scale_of(benchmark, method, config),
+        "scale": scale_of(benchmark, name, config),
         "needs_task_id": built_method.needs_task_id or isinstance(stream.scenario, Split),
-        "test_statistics": definition.test_statistics,
+        "test_statistics": own_statistics if network else definition.test_statistics,
         "data_source": "; ".join(dataset.source for dataset in datasets),
         "unofficial_size": any(map(_has_unofficial_size, names, datasets)),
         "data_checksum": "-".join(dataset.fingerprint for dataset in datasets),
+        "jax_settings": current_jax_settings(),
         **({"choices": list(stream.choices)} if stream.choices else {}),
     }
     return Run(identity, train_key, built_method, stream, schedule)

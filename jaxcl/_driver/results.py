@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from jaxcl._driver.config import scale_of
 from jaxcl._utils.devices import device_count
 from jaxcl._utils.files import write_text
 from jaxcl._utils.pytrees import tree_nbytes
-from jaxcl.benchmarks.protocols import BENCHMARKS, OPTIMIZER_DEFAULTS
+from jaxcl.benchmarks.definition import OPTIMIZER_DEFAULTS
+from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.methods.base import Method
 from jaxcl.training.loop import Outcome
 
@@ -42,14 +44,17 @@ def describe_environment() -> dict[str, Any]:
 
 def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> dict[str, Any]:
     """Returns the content of `results.json`: the run's `identity`, followed by its measurements."""
-    report = method.report(outcome.state)
+    report, is_accuracy = method.report(outcome.state), outcome.metric == "accuracy"
     return {
         "format_version": FORMAT_VERSION,
         **identity,
+        "needs_task_id": outcome.needs_task_id,
+        **({} if is_accuracy else {"metric": outcome.metric}),
         "accuracy": outcome.accuracy,
         "acc": metrics.average_accuracy(outcome.accuracy),
         "bwt": metrics.backward_transfer(outcome.accuracy),
-        "forgetting": metrics.forgetting(outcome.accuracy),
+        # It is measured from a task's best score, and another metric may be best where lowest.
+        "forgetting": metrics.forgetting(outcome.accuracy) if is_accuracy else None,
         "steps": outcome.steps,
         "seconds": {phase: round(value, 3) for phase, value in outcome.seconds.items()},
         "bytes": {
@@ -64,7 +69,15 @@ def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> 
 
 def write_results(workdir: Path, results: Mapping[str, Any]) -> None:
     """Writes the `results.json` in `workdir` atomically."""
-    write_text(workdir / FILE_NAME, json.dumps(results, indent=1, allow_nan=False) + "\n")
+    text = json.dumps(results, indent=1, allow_nan=False, default=_as_json_data)
+    write_text(workdir / FILE_NAME, text + "\n")
+
+
+def _as_json_data(value: Any) -> Any:
+    """Converts what a user's method or settings may hold: an array, a path or a function."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x\w+", "", str(value))
 
 
 def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The networks of the papers' benchmarks, and two networks for the user's own data.
 
-All but `MLP` take inputs and a task index, which is a scalar or has one entry per example. They
-are in training mode, with any dropout switched on, when they are given a "dropout" key.
+All but `MLP` take inputs and a task index, which is a scalar or has one entry per example. Without
+an index they have one shared head. They are in training mode, with any dropout switched on, when
+they are given a "dropout" key.
 """
 
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 import flax.linen as nn
 from jax import Array
 
-from jaxcl._networks.layers import Conv, Dense, Heads, Norm, dropout, max_pool, mean_pool
+from jaxcl._networks.layers import Conv, Dense, Norm, apply_head, dropout, max_pool, mean_pool
 from jaxcl._utils.checks import check_choice
 
 _HE_INIT = nn.initializers.he_uniform()
@@ -37,7 +38,7 @@ class AlexNet(nn.Module):
     width: int = 64
 
     @nn.compact
-    def __call__(self, x: Array, task: Array) -> Array:
+    def __call__(self, x: Array, task: Array | None = None) -> Array:
         """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
 
         def normalize_and_drop(x: Array, depth: int, one_in: int) -> Array:
@@ -54,7 +55,7 @@ class AlexNet(nn.Module):
         for depth in (4, 5):
             x = Dense(32 * self.width, name=f"layer{depth}")(x)
             x = nn.relu(normalize_and_drop(x, depth, 2))
-        return Heads(self.tasks, self.classes, name="head")(x, task)
+        return apply_head(x, task, self.tasks, self.classes)
 
 
 def _blocks(width: int) -> Iterator[tuple[str, int, int]]:
@@ -88,14 +89,14 @@ class ReducedResNet(nn.Module):
     stem_stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Array, task: Array) -> Array:
+    def __call__(self, x: Array, task: Array | None = None) -> Array:
         """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
         x = Conv(self.width, 3, self.stem_stride, 1, name="stem")(x)
         x = nn.relu(Norm(name="stem_norm")(x))
         for name, width, stride in _blocks(self.width):
             x = _Block(width, stride, name=name)(x)
         features = mean_pool(x).reshape(len(x), -1)
-        return Heads(self.tasks, self.classes, name="head")(features, task)
+        return apply_head(features, task, self.tasks, self.classes)
 
 
 class _PreActivationBlock(nn.Module):
@@ -132,14 +133,14 @@ class PreActivationResNet(nn.Module):
     shortcut: str = "normalized"
 
     @nn.compact
-    def __call__(self, x: Array, task: Array) -> Array:
+    def __call__(self, x: Array, task: Array | None = None) -> Array:
         """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
         check_choice("shortcut", self.shortcut, ("normalized", "plain"))
         x = Conv(self.width, 3, 1, 1, name="stem")(x)
         for name, width, stride in _blocks(self.width):
             x = _PreActivationBlock(width, stride, self.shortcut, name=name)(x)
         features = nn.relu(Norm(running=True, name="last_norm")(x)).mean(axis=(1, 2))
-        return Heads(self.tasks, self.classes, use_bias=True, name="head")(features, task)
+        return apply_head(features, task, self.tasks, self.classes, use_bias=True)
 
 
 class ConvNet(nn.Module):
@@ -154,7 +155,7 @@ class ConvNet(nn.Module):
     width: int = 16
 
     @nn.compact
-    def __call__(self, x: Array, task: Array) -> Array:
+    def __call__(self, x: Array, task: Array | None = None) -> Array:
         """Maps images (batch, height, width, channels) to the task's logits (batch, classes)."""
         # Larger images get a stride, so that the dense layer's input has at most 4 × 4 positions.
         stride = -(-max(x.shape[1:3]) // 32)
@@ -163,7 +164,7 @@ class ConvNet(nn.Module):
             x = Conv(width, 2 * step + 1, step, step, kernel_init=_HE_INIT, name=name)(x)
             x = nn.relu(max_pool(x) if min(x.shape[1:3]) > 1 else x)
         x = Dense(16 * self.width, kernel_init=_HE_INIT, name="layer4")(x.reshape(len(x), -1))
-        return Heads(self.tasks, self.classes, name="head")(nn.relu(x), task)
+        return apply_head(nn.relu(x), task, self.tasks, self.classes)
 
 
 class MLPWithHeads(nn.Module):
@@ -174,12 +175,14 @@ class MLPWithHeads(nn.Module):
     width: int = 16
 
     @nn.compact
-    def __call__(self, x: Array, task: Array) -> Array:
+    def __call__(self, x: Array, task: Array | None = None) -> Array:
         """Maps inputs (batch, ...), which it flattens, to the task's logits (batch, classes)."""
         x = x.reshape(len(x), -1)
         for name in ("hidden1", "hidden2"):
             x = nn.relu(Dense(16 * self.width, kernel_init=_HE_INIT, name=name)(x))
-        return Heads(self.tasks, self.classes, name="head")(x, task)
+        return apply_head(x, task, self.tasks, self.classes)
 
 
 NETWORKS = (MLP, AlexNet, ReducedResNet, PreActivationResNet, ConvNet, MLPWithHeads)
+# An example's logits do not depend on the rest of its batch, in either mode.
+PER_EXAMPLE_NETWORKS = (ConvNet, MLPWithHeads)

@@ -88,6 +88,15 @@ class Heads(nn.Module):
         return logits
 
 
+def apply_head(
+    features: Array, task: Array | None, tasks: int, classes: int, *, use_bias: bool = False
+) -> Array:
+    """Within a module, applies the task's head, or one that all tasks share if `task` is None."""
+    if task is None:
+        return Dense(classes, use_bias=use_bias, name="head")(features)
+    return Heads(tasks, classes, use_bias, name="head")(features, task)
+
+
 def dropout(key: Array, inputs: Array, *, one_in: int) -> Array:
     """Applies dropout at the rate 1 / `one_in`, where `one_in` is an integer from 2 to 5.
 

@@ -1,6 +1,8 @@
 """Builds the initial parameters and the tasks of the papers' benchmarks from their data sets."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +11,79 @@ import numpy as np
 
 from jaxcl._data.dataset import Dataset
 from jaxcl._networks.architectures import MLP
+from jaxcl._networks.custom import CustomNetwork, NetworkFactory, make_body
 from jaxcl._utils.checks import check_count
 from jaxcl.benchmarks.permuted import build_permuted_stream
 from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
+from jaxcl.benchmarks.shared_head import (
+    SharedClassifier,
+    build_class_stream,
+    group_classes,
+    head_size,
+)
 from jaxcl.benchmarks.split import Classifier, Split, build_split_stream, split_by_class
 
-_MNIST = Normalization((0.1307,), (0.3081,))
+MNIST_NORMALIZATION = Normalization((0.1307,), (0.3081,))
 
 
-def permuted_stream(keys: Keys, datasets: Sequence[Dataset], **settings: Any) -> Stream:
+def permuted_stream(
+    keys: Keys, datasets: Sequence[Dataset], *, factory: NetworkFactory = None, **settings: Any
+) -> Stream:
     """Builds Permuted MNIST for the papers' MLP. `settings` go to `build_permuted_stream`."""
-    return build_permuted_stream(keys, datasets[0], MLP(), _MNIST, **settings)
+    shape = (math.prod(datasets[0].input_form.shape),)
+    network = CustomNetwork(0, MLP.classes, make_body(factory, shape)) if factory else MLP()
+    return build_permuted_stream(keys, datasets[0], network, MNIST_NORMALIZATION, **settings)
+
+
+def _take_network(
+    settings: dict[str, Any],
+    kind: Callable[..., nn.Module],
+    factory: NetworkFactory,
+    shape: tuple[int, ...],
+) -> Callable[[int, int], nn.Module]:
+    """Removes the network's settings, and returns a function of the task and class counts."""
+    if factory:
+        return functools.partial(CustomNetwork, body=make_body(factory, shape))
+    check_count("width", settings["width"])
+    options = {name: settings.pop(name) for name in ("width", "shortcut") if name in settings}
+    return functools.partial(kind, **options)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassStream:
+    """Builds class-incremental tasks from the ten classes of a data set, two for each task.
+
+    Attributes:
+        network: Makes the network from the numbers of tasks and classes, and its width.
+        normalization: The statistics by which the images are normalised.
+        augment: Whether training batches are cropped and flipped.
+    """
+
+    network: Callable[..., nn.Module]
+    normalization: Normalization
+    augment: bool = False
+
+    def __call__(
+        self,
+        keys: Keys,
+        datasets: Sequence[Dataset],
+        *,
+        tasks: int,
+        shuffle_classes: bool,
+        spare_classes: int,
+        factory: NetworkFactory = None,
+        **settings: Any,
+    ) -> Stream:
+        """Builds the first `tasks` of the five. `settings` are the network's and the tasks'."""
+        (dataset,) = datasets
+        groups = group_classes(10, tasks=5, seed=keys.seed if shuffle_classes else None)
+        if tasks > len(groups):
+            raise ValueError(f"tasks must be at most {len(groups)} here, got {tasks}.")
+        make = _take_network(settings, self.network, factory, (*dataset.input_form.shape, 1)[:3])
+        model = SharedClassifier(make(0, head_size(10, spare_classes)), self.normalization)
+        return build_class_stream(
+            keys, dataset, groups[:tasks], model, augment=self.augment, **settings
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,10 +110,15 @@ class ImageStream:
     split_seed: int | None = None
 
     def __call__(
-        self, keys: Keys, datasets: Sequence[Dataset], *, tasks: int, width: int, **settings: Any
+        self,
+        keys: Keys,
+        datasets: Sequence[Dataset],
+        *,
+        tasks: int,
+        factory: NetworkFactory = None,
+        **settings: Any,
     ) -> Stream:
-        """Builds the stream. `shortcut` goes to the network, and the rest to the tasks' builder."""
-        check_count("width", width)
+        """Builds the stream. `settings` are the network's and the tasks'."""
         most = self.total_classes // self.classes if self.total_classes else len(datasets)
         if tasks > most:
             raise ValueError(f"tasks must be at most {most} here, got {tasks}.")
@@ -66,9 +135,8 @@ class ImageStream:
             TaskSpec(tuple(group.tolist()), dataset.input_form)
             for group, dataset in zip(groups, datasets, strict=True)
         )
-        options = {"shortcut": settings.pop("shortcut")} if "shortcut" in settings else {}
-        network = self.network(tasks, self.classes, width, **options)
         shape = (*datasets[0].train.images.shape[1:3], 3)
+        network = _take_network(settings, self.network, factory, shape)(tasks, self.classes)
         scenario = Split(Classifier.for_tasks(network, norms, specs), specs, shape, self.augment)
         keys = keys if self.split_seed is None else keys._replace(seed=self.split_seed)
         return build_split_stream(keys, datasets, scenario, **settings)

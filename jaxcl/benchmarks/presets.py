@@ -48,6 +48,9 @@ MNIST: Presets = {
     "large": _LARGE_ON_MNIST,
 }
 
+# No method is tuned on it.
+SPLIT_MNIST = MNIST
+
 
 def _unit_group(layer: str, norm: str, *, has_kernel: bool = True) -> tuple[str, ...]:
     """Returns the paths of the parameters that LRFR prunes together for one layer's units."""
@@ -109,7 +112,7 @@ reduced_resnet = functools.partial(
 )
 
 
-def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
+def pre_activation_resnet(*, factor: float, batch_size: int, shared_head: bool = False) -> Presets:
     """Returns the settings from Adam-NSCL's and LRFR's code, for the pre-activation ResNet."""
     null = {
         "factor": factor,
@@ -126,7 +129,8 @@ def pre_activation_resnet(*, factor: float, batch_size: int) -> Presets:
             _unit_group(f"{block}/conv1", f"{block}/norm2"),
         )
     )
-    others = _convolutional_presets(samples=_RESNET_SAMPLES, units=units)
+    # A shared head is one more layer to protect.
+    others = _convolutional_presets(samples=_RESNET_SAMPLES + (100,) * shared_head, units=units)
     # No settings are published for the baselines here. Replay draws a batch of the training size,
     # and GEM half of one for each old task.
     replay = {"capacity": 2000, "batch_size": batch_size}

@@ -2,50 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from jaxcl._data.published.catalog import CATALOG
-from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
+from jaxcl._networks.architectures import AlexNet, MLPWithHeads, PreActivationResNet, ReducedResNet
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks import presets
-from jaxcl.benchmarks.paper_streams import ImageStream, permuted_stream
-from jaxcl.benchmarks.presets import Presets, Settings
-from jaxcl.benchmarks.scenario import Normalization, Stream
-from jaxcl.benchmarks.user_streams import user_permuted_stream, user_split_stream
+from jaxcl.benchmarks.definition import Benchmark
+from jaxcl.benchmarks.paper_streams import (
+    MNIST_NORMALIZATION,
+    ClassStream,
+    ImageStream,
+    permuted_stream,
+)
+from jaxcl.benchmarks.presets import Settings
+from jaxcl.benchmarks.scenario import Normalization
+from jaxcl.benchmarks.user_protocols import USER_BENCHMARKS
 
 SCALES = ("full", "small")
-# Every protocol has these settings, with these values unless it states others.
-OPTIMIZER_DEFAULTS: Settings = {"optimizer": "sgd", "weight_decay": 0.0}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Benchmark:
-    """A benchmark's data sets, network and training protocol.
-
-    Attributes:
-        summary: One line for `jaxcl list`.
-        datasets: The names of its data sets.
-        stream: Builds the parameters and tasks, from the settings that `Schedule` does not take.
-        full: The published settings.
-        small: The settings that differ at the small scale.
-        presets: The methods' settings.
-        test_statistics: Batch norm's statistics at test time: "batch", "running" or "none".
-        by_method: {method: settings}, where a method's authors changed the protocol.
-    """
-
-    summary: str
-    datasets: tuple[str, ...]
-    stream: Callable[..., Stream]
-    full: Settings
-    small: Settings
-    presets: Presets
-    test_statistics: str = "none"
-    by_method: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
-
-    def protocol(self, scale: str, method: str) -> Settings:
-        """Returns all the settings of a run other than the method's own options."""
-        changes = {**(self.small if scale == "small" else {}), **self.by_method.get(method, {})}
-        return {**OPTIMIZER_DEFAULTS, **self.full, **changes, "evaluate_on": "test"}
+# {--scenario: benchmark}, for the user's own data.
+SCENARIOS = {name.removeprefix("own_"): name for name in USER_BENCHMARKS}
 
 
 def _rates(**by_method: float) -> Mapping[str, Settings]:
@@ -85,6 +61,15 @@ _SGD_WITH_PLATEAU_DECAY = {
     "validation_share": 0.05,
     "max_images": 0,
     "width": 20,
+}
+
+_CLASS_INCREMENTAL = {
+    "tasks": 5,
+    "evaluation_batch_size": 256,
+    "validation_share": 0.1,
+    "max_images": 0,
+    "shuffle_classes": False,
+    "spare_classes": 0,
 }
 
 
@@ -224,44 +209,43 @@ BENCHMARKS: Mapping[str, Benchmark] = {
     "tiny_imagenet_25": _null_space(
         "tiny_imagenet", tasks=25, batch_size=16, rate=5e-5, factor=10.0
     ),
-}
-
-# {--scenario: benchmark}, for the user's own data.
-SCENARIOS = {"split": "own_split", "permute": "own_permute"}
-_USER_BENCHMARKS = {
-    "own_split": Benchmark(
-        summary="The classes are assigned to tasks in order, and each task has a head.",
-        datasets=(),
-        stream=user_split_stream,
+    "split_mnist": Benchmark(
+        summary="MNIST in five class-incremental tasks, on an MLP with one head and no task id.",
+        datasets=("mnist",),
+        stream=ClassStream(network=MLPWithHeads, normalization=MNIST_NORMALIZATION),
         full={
-            "tasks": 5,
-            "epochs": 5,
-            "batch_size": 16,
-            "evaluation_batch_size": 256,
-            "optimizer": "sgd",
-            "learning_rate": 0.02,
-            "patience": 2,
-            "validation_share": 0.1,
-            "max_images": 0,
-            "network": "auto",
+            **_CLASS_INCREMENTAL,
+            "epochs": 1,
+            "batch_size": 10,
+            "learning_rate": 0.01,
             "width": 16,
         },
-        small={"epochs": 2, "max_images": 1000},
-        presets=presets.USER_SPLIT,
+        small={"max_images": 1000},
+        presets=presets.SPLIT_MNIST,
+        gives_task_id=False,
     ),
-    "own_permute": Benchmark(
-        summary="Each task shows all the data under its own permutation, and one head is shared.",
-        datasets=(),
-        stream=user_permuted_stream,
-        full={"tasks": 5, "epochs": 5, "batch_size": 10, "learning_rate": 0.01, "width": 100},
-        small={"epochs": 1},
-        presets=presets.MNIST,
+    # Its batch norm has running statistics, since those of a test batch would reveal its task.
+    "split_cifar10": Benchmark(
+        summary="CIFAR-10 in five class-incremental tasks, on a ResNet-18 with one head.",
+        datasets=("cifar10",),
+        stream=ClassStream(network=PreActivationResNet, normalization=_CIFAR, augment=True),
+        full={
+            **_CLASS_INCREMENTAL,
+            "epochs": 50,
+            "batch_size": 32,
+            "learning_rate": 0.03,
+            "width": 64,
+        },
+        small={"epochs": 2, "max_images": 2000, "width": 8},
+        presets=presets.pre_activation_resnet(factor=10.0, batch_size=32, shared_head=True),
+        test_statistics="running",
+        gives_task_id=False,
     ),
 }
 
 
 def find_benchmark(name: str) -> Benchmark:
-    """Returns the benchmark of that name, which may be one of those in `SCENARIOS`."""
-    if name not in _USER_BENCHMARKS:
+    """Returns the benchmark of that name, which may be that of a scenario for the user's data."""
+    if name not in USER_BENCHMARKS:
         check_choice("benchmark", name, BENCHMARKS)
-    return {**BENCHMARKS, **_USER_BENCHMARKS}[name]
+    return {**BENCHMARKS, **USER_BENCHMARKS}[name]

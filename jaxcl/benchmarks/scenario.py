@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, Self
 
+import jax
 from jax import Array
 
 from jaxcl._data.dataset import Examples
 from jaxcl._data.forms import Form
 from jaxcl._data.labels import Label
+from jaxcl._utils.memory import check_fits
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
@@ -34,6 +36,9 @@ class Scenario(Protocol):
     def spec(self, index: int) -> TaskSpec:
         """Returns the classes and the input form of task `index`."""
 
+    def own_logits(self, index: int) -> slice:
+        """Returns the logits of the classes that task `index` brought, which may be none."""
+
     def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
         """Returns a scenario whose last task is `index`, and has these classes."""
 
@@ -42,6 +47,9 @@ class Scenario(Protocol):
 
     def task(self, index: int, examples: Examples) -> Task:
         """Builds task `index` from examples in its input form, labelled by class index."""
+
+    def evaluation_task(self, index: int, examples: Examples) -> Task:
+        """Builds the task on which accuracy is measured, from examples as in `task`."""
 
 
 class Keys(NamedTuple):
@@ -67,3 +75,11 @@ class Stream:
     tasks: Sequence[Callable[[], TaskData]]
     scenario: Scenario
     choices: tuple[str, ...] = ()
+
+
+def initial_params(scenario: Scenario, key: Array) -> PyTree:
+    """Returns the network's initial parameters, once their shapes show that they fit in memory."""
+    leaves = jax.tree.leaves(jax.eval_shape(scenario.init, key))
+    nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    check_fits("The network", nbytes, on_device=True, advice="Lower its width.")
+    return scenario.init(key)

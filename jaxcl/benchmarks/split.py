@@ -13,17 +13,26 @@ from jax import Array
 
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.labels import Label
-from jaxcl._networks.architectures import ConvNet, MLPWithHeads
+from jaxcl._networks.architectures import PER_EXAMPLE_NETWORKS
 from jaxcl._networks.layers import cross_entropy
+from jaxcl._networks.modes import apply_in_training
 from jaxcl._utils.checks import check_count, check_interval
-from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.benchmarks.holdout import split_rows, validation_size
+from jaxcl.benchmarks.scenario import (
+    Keys,
+    Normalization,
+    Scenario,
+    Stream,
+    TaskSpec,
+    initial_params,
+)
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
 _CROP_PADDING = 4
 # The logit of a class that a task does not have. −∞ would make gradients NaN.
-_MASKED_LOGIT = -1e30
+MASKED_LOGIT = -1e30
 
 
 class Batch(NamedTuple):
@@ -63,7 +72,7 @@ class Classifier:
     @property
     def is_per_example(self) -> bool:
         """Whether an example's logits are known not to depend on the rest of its batch."""
-        return isinstance(self.network, ConvNet | MLPWithHeads)
+        return isinstance(self.network, PER_EXAMPLE_NETWORKS)
 
     def _arguments(self, batch: Batch) -> tuple[Array, Array]:
         statistics = jnp.array(self.normalizations, jnp.float32)[batch.task]
@@ -74,7 +83,7 @@ class Classifier:
         if not self.counts:
             return logits
         is_own = jnp.arange(logits.shape[-1]) < jnp.array(self.counts)[batch.task, None]
-        return jnp.where(is_own, logits, _MASKED_LOGIT)
+        return jnp.where(is_own, logits, MASKED_LOGIT)
 
     def init(self, key: Array, batch: Batch) -> PyTree:
         """Returns the initial variables: the parameters, and any running statistics."""
@@ -89,13 +98,13 @@ class Classifier:
         self, variables: PyTree, batch: Batch, key: Array, frozen: bool
     ) -> tuple[Array, Mapping[str, Array]]:
         """Returns the logits in training mode, and the new running statistics."""
-        mutable, rngs = [] if frozen else ["batch_stats"], {"dropout": key}
-        arguments = self._arguments(batch)
-        logits, statistics = self.network.apply(variables, *arguments, rngs=rngs, mutable=mutable)
-        return self._mask_unused_classes(logits, batch), leaves_by_path(statistics)
+        logits, statistics = apply_in_training(
+            self.network, variables, *self._arguments(batch), key=key, frozen=frozen
+        )
+        return self._mask_unused_classes(logits, batch), statistics
 
 
-def crop_and_flip(key: Array, batch: Batch) -> Batch:
+def crop_and_flip_images(key: Array, images: Array) -> Array:
     """Pads each image with black, takes a random crop, and mirrors it with probability 1/2."""
 
     def augment(key: Array, image: Array) -> Array:
@@ -105,13 +114,17 @@ def crop_and_flip(key: Array, batch: Batch) -> Batch:
         cropped = jax.lax.dynamic_slice(padded, (row, column, 0), image.shape)
         return jnp.where(jax.random.bernoulli(flip_key), cropped[:, ::-1], cropped)
 
-    keys = jax.random.split(key, len(batch.images))
-    return batch._replace(images=jax.vmap(augment)(keys, batch.images))
+    return jax.vmap(augment)(jax.random.split(key, len(images)), images)
+
+
+def crop_and_flip(key: Array, batch: Batch) -> Batch:
+    """Applies `crop_and_flip_images` to a batch's images."""
+    return batch._replace(images=crop_and_flip_images(key, batch.images))
 
 
 _init = jax.jit(Classifier.init, static_argnums=0)
 # Equal classifiers get the same bound method, so that compiled code is reused.
-_train_fn = functools.cache(lambda model: model.train)
+train_fn_of = functools.cache(lambda model: model.train)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +147,10 @@ class Split:
     def spec(self, index: int) -> TaskSpec:
         """Returns the classes and the input form of task `index`."""
         return self.specs[index]
+
+    def own_logits(self, index: int) -> slice:
+        """Returns the logits of the task's head that its classes use."""
+        return slice(0, len(self.specs[index].classes))
 
     def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
         """Adds a task and its head. Its inputs are converted and normalised like the first's."""
@@ -161,7 +178,9 @@ class Split:
         labels: Any = examples.labels.astype(np.int32)
         batch = Batch(images, indices)
         augment = crop_and_flip if self.augment else None
-        return Task(self.model, cross_entropy, batch, labels, _train_fn(self.model), augment)
+        return Task(self.model, cross_entropy, batch, labels, train_fn_of(self.model), augment)
+
+    evaluation_task = task
 
 
 def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Dataset]:
@@ -186,15 +205,10 @@ def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Datas
     ]
 
 
-def validation_size(validation_share: float, count: int) -> int:
-    """Returns how many of `count` examples to hold out. A positive share gives at least one."""
-    return max(int(validation_share * count), 1) if validation_share else 0
-
-
 def build_split_stream(
     keys: Keys,
     datasets: Sequence[Dataset],
-    scenario: Split,
+    scenario: Scenario,
     *,
     validation_share: float,
     evaluate_on: str,
@@ -216,18 +230,20 @@ def build_split_stream(
         raise ValueError("evaluate_on=validation needs a positive validation_share.")
     rng = np.random.default_rng(keys.seed)
 
-    def make_data(index: int, train: np.ndarray, test: np.ndarray) -> TaskData:
-        dataset, task = datasets[index], functools.partial(scenario.task, index)
-        size = validation_size(validation_share, len(train))
-        validation = task(dataset.train.take(train[:size])) if size else None
-        evaluation = (evaluate_on == "validation" and validation) or task(dataset.test.take(test))
-        return TaskData(task(dataset.train.take(train[size:])), evaluation, validation)
+    def make_data(index: int, held: np.ndarray, train: np.ndarray, test: np.ndarray) -> TaskData:
+        dataset, held_out = datasets[index], datasets[index].train.take(held)
+        scored = held_out if evaluate_on == "validation" else dataset.test.take(test)
+        return TaskData(
+            scenario.task(index, dataset.train.take(train)),
+            scenario.evaluation_task(index, scored),
+            scenario.task(index, held_out) if len(held) else None,
+        )
 
-    def shuffled_rows(examples: Examples) -> np.ndarray:
-        return rng.permutation(len(examples.labels))[: max_images or None]
-
-    makers = [
-        functools.partial(make_data, index, *map(shuffled_rows, (dataset.train, dataset.test)))
-        for index, dataset in enumerate(datasets)
-    ]
-    return Stream(scenario.init(keys.init), makers, scenario)
+    makers = []
+    for index, (train, test, *_) in enumerate(datasets):
+        order, test_order = (rng.permutation(len(part.labels)) for part in (train, test))
+        size = validation_size(validation_share, len(order[: max_images or None]))
+        name = f"Task {index + 1}"
+        rows = split_rows(order, train.labels, held_out=size, limit=max_images, name=name)
+        makers.append(functools.partial(make_data, index, *rows, test_order[: max_images or None]))
+    return Stream(initial_params(scenario, keys.init), makers, scenario)

@@ -1,26 +1,38 @@
-"""Defines and parses the flags of `jaxcl run` and `jaxcl report`."""
+"""Parses the arguments of `jaxcl run` and `jaxcl report`."""
 
 import dataclasses
 import functools
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
+from jaxcl._data.dataset import Dataset
 from jaxcl._driver.config import flatten_settings, get_config
+from jaxcl._driver.factories import Factory, import_factory
 from jaxcl._driver.preparation import Run, prepare_run
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.files import local_path
 from jaxcl.benchmarks import read_dataset
-from jaxcl.benchmarks.presets import PRESETS
-from jaxcl.benchmarks.protocols import BENCHMARKS, SCALES, SCENARIOS
+from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
 from jaxcl.benchmarks.seeding import check_seed
+from jaxcl.cli.config_files import read_config_file
+from jaxcl.cli.flag_sets import (
+    PROTOCOL_FLAGS,
+    common_flags,
+    expand,
+    flag_names,
+    full_name,
+    report_flags,
+    run_flags,
+    warn_of_repeats,
+)
 from jaxcl.cli.jax_setup import Cluster, default_cache
-from jaxcl.methods import METHODS
-from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
+from jaxcl.cli.logs import import_summary_writer
+from jaxcl.reporting.documents import FORMATS, Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,82 +50,52 @@ class Request:
     seeds: Mapping[int, Path | None]
     checkpoint_interval: float
     compilation_cache: str
+    tensorboard: bool
     parallel: bool
     cluster: Cluster | None
 
 
-def _common_flags() -> flags.FlagValues:
-    """Returns a new set of flags, with those that every subcommand takes."""
-    values = flags.FlagValues()
-    values.set_gnu_getopt()
-    flags.DEFINE_bool("traceback", False, "Show the traceback of an unexpected error.", values)
-    return values
-
-
 def parse_common(arguments: Sequence[str]) -> tuple[bool, list[str]]:
     """Returns the value of `--traceback`, and all the other arguments."""
-    values = _common_flags()
+    values = common_flags()
     _, *others = values(["jaxcl", *arguments], known_only=True)
     return values.traceback, others
 
 
-def _run_flags() -> flags.FlagValues:
-    values = _common_flags()
-    string = functools.partial(flags.DEFINE_string, flag_values=values)
-    integer = functools.partial(flags.DEFINE_integer, flag_values=values)
-    string("benchmark", "demo", "One of the benchmarks that `jaxcl list` shows.")
-    string("dataset", None, "Your own data instead: an .npz file, a folder, or tfds:NAME.")
-    string("scenario", "split", f"How your data is divided into tasks: {' or '.join(SCENARIOS)}.")
-    string("channels", None, "Your images' channel axis, if it is ambiguous: first or last.")
-    integer("image_size", DEFAULT_IMAGE_SIZE, "Your images are shrunk to at most this side.")
-    string("method", "lmsp", f"One of {', '.join(METHODS)}.")
-    string("preset", "tuned", f"The method's settings: {', '.join(PRESETS)}.")
-    string("scale", "full", f"The protocol: {' or '.join(SCALES)}. The first is the published one.")
-    integer("seed", 0, "The seed of the tasks, the initial weights and the order of batches.")
-    string("seeds", None, "Several seeds instead, as in 0,1,2. Each runs in WORKDIR/seedN.")
-    integer("tasks", None, "The number of tasks, if not the benchmark's.")
-    integer("epochs", None, "Epochs per task, if not the benchmark's.")
-    string("data_dir", "data", "The folder with the benchmark's data.")
-    flags.DEFINE_bool("download", False, "Fetch missing data from its publisher.", values)
-    string("workdir", None, "The run's folder, if not runs/BENCHMARK-METHOD-HASH/seedN.")
-    summary = "The seconds between checkpoints within a task."
-    flags.DEFINE_float("checkpoint_interval", DEFAULT_INTERVAL, summary, flag_values=values)
-    summary = "The folder for compiled code, if not ~/.cache/jaxcl/compiled. Empty turns it off."
-    string("compilation_cache", None, summary)
-    flags.DEFINE_bool("parallel", False, "Shard batches and anchors across all devices.", values)
-    string("coordinator", None, "For several hosts: the first host's HOST:PORT, or auto.")
-    integer("processes", None, "The number of processes, with --coordinator=HOST:PORT.")
-    integer("process_id", None, "The index of this process, from 0.")
-    return values
-
-
-def describe_flags() -> str:
-    """Returns a line of help for each flag of `jaxcl run`."""
-    values = _run_flags()
-    shown = {name: "" if values[name].default is None else values[name].default for name in values}
-    return "\n".join(f"  {f'--{name}={shown[name]}':<29}{values[name].help}" for name in values)
-
-
-def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path]:
-    """Parses the arguments after `jaxcl report` into the runs' folders and the file to write."""
-    values = _common_flags()
-    flags.DEFINE_string("output", "report.html", "The HTML file to write.", values)
+def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path, Format]:
+    """Parses the arguments after `jaxcl report` into the runs' folders, a file and its format."""
+    values = report_flags()
     _, *folders = values(["jaxcl", *arguments])
+    warn_of_repeats(arguments)
     if not folders:
         raise ValueError("Name the folders that hold the runs, as in `jaxcl report runs`.")
-    if not values.output.lower().endswith((".html", ".htm")):
-        raise ValueError(f"--output must end in .html, got {values.output!r}.")
-    return [_expand("A run's folder", folder) for folder in folders], _expand(
-        "--output", values.output
-    )
+    if values.format is not None:
+        check_choice("format", values.format, FORMATS)
+    forms = [FORMATS[values.format]] if values.format else list(FORMATS.values())
+    output = f"report{forms[0].suffixes[0]}" if values.output is None else values.output
+    if not (fitting := [form for form in forms if output.lower().endswith(form.suffixes)]):
+        suffixes = " or ".join(form.suffixes[0] for form in forms)
+        raise ValueError(f"--output must end in {suffixes}, got {output!r}.")
+    paths = [expand("A run's folder", folder) for folder in folders]
+    return paths, expand("--output", output), fitting[0]
 
 
-def _expand(name: str, path: str) -> Path:
-    """Expands the "~" that a shell leaves in `--flag=~/folder`, and refuses a URL."""
-    try:
-        return local_path(name, path).expanduser()
-    except RuntimeError as error:
-        raise ValueError(f"The home folder in {path} is unknown.") from error
+def _with_config_files(arguments: Sequence[str]) -> list[str]:
+    """Replaces each `--config=FILE` by its flags, except those that something later sets."""
+    values = common_flags()
+    flags.DEFINE_multi_string("config", [], "Files of flags.", flag_values=values)
+    _, *merged = values(["jaxcl", *arguments], known_only=True)
+    for file in reversed(values.config):
+        entries, later = read_config_file(expand("--config", file)), flag_names(merged)
+        for name in entries:
+            if name == "config" or not (name in run_flags() or name.startswith("config.")):
+                raise ValueError(
+                    f"{file} sets {name}, which is not a flag of `jaxcl run`. Settings go under "
+                    "config.protocol, config.method and config.network."
+                )
+        kept = {name: texts for name, texts in entries.items() if full_name(name) not in later}
+        merged = [*(f"--{name}={text}" for name in kept for text in kept[name]), *merged]
+    return merged
 
 
 def _benchmark(values: flags.FlagValues) -> str:
@@ -125,9 +107,14 @@ def _benchmark(values: flags.FlagValues) -> str:
         return values.benchmark
     if values["benchmark"].present:
         raise ValueError("Give --benchmark or --dataset, not both.")
-    if not values.dataset:
+    if not all(values.dataset):
         raise ValueError("--dataset is empty. Give an .npz file, a folder, or tfds:NAME.")
     check_choice("scenario", values.scenario, SCENARIOS)
+    if len(values.dataset) > 1 and values.scenario != "domains":
+        raise ValueError(
+            f"--scenario={values.scenario} takes one --dataset. To make a task of each, give "
+            "--scenario=domains."
+        )
     check_choice("channels", values.channels or "last", ("first", "last"))
     check_count("image_size", values.image_size)
     return SCENARIOS[values.scenario]
@@ -165,57 +152,113 @@ def _cluster(values: flags.FlagValues) -> Cluster | None:
     return cluster
 
 
-def parse_run(arguments: Sequence[str]) -> Request:
-    """Parses the arguments after `jaxcl run`. Raises `flags.Error` or `ValueError` if invalid."""
-    # Which settings exist depends on the method, so the other flags are read first.
-    values, argv = _run_flags(), ["jaxcl", *arguments]
-    values(argv, known_only=True)
-    benchmark = _benchmark(values)
-    config = get_config(benchmark, values.method, preset=values.preset, scale=values.scale)
-    for name in ("tasks", "epochs"):
-        if values[name].value is not None:
-            config.protocol[name] = values[name].value
+def _warn_of_idle_flags(values: flags.FlagValues) -> None:
+    """Warns of each flag that is given, but that the other flags leave without an effect."""
+    sources = values.dataset or []
+    reads_data_dir = any(source.startswith("tfds:") for source in sources)
+    reads_data_dir |= not sources and values.benchmark != "demo"
+    reasons = {
+        "data_dir": not reads_data_dir and "it is for a benchmark's files, and for tfds:NAME",
+        "download": (sources or not reads_data_dir) and "only a benchmark's files are downloaded",
+        "preset": ":" in values.method and "your own method has no presets",
+    }
+    for name, reason in reasons.items():
+        if reason and values[name].present:
+            warnings.warn(f"--{name} has no effect here: {reason}.", stacklevel=2)
 
-    settings = flatten_settings(config)
-    for argument in tuple(argv):
-        name, _, value = argument.lstrip("-").partition("=")
+
+def _parse_settings(config: ConfigDict, argv: list[str], *, method: str) -> ConfigDict:
+    """Returns the config as `--config.*` and the flags that are short for them change it."""
+    values, settings, kept = run_flags(), flatten_settings(config), []
+    for argument in argv:
+        (name,), (flag, _, value) = flag_names([argument]) or [""], argument.partition("=")
         prefix, _, setting = name.partition(".")
-        if argument.startswith("-") and prefix == "config" and setting not in settings:
+        if prefix == "config" and setting not in settings:
             raise ValueError(
-                f"Unknown setting --{name} for {values.method}; choose from {', '.join(settings)}."
+                f"Unknown setting {flag} for {method} on these tasks; choose from "
+                f"{', '.join(settings)}."
             )
         # The flags of ml_collections can set a number, but cannot set it to None.
-        if value == "None" and name.startswith("config.method."):
-            config.method[name.removeprefix("config.method.")] = None
-            argv.remove(argument)
-    config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
-    if stray := values(argv)[1:]:
+        if value == "None" and name.startswith(("config.method.", "config.network.")):
+            group, _, option = setting.partition(".")
+            config[group][option] = None
+        elif setting.removeprefix("protocol.") in PROTOCOL_FLAGS:
+            kept.append(re.sub(r"^-+(no)?[^=]+", rf"--\g<1>{name}", argument))
+        else:
+            kept.append(argument)
+    del values.config
+    config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=kept)
+    if stray := values(kept)[1:]:
         raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
-    check_interval("checkpoint_interval", values.checkpoint_interval, "[0, inf]")
+    return values.config
 
-    data_dir = _expand("--data_dir", values.data_dir)
-    output = _expand("--workdir", values.workdir or "runs")
-    folder = values.dataset and _expand("--dataset", values.dataset)
-    if folder and folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
-        raise ValueError(f"{output} would be read as data. Give a --workdir outside --dataset.")
-    read_user_data = values.dataset and functools.partial(
+
+def _data_reader(
+    values: flags.FlagValues, *, data_dir: Path, output: Path
+) -> Callable[[], list[Dataset]] | None:
+    if values.dataset is None:
+        return None
+    sources = [s if s.startswith("tfds:") else expand("--dataset", s) for s in values.dataset]
+    for folder in (Path(source) for source in sources):
+        if folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"{output} would be read as data. Give a --workdir outside --dataset.")
+    read = functools.partial(
         read_dataset,
-        values.dataset if values.dataset.startswith("tfds:") else folder,
         data_dir=data_dir,
         channels=values.channels or None,
         image_size=values.image_size,
     )
-    data = {"data_dir": data_dir, "download": values.download, "read_user_data": read_user_data}
+    return lambda: list(map(read, sources))
+
+
+def parse_run(arguments: Sequence[str], *, preset: str | None = None) -> Request:
+    """Parses the arguments after `jaxcl run`. Raises `flags.Error` or `ValueError` if invalid.
+
+    A `preset` replaces that of the arguments, to parse them a second time without warnings.
+    """
+    values, argv = run_flags(), ["jaxcl", *_with_config_files(arguments)]
+    # Which settings exist depends on the method, so the other flags are read first.
+    values(argv, known_only=True)
+    benchmark = _benchmark(values)
+    method: str | Factory = values.method
+    if ":" in values.method:
+        method = import_factory("--method", values.method)
+    network = None if values.network is None else import_factory("--network", values.network)
+    config = get_config(
+        benchmark, method, preset=preset or values.preset, scale=values.scale, network=network
+    )
+    config = _parse_settings(config, argv, method=values.method)
+    check_interval("checkpoint_interval", values.checkpoint_interval, "[0, inf]")
+    if values.tensorboard:
+        import_summary_writer()
+
+    data_dir = expand("--data_dir", values.data_dir)
+    output = expand("--workdir", values.workdir or "runs")
+    prepare = functools.partial(
+        prepare_run,
+        benchmark,
+        method,
+        config,
+        data_dir=data_dir,
+        download=values.download,
+        read_user_data=_data_reader(values, data_dir=data_dir, output=output),
+        network=network,
+        allow_task_id=values.allow_task_id,
+    )
     cache = values.compilation_cache
     if cache and cache != default_cache():  # JAX's own folder may be remote.
         local_path("--compilation_cache", cache)
+    if preset is None:
+        warn_of_repeats(argv)
+        _warn_of_idle_flags(values)
     return Request(
-        config=values.config,
-        preset=values.preset,
-        prepare=functools.partial(prepare_run, benchmark, values.method, values.config, **data),
+        config=config,
+        preset=preset or values.preset,
+        prepare=prepare,
         seeds=_seeds(values, output if values.workdir else None),
         checkpoint_interval=values.checkpoint_interval,
         compilation_cache=default_cache() if cache is None else cache,
+        tensorboard=values.tensorboard,
         parallel=values.parallel or values.coordinator is not None,
         cluster=_cluster(values),
     )

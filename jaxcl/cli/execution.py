@@ -13,8 +13,11 @@ from tqdm import tqdm
 
 from jaxcl._driver.preparation import Run, check_same_run
 from jaxcl._driver.results import FILE_NAME, read_results, write_results
+from jaxcl.cli.logs import open_logs
+from jaxcl.reporting.cells import printable
 from jaxcl.training.checkpoints.comparison import AnotherRunError
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
+from jaxcl.training.events import EpochEnd, Event
 from jaxcl.training.processes import agreed, is_first_process, largest
 from jaxcl.training.progress import Position, Progress
 
@@ -86,7 +89,9 @@ def holds_run(workdir: Path, run: Run) -> bool:
         return False
 
 
-def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -> dict[str, Any]:
+def finish_run(
+    run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL, tensorboard: bool = False
+) -> dict[str, Any]:
     """Trains or resumes the run unless `workdir` has its results already, and returns them."""
     results = agreed("results", lambda: _stored_results(run, workdir), bool)
     if results is not None:
@@ -96,7 +101,7 @@ def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -
         run.open_checkpoints(workdir, interval=interval) as opened,
     ):
         for choice in run.stream.choices:
-            print(choice, file=sys.stderr)
+            print(printable(choice), file=sys.stderr)
         start = opened.newest or Progress(None)
         tasks = 1 if run.method.is_joint else len(run.stream.tasks)
         if opened.newest is not None:
@@ -108,15 +113,23 @@ def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -
             at = progress.position or Position(0)
             return (min(progress.tasks, tasks) * stages + at.stage) * epochs + at.epoch
 
+        logs = (
+            open_logs(workdir, steps=start.steps, tensorboard=tensorboard)
+            if is_first_process()
+            else contextlib.nullcontext(lambda event: None)
+        )
         # Estimate the time left from the mean rate, since epochs after a task boundary are slower.
-        with tqdm(
-            desc=f"{run.identity['method']} on {run.identity['benchmark']}",
-            total=tasks * stages * epochs,
-            initial=epochs_done(start),
-            bar_format=_BAR,
-            smoothing=0,
-            disable=not is_first_process(),
-        ) as bar:
+        with (
+            logs as log,
+            tqdm(
+                desc=f"{run.identity['method']} on {run.identity['benchmark']}",
+                total=tasks * stages * epochs,
+                initial=epochs_done(start),
+                bar_format=_BAR,
+                smoothing=0,
+                disable=not is_first_process(),
+            ) as bar,
+        ):
 
             def note(progress: Progress) -> None:
                 opened.note(progress)
@@ -124,10 +137,13 @@ def finish_run(run: Run, workdir: Path, *, interval: float = DEFAULT_INTERVAL) -
                 if epochs_done(progress) > bar.n:
                     bar.update(epochs_done(progress) - bar.n)
 
-            def on_epoch(task: int, loss: float) -> None:
-                bar.set_postfix_str(f"task {task + 1}/{tasks}, loss {loss:.3f}", refresh=False)
+            def on_progress(event: Event) -> None:
+                log(event)
+                if isinstance(event, EpochEnd):
+                    text = f"task {event.task + 1}/{tasks}, loss {event.loss:.3f}"
+                    bar.set_postfix_str(text, refresh=False)
 
-            results = run.execute(on_epoch, opened._replace(note=note))
+            results = run.execute(on_progress, opened._replace(note=note))
         if is_first_process():
             write_results(workdir, results)
     return results

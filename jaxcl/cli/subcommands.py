@@ -1,7 +1,8 @@
-"""Implements `jaxcl run`, `jaxcl report` and `jaxcl list`, and reports their errors."""
+"""Implements `jaxcl run`, `jaxcl report` and `jaxcl list`, and reports every command's errors."""
 
 import contextlib
 import inspect
+import re
 import signal
 import sys
 import textwrap
@@ -10,7 +11,6 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 from absl import flags
 from ml_collections import ConfigDict
 from tqdm import tqdm
@@ -21,9 +21,11 @@ from jaxcl._driver.results import FILE_NAME
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
-from jaxcl.cli.arguments import describe_flags, parse_common, parse_report, parse_run
+from jaxcl.cli.arguments import parse_common, parse_report, parse_run
 from jaxcl.cli.execution import Stopped
+from jaxcl.cli.flag_sets import describe_flags, predict_flags, report_flags
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
+from jaxcl.cli.predictions import predict
 from jaxcl.cli.workdirs import finish_seeds
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
@@ -34,15 +36,22 @@ from jaxcl.training.processes import is_first_process
 _USAGE = """\
 Continual learning without forgetting.
 
-  jaxcl run            A short demo: LMSP beside plain fine-tuning.
-  jaxcl run FLAGS      Train one method on a benchmark or on your data. Run it again to resume.
-  jaxcl report DIR...  Compare the runs in folders, here and in report.html (or --output=FILE).
-  jaxcl list           Show the benchmarks, the methods and their settings.
+  jaxcl run                  A short demo: LMSP beside plain fine-tuning.
+  jaxcl run FLAGS            Train a method on a benchmark or your data. Run it again to resume.
+  jaxcl predict RUN FILE...  Label images, folders of them or arrays with a finished run, as CSV.
+  jaxcl report DIR...        Compare the runs in folders, here and in a file.
+  jaxcl list                 Show the benchmarks, the methods and their settings.
 
 Flags of `jaxcl run`, of which every command takes the first:
-{flags}
+{run}
 
-Any setting can be changed too, as in --config.method.rank=10 or --config.protocol.batch_size=20."""
+Any setting can be changed too, as in --config.method.rank=10 or --config.protocol.batch_size=20.
+
+Flags of `jaxcl predict`:
+{predict}
+
+Flags of `jaxcl report`:
+{report}"""
 
 
 def _print_results(finished: Sequence[tuple[Results, Path]]) -> None:
@@ -63,15 +72,12 @@ def _print_results(finished: Sequence[tuple[Results, Path]]) -> None:
 
 
 def _report(arguments: Sequence[str]) -> None:
-    from jaxcl.reporting.page import report_page  # Matplotlib is slow to import.
-
-    folders, output = parse_report(arguments)
+    folders, output, form = parse_report(arguments)
     sections = sort_results(find_results(folders))
     for section in sections:
         print(printable(f"{section.title}: {section.note}"), end="\n\n")
-        table = results_table(section.rows).markdown()
-        print(table, *map(printable, section.footnotes), sep="\n", end="\n\n")
-    write_text(output, report_page(sections))
+        print(results_table(section.rows).markdown(), end="\n\n")
+    write_text(output, form.write(sections))
     print(f"Report: {output}")
 
 
@@ -79,7 +85,7 @@ def _run(arguments: Sequence[str]) -> None:
     first = parse_run(arguments)
     others = [] if arguments else [parse_run(["--method=finetune"])]
     devices = on_all_devices(first.cluster) if first.parallel else contextlib.nullcontext()
-    large = parse_run([*arguments, "--preset=large"])
+    large = parse_run(arguments, preset="large")
     former = large if first.preset == "tuned" and large.config != first.config else None
     with devices, caching_in(first.compilation_cache):
         finished = finish_seeds(first, former=former)
@@ -111,11 +117,14 @@ def _list(arguments: Sequence[str]) -> None:
         entry(name, summary, get_config("pmnist", name).method)
 
 
-_COMMANDS = {"run": _run, "report": _report, "list": _list}
+_COMMANDS = {"run": _run, "predict": predict, "report": _report, "list": _list}
 
 
 def _print_message(message: object) -> None:
-    tqdm.write(f"jaxcl: {' '.join(str(message).split())}", file=sys.stderr)
+    """Prints a message on one line, and then any indented lines of code that end it."""
+    text, *code = str(message).split("\n    ")
+    lines = (printable(line) for line in (" ".join(text.split()), *code))
+    tqdm.write("jaxcl: " + "\n".join(lines), file=sys.stderr)
 
 
 def _is_users_mistake(error: Exception) -> bool:
@@ -132,13 +141,14 @@ def _is_users_mistake(error: Exception) -> bool:
 
 def _print_error(error: Exception, *, show_traceback: bool) -> None:
     summary = str(error).strip().partition("\n")[0].rstrip(".")
-    is_xla_error = isinstance(error, jax.errors.JaxRuntimeError)
+    # XLA's status for it depends on where it runs out, and JAX may pass it on as a ValueError.
+    is_exhausted = re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.IGNORECASE)
     if _is_users_mistake(error):
         _print_message(error)
     elif show_traceback:
         traceback.print_exception(error)
-    elif isinstance(error, MemoryError) or (is_xla_error and "RESOURCE_EXHAUSTED" in str(error)):
-        _print_message(f"out of memory. {summary}")
+    elif isinstance(error, MemoryError) or is_exhausted:
+        _print_message(f"out of memory. Try a narrower network or smaller batches. {summary}")
     else:
         _print_message(
             f"unexpected {type(error).__name__}: {summary}. Add --traceback to see where."
@@ -151,7 +161,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         show_traceback, arguments = parse_common(sys.argv[1:] if argv is None else argv)
         if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-            print(_USAGE.format(flags=describe_flags()))
+            predicts, reports = map(describe_flags, (predict_flags(), report_flags()))
+            print(_USAGE.format(run=describe_flags(), predict=predicts, report=reports))
         elif arguments == ["--version"]:
             print(f"jaxcl {jaxcl.__version__}")
         else:

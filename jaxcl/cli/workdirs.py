@@ -1,6 +1,7 @@
 """Finds the folder of each seed's run, and finishes the run in it."""
 
 import functools
+import json
 import sys
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def finish_seeds(request: Request, *, former: Request | None = None) -> list[tup
         if former and is_new and _is_from_former(_workdir(former, run)):
             return _keep_former(former, _workdir(former, run))
         try:
-            results = finish_run(run, workdir, interval=request.checkpoint_interval)
+            results = finish_run(
+                run, workdir, interval=request.checkpoint_interval, tensorboard=request.tensorboard
+            )
         except AnotherRunError:
             if former and _is_from_former(workdir) and holds_run(workdir, _prepare(former, seed)):
                 return _keep_former(former, workdir)
@@ -53,6 +56,8 @@ def _workdir(request: Request, run: Run) -> Path:
     """Returns the folder that `request` has for the benchmark, data and seed of `run`."""
     benchmark, method, seed = (run.identity[name] for name in ("benchmark", "method", "seed"))
     data = "" if benchmark in BENCHMARKS else run.identity["data_checksum"]
+    if "code_checksum" in run.identity:
+        data += json.dumps([run.identity.get("network"), run.identity["code_checksum"]])
     default = default_workdir(Path("runs"), benchmark, method, request.config, seed, data=data)
     return request.seeds[seed] or default
 

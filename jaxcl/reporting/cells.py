@@ -4,12 +4,11 @@ import csv
 import io
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tabulate import tabulate
 
-_MARKDOWN = {character: f"\\{character}" for character in "\\|<[`*"}
 # The rules of tabulate leave out "[", "*" and "|", so its raw LaTeX format is used with these.
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -21,6 +20,7 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "×": r"$\times$",
 }
 
 
@@ -52,6 +52,23 @@ def printable(cell: Cell) -> str:
     return "-" if cell is None else "".join(c if c.isprintable() else " " for c in str(cell))
 
 
+def markdown_text(cell: Cell) -> str:
+    """Returns a cell as Markdown that shows it literally."""
+    # An underscore within a word marks nothing, and neither does an ampersand that is no entity.
+    marks = r"[\\|<\[`*~]|&(?=#?\w+;)|(?<![^\W_])_(?=\w)|\$(?=.*\$)"
+    return re.sub(marks, r"\\\g<0>", printable(cell))
+
+
+def latex_text(cell: Cell) -> str:
+    """Returns a cell as LaTeX that shows it literally."""
+    return printable(cell).translate(str.maketrans(_LATEX))
+
+
+def spreadsheet_text(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+@-]", text) else text
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Returns a Markdown table of cells that are Markdown already, and so are not escaped."""
     return tabulate(rows, header, tablefmt="github", disable_numparse=True)
@@ -63,9 +80,8 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
 
-    def _texts(self, escapes: Mapping[str, str]) -> list[list[str]]:
-        table = str.maketrans(dict(escapes))
-        return [[printable(c).translate(table) for c in row] for row in (self.header, *self.rows)]
+    def _texts(self, write: Callable[[Cell], str]) -> list[list[str]]:
+        return [list(map(write, row)) for row in (self.header, *self.rows)]
 
     def _has_numbers(self) -> list[bool]:
         columns = range(len(self.header))
@@ -78,7 +94,7 @@ class Table(NamedTuple):
 
     def markdown(self) -> str:
         """Returns a Markdown table, padded so that its columns also line up in a terminal."""
-        header, *rows = self._texts(_MARKDOWN)
+        header, *rows = self._texts(markdown_text)
         return markdown_table(header, rows)
 
     def csv(self) -> str:
@@ -88,7 +104,7 @@ class Table(NamedTuple):
             if isinstance(cell, Mean):
                 return ["" if value is None else f"{value:.6g}" for value in cell[:2]]
             text = "" if cell is None else printable(cell)
-            return [f"'{text}" if re.match(r"\s*[=+@-]", text) else text] + [""] * has_numbers
+            return [spreadsheet_text(text)] + [""] * has_numbers
 
         kinds, file = self._has_numbers(), io.StringIO()
         names = (
@@ -102,7 +118,7 @@ class Table(NamedTuple):
 
     def latex(self) -> str:
         """Returns a LaTeX `tabular`, which needs the booktabs package."""
-        header, *rows = self._texts(_LATEX)
+        header, *rows = self._texts(latex_text)
         align = ["right" if has_numbers else "left" for has_numbers in self._has_numbers()]
         rows = rows or [[""] * len(header)]  # Without a row, tabulate would declare no columns.
         text = tabulate(rows, header, tablefmt="latex_raw", disable_numparse=True, colalign=align)
@@ -112,5 +128,5 @@ class Table(NamedTuple):
 
     def html(self) -> str:
         """Returns an HTML table element, with all text escaped."""
-        header, *rows = self._texts({})
+        header, *rows = self._texts(printable)
         return tabulate(rows, header, tablefmt="html", disable_numparse=True, stralign=None)

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from jaxcl.reporting.cells import printable
-from jaxcl.reporting.tables import Results, Rows
+from jaxcl.reporting.tables import Results, Rows, metric_of
 
 _MAX_COLUMNS = 6
 
@@ -30,6 +30,11 @@ def _label(name: str, width: int = 40) -> str:
     """Wraps and escapes a name. Matplotlib reads "$" as mathematics, and hides a leading "_"."""
     text = textwrap.fill(printable(name), width, max_lines=3, placeholder="…").replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
+
+
+def _score_label(rows: Rows, accuracy: str = "Accuracy (%)") -> str:
+    metric = metric_of(next(iter(rows.values())))
+    return accuracy if metric == "accuracy" else _label(metric)
 
 
 def _layer(path: str) -> str:
@@ -81,7 +86,7 @@ def accuracy_figure(rows: Rows, *, tasks: int = 1, mean: bool = True) -> Figure:
     for axes, title in zip(panels, titles, strict=False):
         axes.set(title=title, xlabel="Tasks learnt")
         style_axes(axes, counts=True)
-    panels[0].set_ylabel("Accuracy (%)")
+    panels[0].set_ylabel(_score_label(rows))
     return _add_legend(figure)
 
 
@@ -102,7 +107,7 @@ def memory_figure(rows: Rows) -> Figure:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
         style_axes(axes)
-    panels[0].set_ylabel("ACC (%)")
+    panels[0].set_ylabel(_score_label(rows, "ACC (%)"))
     return _add_legend(figure)
 
 
@@ -125,7 +130,9 @@ def matrices_figure(rows: Rows) -> Figure:
         axes.tick_params(labelsize="x-small")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    figure.colorbar(image, ax=figure.axes, extend="min", label="Accuracy (%)", aspect=12 * lines)
+    figure.colorbar(
+        image, ax=figure.axes, extend="min", label=_score_label(rows), aspect=12 * lines
+    )
     figure.supxlabel("On task", fontsize="medium")
     figure.supylabel("After task", fontsize="medium")
     return figure

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxcl._driver.config import flatten_settings, get_config, method_defaults
+from jaxcl._driver.factories import Factory
 from jaxcl._driver.results import FILE_NAME, read_results
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.methods import METHODS
-from jaxcl.reporting.tables import Results, Rows, is_as_published, results_table
+from jaxcl.reporting.tables import Results, Rows, is_as_published, metric_of, results_table
 
 T = TypeVar("T")
-
-_MAX_NAME_LENGTH = 32
 
 
 class Section(NamedTuple):
@@ -28,13 +27,11 @@ class Section(NamedTuple):
         title: The benchmark and its scale.
         note: A sentence on the data, and on whether published results are comparable.
         rows: The runs, grouped by their settings.
-        footnotes: The full names of the rows that were numbered because their names are too long.
     """
 
     title: str
     note: str
     rows: Rows
-    footnotes: Sequence[str]
 
 
 def _read_validated(folder: Path) -> Results:
@@ -80,23 +77,28 @@ def _settings_as_text(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
-    """Returns the current settings of a preset, or {} if jaxcl lacks the method or benchmark."""
+    """Returns the current settings of a preset, or {} if jaxcl lacks the benchmark."""
+    # The user's code is never imported here, so its options have no known defaults.
+    unknown = Factory(str(run["method"]), lambda: None)
+    method = run["method"] if run["method"] in METHODS else unknown
+    network = unknown if "network" in run else None
     try:
-        return _settings_as_text(
-            get_config(run["benchmark"], run["method"], preset=preset, scale=scale)
-        )
+        config = get_config(run["benchmark"], method, preset=preset, scale=scale, network=network)
     except ValueError:
         return {}
+    return _settings_as_text(config)
 
 
 def _settings(run: Results) -> dict[str, str]:
     """Returns a run's settings, with defaults for the options that were added since it ran."""
     options = method_defaults(run["method"]) | run["config"]["method"]
-    return _settings_as_text({**run["config"], "method": options})
+    network = {"run.network": str(run["network"])} if "network" in run else {}
+    code = {f"{part}.{part} code": str(v) for part, v in run.get("code_checksum", {}).items()}
+    return network | _settings_as_text({**run["config"], "method": options}) | code
 
 
 def _row_key(run: Results) -> Hashable:
-    return str(run["method"]), *sorted(_settings(run).items())
+    return str(run["method"]), run["needs_task_id"], *sorted(_settings(run).items())
 
 
 def _section_key(run: Results) -> Hashable:
@@ -106,6 +108,7 @@ def _section_key(run: Results) -> Hashable:
         run["config"]["protocol"]["evaluate_on"],
         len(run["accuracy"][-1]),
         run.get("data_checksum"),
+        metric_of([run]),
     )
 
 
@@ -117,18 +120,25 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def _row_name(run: Results, others: Sequence[Results]) -> str:
-    """Names a row by its method and its differences from the nearest preset, or else other rows."""
+    """Names a row by its method and its differences from the nearest preset.
+
+    A setting that no preset has is named if it differs between rows that have it.
+    """
     own, choices = _settings(run), []
+
+    def varies(name: str) -> bool:
+        part = "network" if name.startswith("network.") else "method"
+        peers = (_settings(other) for other in others if other.get(part) == run.get(part))
+        return name == "run.network" or any(peer.get(name) != own[name] for peer in peers)
+
     for preset in PRESETS:
         for scale in SCALES:
             base = _preset(run, preset, scale)
-            bases = (
-                [base] if base else [_settings(o) for o in others if o["method"] == run["method"]]
-            )
             changed = [
                 f"{name.partition('.')[2]}={value}"
                 for name, value in own.items()
-                if name != "protocol.evaluate_on" and any(b.get(name) != value for b in bases)
+                if name not in ("protocol.evaluate_on", "protocol.tasks")  # The section says these.
+                and (base[name] != value if name in base else varies(name))
             ]
             marks = [preset] * (preset != "tuned")
             marks += [scale] * (scale != "full" and run["scale"] == "custom")
@@ -143,19 +153,24 @@ def _section(runs: Sequence[Results]) -> Section:
     named = [(_row_name(group[0], [other[0] for other in groups]), group) for group in groups]
     named.sort(key=lambda pair: (places.get(pair[1][0]["method"], -1), pair[0]))
     rows: dict[str, Sequence[Results]] = {}
-    footnotes: list[str] = []
     for name, group in named:
-        if len(name) > _MAX_NAME_LENGTH or name in rows:
-            short = f"{group[0]['method']} #{len(footnotes) + 1}"
-            footnotes.append(f"{short} is {name}.")
-            name = short
+        if name in rows:  # The short names are ambiguous, so everything is spelt out.
+            everything = {**_settings(group[0]), "needs_task_id": group[0]["needs_task_id"]}
+            settings = (f"{key}={value}" for key, value in everything.items())
+            name = f"{group[0]['method']} ({', '.join(settings)})"
         rows[name] = group
     split, scale = first["config"]["protocol"]["evaluate_on"], first["scale"]
     source = next((run["data_source"] for run in runs if "data_source" in run), "unknown")
-    note = f"{len(first['accuracy'][-1])} tasks, {split} accuracy. Data: {source}."
-    if not is_as_published(first):
+    note = f"{len(first['accuracy'][-1])} tasks, {split} {metric_of(runs)}. Data: {source}."
+    if not any(map(is_as_published, runs)):
         note += " This is not a published protocol, so no published figure is shown."
-    return Section(f"{first['benchmark']}, {scale} scale", note, rows, footnotes)
+    return Section(f"{first['benchmark']}, {scale} scale", note, rows)
+
+
+def _place(section: Section) -> tuple[bool, int, str]:
+    """Sorts published protocols first, and then the sections with more rows."""
+    is_published = any(is_as_published(runs[0]) for runs in section.rows.values())
+    return not is_published, -len(section.rows), section.title
 
 
 def sort_results(found: Mapping[Path, Results]) -> list[Section]:
@@ -169,5 +184,4 @@ def sort_results(found: Mapping[Path, Results]) -> list[Section]:
         runs.append(found[first])
         for path in repeats:
             warnings.warn(f"{path} repeats the run in {first}, and is left out.", stacklevel=2)
-    sections = map(_section, _grouped(runs, _section_key))
-    return sorted(sections, key=lambda section: (-len(section.rows), section.title))
+    return sorted(map(_section, _grouped(runs, _section_key)), key=_place)

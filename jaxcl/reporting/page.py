@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import jaxcl
 from jaxcl.reporting import figures
 from jaxcl.reporting.groups import Section
-from jaxcl.reporting.tables import results_table
+from jaxcl.reporting.tables import metric_of, results_table
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -26,14 +26,15 @@ th, td { padding: 0.25rem 0.55rem; text-align: right; white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; white-space: normal; min-width: 9rem; }
 th { border-bottom: 1px solid #1c2330; white-space: normal; vertical-align: bottom; }
 tbody tr:nth-child(odd) { background: #f2f5f9; }
-small { display: block; color: #4a5568; margin-top: 0.3rem; }
 img { max-width: 100%; }
 </style>
 <h1>jaxcl report</h1>
 <p>ACC is the mean accuracy after the last task, and BWT the mean change in a task's accuracy since
 it was learnt, both in percent. Values are means over seeds, ± the sample standard deviation.
-"Published" is the ACC / BWT of the LMSP paper or of LRFR's slides. "Predict" is the memory needed
-beside the model to predict on all tasks, and "Learn" the further memory needed to keep learning.
+"Published" is the ACC / BWT of the LMSP paper or of LRFR's slides. "Task id" says whether each test
+example's task was known, and "ACC without id" is the ACC when all tasks' classes compete instead.
+"Predict" is the memory needed beside the model to predict on all tasks, and "Learn" the further
+memory needed to keep learning.
 Seconds are comparable only between runs on the same idle machine.</p>"""
 
 _FIGURES = (
@@ -58,11 +59,13 @@ _FIGURES = (
 def _section(number: int, section: Section) -> Iterator[str]:
     yield f'<h2 id="section{number}">{html.escape(section.title)}</h2>'
     yield f"<p>{html.escape(section.note)}</p><div>{results_table(section.rows).html()}</div>"
-    yield from (f"<small>{html.escape(footnote)}</small>" for footnote in section.footnotes)
+    is_accuracy = all(metric_of(runs) == "accuracy" for runs in section.rows.values())
     for draw, title, caption in _FIGURES:
         if (figure := draw(section.rows)) is not None:
             source = f"data:image/png;base64,{base64.b64encode(figures.as_png(figure)).decode()}"
             size = round(96 * figure.get_figwidth())
+            if not is_accuracy:  # The captions take higher to be better.
+                title, caption = title.replace("Accuracy", "Score"), ""
             yield f'<h3>{title}</h3><p>{caption}</p><img alt="{title}" width={size} src="{source}">'
 
 

@@ -18,10 +18,26 @@ def _megabytes(part: str) -> Column:
     return lambda runs: mean_of((run["bytes"][part] / 1e6 for run in runs), spread=False)
 
 
+def metric_of(runs: Sequence[Results]) -> str:
+    """Returns the name of what some runs of one section measured."""
+    return runs[0].get("metric", "accuracy")
+
+
+def _score(key: str) -> Column:
+    def column(runs: Sequence[Results]) -> Cell:
+        # A mean over only those seeds that have the score would not match the row's others.
+        if any(run.get(key) is None for run in runs):
+            return None
+        return mean_of((run[key] for run in runs), digits=2 if metric_of(runs) == "accuracy" else 4)
+
+    return column
+
+
 def is_as_published(run: Results) -> bool:
     """Returns whether a run has the papers' protocol and data, and so is comparable to theirs."""
     is_test = run["config"]["protocol"]["evaluate_on"] == "test"
-    return run["scale"] == "full" and is_test and not run["unofficial_size"]
+    has_protocol = run["benchmark"] in SCORES and run["scale"] == "full" and "network" not in run
+    return has_protocol and is_test and not run["unofficial_size"]
 
 
 def published_score(run: Results) -> Score | None:
@@ -31,11 +47,12 @@ def published_score(run: Results) -> Score | None:
 
 COLUMNS: Mapping[str, Column] = {
     "Seeds": lambda runs: str(len(runs)),
-    "ACC": lambda runs: mean_of(run["acc"] for run in runs),
-    "BWT": lambda runs: mean_of(run["bwt"] for run in runs),
+    "ACC": _score("acc"),
+    "BWT": _score("bwt"),
     "Published": lambda runs: (score := published_score(runs[0])) and str(score),
-    "Forgetting": lambda runs: mean_of(run["forgetting"] for run in runs),
+    "Forgetting": _score("forgetting"),
     "Task id": lambda runs: "yes" if runs[0]["needs_task_id"] else "no",
+    "ACC without id": _score("acc_without_task_id"),
     "Model MB": _megabytes("model"),
     "Predict MB": _megabytes("predict"),
     "Learn MB": _megabytes("learn"),
@@ -48,7 +65,9 @@ def results_table(
 ) -> Table:
     """Returns a table of the named `COLUMNS` for each row, without the columns that are empty."""
     lines = [[name, *(COLUMNS[column](runs) for column in columns)] for name, runs in rows.items()]
-    return Table([title, *columns], lines).without_empty_columns()
+    metric = next(map(metric_of, rows.values()), "accuracy")
+    header = [metric if name == "ACC" and metric != "accuracy" else name for name in columns]
+    return Table([title, *header], lines).without_empty_columns()
 
 
 def accuracy_matrix(results: Results) -> str:

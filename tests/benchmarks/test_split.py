@@ -16,6 +16,7 @@ from jaxcl._driver.config import get_config, scale_of
 from jaxcl._driver.preparation import prepare_run
 from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
 from jaxcl._networks.layers import Conv, Heads, Norm, cross_entropy
+from jaxcl.benchmarks.paper_streams import ImageStream
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.benchmarks.scenario import Keys
@@ -27,7 +28,7 @@ from jaxcl.training.problem import Problem
 from tests.common import KEY, run_epoch
 from tests.made_up import write_dataset
 
-NAMES = [name for name in BENCHMARKS if name not in ("demo", "pmnist")]
+NAMES = [name for name, each in BENCHMARKS.items() if isinstance(each.stream, ImageStream)]
 
 
 @pytest.fixture(scope="module")

@@ -230,7 +230,14 @@ def test_a_value_error_that_jaxcl_did_not_raise_on_purpose_is_a_bug(monkeypatch,
 
 
 @pytest.mark.parametrize(
-    "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GB\nMore")]
+    "error",
+    [
+        MemoryError(),
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GB\nMore"),
+        jax.errors.JaxRuntimeError(
+            "INTERNAL: Error dispatching computation: Out of memory allocating 9 bytes."
+        ),
+    ],
 )
 def test_running_out_of_memory_is_named(error, monkeypatch, capsys):
     monkeypatch.setattr(subcommands, "get_config", mock.Mock(side_effect=error))

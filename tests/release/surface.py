@@ -13,7 +13,7 @@ from pathlib import Path
 
 from jaxcl._driver.config import default_workdir, get_config
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
-from jaxcl.cli.arguments import describe_flags
+from jaxcl.cli.flag_sets import describe_flags
 from jaxcl.methods import METHODS
 
 PARTS = [

@@ -202,6 +202,8 @@ def test_the_accuracy_matrix_is_a_lower_triangle():
         (["good", "newer"], "upgrade jaxcl"),
         (["good", "--output=good/results.json"], "must end in .html"),
         (["good", "--outptu=x.html"], "outptu"),
+        (["good", "--format=csv", "--output=x.html"], "must end in .csv"),
+        (["good", "--format=pdf"], "choose from html, csv, latex, markdown"),
     ],
 )
 def test_what_cannot_be_reported_is_named(arguments, cause, capsys):
@@ -212,3 +214,23 @@ def test_what_cannot_be_reported_is_named(arguments, cause, capsys):
     assert cli.main(["report", *arguments]) == 1
     assert cause in capsys.readouterr().err
     assert not Path("report.html").exists()
+
+
+def test_rows_are_named_by_all_their_settings_and_published_protocols_come_first():
+    write("full")
+    for index in range(3):
+        options = {"energy": [0.5, 0.6, 0.7], "energy_step": 0.125, "samples": [index]}
+        write(f"small{index}", scale="small", protocol={"epochs": 1, "tasks": 5}, options=options)
+    published, reduced = tables()
+    assert list(published) == ["gpm"]
+    assert list(reduced) == [
+        f"gpm (energy=[0.5, 0.6, 0.7], energy_step=0.125, samples={index})" for index in range(3)
+    ]
+
+
+def test_an_own_network_shares_the_section_but_not_the_published_figure():
+    write("ours")
+    write("mine", network="mine:net", options={"energy": [0.97]})
+    (table,) = tables()
+    published = {name: row["Published"] for name, row in table.items()}
+    assert published == {"gpm": "93.91 / -3", "gpm (network=mine:net)": None}

@@ -126,7 +126,8 @@ def read_dataset(
 
 
 def _read_folder(root: Path, *, longest: int) -> _Splits:
-    if any(paths := [idx.find(root, name) for name in idx.FILES]):
+    # torchvision keeps IDX files in raw/.
+    if any(paths := [idx.find(root, name) or idx.find(root / "raw", name) for name in idx.FILES]):
         if None in paths:
             raise FileNotFoundError(
                 f"{root} has IDX files, but not {idx.FILES[paths.index(None)]}."

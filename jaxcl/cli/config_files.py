@@ -1,0 +1,79 @@
+"""Reads the file of `--config=FILE`, whose keys are the names of flags."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxcl._utils.checks import check_choice
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"it sets {key} twice")
+        found[key] = value
+    return found
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every value as text, for its flag to read. YAML would take 1.10 for 1.1."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        return _unique(self.construct_pairs(node, deep=True))
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in ("", "~", "null") else node.value
+
+
+_READERS = {
+    ".toml": tomllib.loads,
+    ".yaml": lambda text: yaml.load(text, _TextLoader),
+    ".yml": lambda text: yaml.load(text, _TextLoader),
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
+}
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _as_literal(value: Any) -> str:
+    """Writes a list as a Python tuple. Text that is a number stays one, since YAML gives text."""
+    if isinstance(value, list):
+        return f"({''.join(f'{_as_literal(item)},' for item in value)})"
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?", value)
+    return value if is_number else repr(value)
+
+
+def _as_texts(name: str, value: Any) -> list[str]:
+    if name.startswith("config."):
+        return [_as_literal(value) if isinstance(value, list) else str(value)]
+    if not isinstance(value, list):
+        return [] if value is None else [str(value)]
+    if name not in ("dataset", "seeds"):
+        raise ValueError(f"{name} takes one value, not a list")
+    return list(map(str, value)) if name == "dataset" else [",".join(map(str, value))]
+
+
+def read_config_file(path: Path) -> dict[str, list[str]]:
+    """Returns {a flag's name: its values as text} from a TOML, YAML or JSON file."""
+    check_choice("suffix of --config", path.suffix.lower(), _READERS)
+    try:
+        table = _READERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
+        if not isinstance(table, Mapping) or not table:
+            raise ValueError("it must hold the names of flags with their values")
+        return {name: _as_texts(name, v) for name, v in _unique(_flattened(table)).items()}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
+        reason = " ".join((getattr(error, "strerror", None) or reason).split())
+        raise ValueError(f"Cannot read {path}: {reason}.") from error

@@ -1,0 +1,131 @@
+"""Defines the flags of each subcommand, and warns of those that are given but have no effect."""
+
+import collections
+import functools
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
+from jaxcl._utils.files import local_path
+from jaxcl.benchmarks.presets import PRESETS
+from jaxcl.benchmarks.protocols import SCALES, SCENARIOS
+from jaxcl.methods import METHODS
+from jaxcl.reporting.documents import FORMATS
+from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
+
+# Flags that are short for --config.protocol.NAME.
+PROTOCOL_FLAGS = ("tasks", "epochs", "shuffle_classes")
+
+
+def common_flags() -> flags.FlagValues:
+    """Returns a new set of flags, with those that every subcommand takes."""
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    flags.DEFINE_bool("traceback", False, "Show the traceback of an unexpected error.", values)
+    return values
+
+
+def run_flags() -> flags.FlagValues:
+    """Returns the flags of `jaxcl run`, other than `--config.*`."""
+    values = common_flags()
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    strings = functools.partial(flags.DEFINE_multi_string, flag_values=values)
+    integer = functools.partial(flags.DEFINE_integer, flag_values=values)
+    switch = functools.partial(flags.DEFINE_bool, flag_values=values)
+    strings("config", None, "A TOML, YAML or JSON file of flags. The command line overrides it.")
+    string("benchmark", "demo", "One of the benchmarks that `jaxcl list` shows.")
+    strings("dataset", None, "Your own data instead: an .npz file, a folder, or tfds:NAME.")
+    string("scenario", "split", f"How your data is divided into tasks: {', '.join(SCENARIOS)}.")
+    string("channels", None, "Your images' channel axis, if it is ambiguous: first or last.")
+    integer("image_size", DEFAULT_IMAGE_SIZE, "Your images are shrunk to at most this side.")
+    string("method", "lmsp", f"MODULE:FACTORY, or one of {', '.join(METHODS)}.")
+    string("network", None, "Your own Flax network, as MODULE:FACTORY.")
+    switch("allow_task_id", False, "Tell the method the task, though the scenario does not.")
+    string("preset", "tuned", f"The method's settings: {', '.join(PRESETS)}.")
+    string("scale", "full", f"The protocol: {' or '.join(SCALES)}. The first is the published one.")
+    integer("seed", 0, "The seed of the tasks, the initial weights and the order of batches.")
+    string("seeds", None, "Several seeds instead, as in 0,1,2. Each runs in WORKDIR/seedN.")
+    integer("tasks", None, "The number of tasks, if not the benchmark's.")
+    integer("epochs", None, "Epochs per task, if not the benchmark's.")
+    switch("shuffle_classes", False, "Let the seed order the classes of class-incremental tasks.")
+    string("data_dir", "data", "The folder with the benchmark's data.")
+    switch("download", False, "Fetch missing data from its publisher.")
+    string("workdir", None, "The run's folder, if not runs/BENCHMARK-METHOD-HASH/seedN.")
+    switch("tensorboard", False, "Also write TensorBoard events, in WORKDIR/tensorboard.")
+    summary = "The seconds between checkpoints within a task."
+    flags.DEFINE_float("checkpoint_interval", DEFAULT_INTERVAL, summary, flag_values=values)
+    summary = "The folder for compiled code, if not ~/.cache/jaxcl/compiled. Empty turns it off."
+    string("compilation_cache", None, summary)
+    switch("parallel", False, "Shard batches and anchors across all devices.")
+    string("coordinator", None, "For several hosts: the first host's HOST:PORT, or auto.")
+    integer("processes", None, "The number of processes, with --coordinator=HOST:PORT.")
+    integer("process_id", None, "The index of this process, from 0.")
+    return values
+
+
+def predict_flags() -> flags.FlagValues:
+    """Returns the flags of `jaxcl predict`."""
+    values = common_flags()
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    flags.DEFINE_integer("task", None, "The inputs' task, from 1, if known.", flag_values=values)
+    string("array", None, "The array to read from an .npz file that has several.")
+    string("method", None, "MODULE:FACTORY again, if the run had your own method.")
+    string("network", None, "MODULE:FACTORY again, if the run had your own network.")
+    string("output", None, "The .csv file to write, if not the standard output.")
+    return values
+
+
+def report_flags() -> flags.FlagValues:
+    """Returns the flags of `jaxcl report`."""
+    values = common_flags()
+    summary = f"One of {', '.join(FORMATS)}. By default that of --output, or html."
+    flags.DEFINE_string("format", None, summary, values)
+    flags.DEFINE_string(
+        "output", None, "The file to write, if not report.html or its like.", values
+    )
+    return values
+
+
+def describe_flags(values: flags.FlagValues | None = None) -> str:
+    """Returns a line of help for each flag of `jaxcl run`, or for each own flag in `values`."""
+
+    def describe(flag: flags.Flag) -> str:
+        usage = f"--{flag.name}={'' if flag.default is None else flag.default}"
+        return f"  {usage:<29}{flag.help.partition(';')[0]}"  # absl adds to a repeatable flag's.
+
+    shown = values or run_flags()
+    return "\n".join(describe(shown[name]) for name in shown if not values or name != "traceback")
+
+
+def full_name(name: str) -> str:
+    """Returns the name that all spellings of a flag share."""
+    name = re.sub(
+        r"^no(?=config\.|allow_task_id|shuffle_classes|download|tensorboard|parallel)", "", name
+    )
+    return f"config.protocol.{name}" if name in PROTOCOL_FLAGS else name
+
+
+def flag_names(arguments: Sequence[str]) -> list[str]:
+    """Returns the `full_name` of each flag among the arguments."""
+    matches = (re.match(r"--?([a-z][^=]*)", argument) for argument in arguments)
+    return [full_name(match[1]) for match in matches if match]
+
+
+def warn_of_repeats(arguments: Sequence[str]) -> None:
+    """Warns of each flag that is given twice, unless it takes several values."""
+    for name, count in collections.Counter(flag_names(arguments)).items():
+        if count > 1 and name not in ("dataset", "config"):
+            given = " and ".join(a for a in arguments if flag_names([a]) == [name])
+            warnings.warn(f"{given} set the same flag, and only the last counts.", stacklevel=2)
+
+
+def expand(name: str, path: str) -> Path:
+    """Expands the "~" that a shell leaves in `--flag=~/folder`, and refuses a URL."""
+    try:
+        return local_path(name, path).expanduser()
+    except RuntimeError as error:
+        raise ValueError(f"The home folder in {path} is unknown.") from error
