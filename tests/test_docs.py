@@ -118,6 +118,20 @@ def commands(*start, pages=PAGES):
     return [command[len(start) :] for command in words if command[: len(start)] == list(start)]
 
 
+@pytest.fixture
+def example_code(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    yield
+    sys.modules.pop("mine", None)
+
+
+def test_the_file_of_flags_is_valid(tmp_path):
+    (text,) = blocks(ROOT / "docs" / "command.md", "toml")
+    (tmp_path / "flags.toml").write_text(text, encoding="utf-8")
+    assert parse_run([f"--config={tmp_path / 'flags.toml'}"]).config.method.energy == (0.99,)
+
+
+@pytest.mark.usefixtures("example_code")
 def test_jaxcl_takes_the_flags_of_every_shell_command():
     for name, parse in (("run", parse_run), ("report", parse_report)):
         assert commands("jaxcl", name)
@@ -126,7 +140,8 @@ def test_jaxcl_takes_the_flags_of_every_shell_command():
 
 
 def write_the_files_that_the_docs_name():
-    write_dataset("mnist", Path("data"), train_per_class=4, test_per_class=1)
+    for name in ("mnist", "fashion_mnist"):
+        write_dataset(name, Path("data"), train_per_class=4, test_per_class=1)
     (images, labels), _ = random_parts("notmnist", train_per_class=8, test_per_class=1)
     np.savez("notmnist.npz", x=images, y=labels)
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
@@ -136,13 +151,17 @@ def write_the_files_that_the_docs_name():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands("jaxcl", pages=[page])], ids=lambda page: page.name
 )
+@pytest.mark.usefixtures("example_code")
 def test_the_commands_run_for_one_epoch_of_two_tasks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_the_files_that_the_docs_name()
     for arguments in commands("jaxcl", pages=[page]):
         # These need a cluster or TFDS, which test_devices.py and test_tfds.py stand in for.
         if not re.search("--coordinator|tfds:", " ".join(arguments)):
-            shorter = ["--tasks=2", "--epochs=1"] if arguments[0] == "run" else []
+            shorter = (
+                ["--epochs=1"] if "--scenario=domains" in arguments else ["--tasks=2", "--epochs=1"]
+            )
+            shorter = shorter if arguments[0] == "run" else []
             assert cli.main([*arguments, *shorter]) == 0, arguments
     assert list(Path("runs").glob("*/seed0/results.json"))
 

@@ -227,7 +227,7 @@ def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
     fails("0001-after-task-1: No space left on device", workdir="full")
     shutil.copytree(finished / "out" / "checkpoints", finished / "late" / "checkpoints")
     fails("results.json: No space left on device", workdir="late")
-    assert [path.name for path in (finished / "late").iterdir()] == ["checkpoints"]
+    assert {path.name for path in (finished / "late").iterdir()} == {"checkpoints", "epochs.jsonl"}
 
 
 @pytest.mark.parametrize("scenario", ["split", "permute"])

@@ -1,4 +1,4 @@
-"""A network and a method of one's own, for `--network=mine:Mixer` and `--method=mine:stay_close`."""
+"""One's own network and method, for `--network=mine:Mixer` and `--method=mine:stay_close`."""
 
 import flax.linen as nn
 import jax

@@ -1,5 +1,7 @@
 """Divides a task's examples between validation and training, without losing a class."""
 
+import warnings
+
 import numpy as np
 
 
@@ -13,17 +15,20 @@ def split_rows(
         labels: The label of each row.
         held_out: The number of rows for validation.
         limit: If positive, the most rows to use in all.
-        name: The task's name, for the error if there are too few rows.
+        name: The task's name, for the message if there are too few rows.
     """
     kept = order[: limit or None]
     classes, firsts = np.unique(labels[order], return_index=True)
     if len(kept) < held_out + len(classes):
-        cause = "Raise max_images" if len(kept) < len(order) else "Give it more examples"
-        raise ValueError(
+        message = (
             f"{name} has too few examples: {len(kept)}, to hold out {held_out} for validation and "
-            f"train on {len(classes)} classes. {cause}."
+            f"train on all of its {len(classes)} classes. "
+            + ("Raise max_images." if len(kept) < len(order) else "Give it more examples.")
         )
-    if len(np.unique(labels[kept[held_out:]])) < len(classes):
+        if len(kept) <= held_out:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
+    elif len(np.unique(labels[kept[held_out:]])) < len(classes):
         kept = np.append(np.delete(order, firsts)[: len(kept) - len(firsts)], order[firsts])
     return kept[:held_out], kept[held_out:]
 

@@ -104,7 +104,7 @@ def predict(arguments: Sequence[str]) -> None:
         raise ValueError(f"--output must end in .csv, got {values.output!r}.")
     output = values.output and expand("--output", values.output)
     workdir, *paths = (expand("A file", name) for name in names)
-    own = {part: values[part].value for part in ("method", "network") if values[part].value}
+    own = {part: name for part in ("method", "network") if (name := values[part].value)}
     model = runs.load(workdir, **{k: import_factory(f"--{k}", v).function for k, v in own.items()})
 
     if values.task is not None:

@@ -29,7 +29,7 @@ def check_task(params: PyTree, data: TaskData, *, index: int, has_metric: bool =
 def _check_labels(params: PyTree, task: Task, *, name: str, part: str, has_metric: bool) -> None:
     example = jax.eval_shape(Task.take, task, np.arange(1))
     outputs = jax.eval_shape(task.apply_fn, params, example.inputs)
-    shape, labels = getattr(outputs, "shape", ()), task.labels
+    shape, labels = tuple(getattr(outputs, "shape", ())), task.labels
     has_logits = len(shape) == 2 and shape[1] > 1 and labels.ndim == 1
     if has_metric and not (has_logits and jnp.issubdtype(labels.dtype, jnp.integer)):
         return

@@ -118,6 +118,11 @@ def test_no_class_is_lost_to_validation_or_to_a_limit(limit):
             np.testing.assert_array_equal([*held, *train], order[: limit or None])
 
 
+def test_too_few_examples_for_all_classes_draw_a_warning():
+    with pytest.warns(UserWarning, match="train on all of its 3 classes. Give it more"):
+        split_rows(np.arange(3), np.arange(3), held_out=1, name="It")
+
+
 @pytest.mark.parametrize("scenario", ["split", "classes", "permute"])
 def test_a_rare_class_is_trained_on_in_every_scenario(scenario):
     data = make_dataset(NOISE[:14], np.arange(14) >= 12)
@@ -129,7 +134,7 @@ def test_a_rare_class_is_trained_on_in_every_scenario(scenario):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max_images": 2}, "Task 1 has too few examples: 2, .* Raise max_images"),
+        ({"max_images": 1}, "Task 1 has too few examples: 1, .* Raise max_images"),
         ({"tasks": 7}, "6 classes make at most --tasks=6"),
         ({"scenario": "permute", "tasks": 10**9}, "tasks must be at most 10,000"),
         ({"width": 10**6}, "The network would take .* Lower its width"),
