@@ -11,6 +11,7 @@ import pytest
 
 from jaxcl import cli, methods
 from jaxcl.cli.arguments import parse_report, parse_run
+from tests.experiments.tiny_language import write_the_files_of_the_manual
 from tests.made_up import random_parts, save_image, write_dataset
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +27,8 @@ def blocks(page, language="python"):
 )
 def test_the_code_blocks_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    if page.name == "language.md":
+        write_the_files_of_the_manual()
     code = "\n".join(blocks(page))
     assert "assert" in code
     exec(compile(code, page.name, "exec"), {})
