@@ -1,6 +1,7 @@
 """Runs `kl_budget` under several settings on validation data, and measures its real divergences."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +51,9 @@ SWEEPS = {
 
 def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float:
     batches = (batch.inputs for _, batch in task.batches(jax.random.key(0), batch_size))
-    return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "apply_fn normalises")  # As the papers' AlexNet must.
+        return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
 
 
 def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Record:

@@ -78,7 +78,14 @@ def protected_leaves(
     curvature: Curvature, tree: PyTree, *, free: Selector, frozen: Selector = None
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Returns the floating-point leaves of a tree that are limited, and those that are frozen."""
-    policies = resolve_policies(curvature.layout, tree, free=free, frozen=frozen)
+    try:
+        policies = resolve_policies(curvature.layout, tree, free=free, frozen=frozen)
+    except ValueError as error:
+        error.add_note(
+            "A curvature cannot be extended to another model. Add any adapter before "
+            "collect_curvature, and select the layers that will train with its layers=."
+        )
+        raise
     leaves = leaves_by_path(tree)
     leaves = {p: x for p, x in leaves.items() if jnp.issubdtype(jnp.result_type(x), jnp.inexact)}
     limited, fixed = (

@@ -66,7 +66,7 @@ def limit_forgetting(
     second-order estimate, which `jaxcl.testing.measure_kl` can check.
 
     The method is jaxcl's own. It builds on K-FAC (Martens and Grosse, 2015), on the online Laplace
-    approximation (Ritter et al., 2018) and on CrispEdit's constraint on curvature.
+    approximation (Ritter et al., 2018) and on CrispEdit, which avoids directions of high curvature.
 
     Args:
         curvature: From `collect_curvature`. Changes are measured from its reference parameters.

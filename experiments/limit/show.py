@@ -1,0 +1,75 @@
+"""Turns the sweeps of the limit on forgetting into tables, and into a plot of its accuracy."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.figure import Figure
+
+from experiments.limit.sweep import Record
+from jaxcl.reporting.cells import Cell, Mean, Table
+from jaxcl.reporting.figures import style_axes
+
+# {a series' name: its (predicted, measured) divergences}
+Series = Mapping[str, Sequence[tuple[float, float]]]
+
+_OPTIONS = ("max_kl", "growth", "every", "rank", "diagonal")
+
+
+def _binding(record: Record) -> list[tuple[float, float]]:
+    """Returns (predicted, measured) for each task that ended on its limit."""
+    tasks = (task for task in record["divergences"] if task["predicted"] > 0.99 * task["limit"])
+    return [(task["predicted"], task["measured"]) for task in tasks]
+
+
+def _option(record: Record, name: str) -> str | None:
+    if (value := record["options"].get(name)) is None:
+        return None
+    return ", ".join(value) if isinstance(value, list) else f"{value:g}"
+
+
+def sweep_table(records: Sequence[Record]) -> Table:
+    """Returns each run's options, its scores, and the range of its measured KL over its limit."""
+
+    def row(record: Record) -> list[Cell]:
+        ratios = [measured / predicted for predicted, measured in _binding(record)]
+        return [
+            *(_option(record, name) for name in _OPTIONS),
+            Mean(record["acc"]),
+            Mean(record["bwt"]),
+            Mean(record["loss"], digits=3),
+            Mean(record["bytes"] / 1e6),
+            f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else None,
+        ]
+
+    header = [*_OPTIONS, "ACC", "BWT", "Loss", "MB", "Measured KL / limit"]
+    ordered = sorted(records, key=lambda record: record["options"]["max_kl"])
+    return Table(header, list(map(row, ordered))).without_empty_columns()
+
+
+def sweep_series(records: Sequence[Record]) -> Series:
+    """Groups the tasks of a sweep by the form of their curvature."""
+    series: dict[str, list[tuple[float, float]]] = {}
+    for record in records:
+        options = record["options"]
+        name = f"rank {options['rank']}" if options.get("rank") else "full rank"
+        name += ", diagonal" if options.get("diagonal") else ""
+        series.setdefault(name, []).extend(_binding(record))
+    return series
+
+
+def calibration_figure(models: Mapping[str, Series]) -> Figure:
+    """Plots the measured against the predicted KL divergence, in one panel for each model."""
+    figure = Figure(figsize=(3.7 * len(models), 3.7), layout="constrained")
+    panels = figure.subplots(1, len(models), squeeze=False)[0]
+    for axes, (title, series) in zip(panels, models.items(), strict=True):
+        values = [value for points in series.values() for point in points for value in point]
+        low, high = min(values) / 2, max(values) * 2
+        bounds = [low / 3, high / 3], [3 * low, 3 * high]
+        axes.fill_between([low, high], *bounds, color="0.92", label="within a factor of 3")
+        axes.plot([low, high], [low, high], color="0.5", linewidth=1)
+        for name, points in series.items():
+            axes.loglog(*zip(*points, strict=True), "o", markersize=4, label=name)
+        axes.set(title=title, xlabel="Predicted KL (nats)", xlim=(low, high), ylim=(low, high))
+        axes.legend(frameon=False, fontsize="small", loc="upper left")
+        style_axes(axes)
+    panels[0].set_ylabel("Measured KL (nats)")
+    return figure
