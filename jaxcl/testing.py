@@ -20,7 +20,7 @@ from jaxcl._tracing.program import trace_program
 from jaxcl._tracing.traceable import parameter_arrays, restore_static_leaves, traceable_model
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
-from jaxcl.subspaces.basis import Subspace
+from jaxcl.subspaces.basis import Complement, Subspace, as_subspace
 
 __all__ = [
     "assert_kl_within",
@@ -38,7 +38,9 @@ def _assert_small(errors: dict[str, Any], tolerance: float, claim: str) -> None:
         raise AssertionError(f"[jaxcl] {claim} by more than {tolerance:g} ({listed}).")
 
 
-def assert_orthonormal(basis: jax.Array | Subspace | Subspaces, *, atol: float = 1e-5) -> None:
+def assert_orthonormal(
+    basis: jax.Array | Subspace | Complement | Subspaces, *, atol: float = 1e-5
+) -> None:
     """Checks that a basis is orthonormal (UᵀU = I), and that any padding columns are zero.
 
     Args:
@@ -46,7 +48,8 @@ def assert_orthonormal(basis: jax.Array | Subspace | Subspaces, *, atol: float =
         atol: The largest error allowed in an entry.
     """
 
-    def error(space: jax.Array | Subspace) -> float:
+    def error(space: jax.Array | Subspace | Complement) -> float:
+        space = as_subspace(space) if isinstance(space, Complement) else space
         columns = np.asarray(space.basis if isinstance(space, Subspace) else space, float)
         indices = np.arange(columns.shape[-1])
         rank = np.asarray(space.rank if isinstance(space, Subspace) else len(indices))

@@ -170,7 +170,7 @@ def _check_estimates(estimates: Mapping[str, Array], blind: Mapping[str, Array])
         warnings.warn(
             f"The predictions show no curvature for {some_of(unseen)}, so the limit could not "
             "bound a change there, and those parameters are frozen. This happens next to a factor "
-            "that is zero, as in a new adapter, whose zero factor still trains within the limit.",
+            "that is zero, as in a new adapter. jaxcl.summary shows what can still train.",
             stacklevel=4,
         )
 

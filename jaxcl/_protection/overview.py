@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from tabulate import tabulate
 
+from jaxcl._protection.curvature import Curvature
+from jaxcl._protection.curvature_overview import describe_curvature
 from jaxcl._protection.diagnostics import Diagnosis, diagnose
 from jaxcl._protection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.protected_spaces import NO_ROOM_ADVICE, Subspaces
@@ -21,7 +23,7 @@ _NUMBER = re.compile(r"(\d+)")
 
 
 def summary(
-    subspaces: Subspaces | NullSpaces,
+    subspaces: Subspaces | NullSpaces | Curvature,
     params: PyTree = None,
     *,
     free: Selector = None,
@@ -31,12 +33,21 @@ def summary(
 
     It starts with what needs attention, and goes on with the trainable share of the model and the
     bytes that are held. In the table that follows, repeated blocks share a row.
+
+    For a curvature, the table shows which parameters are limited, and how many eigenvectors their
+    factors of the inputs and of the outputs keep.
     """
-    protected = protected_part("subspaces", subspaces)
-    leaves = diagnose(protected, params, free=free, frozen=frozen)
-    rows = [_row(name, group) for name, group in _grouped(leaves).items()]
-    header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
-    sentences = [*_attention(protected.layout, leaves), _totals(subspaces, leaves)]
+    if isinstance(subspaces, Curvature):
+        sentences, cells = describe_curvature(subspaces, params, free=free, frozen=frozen)
+        groups = group_paths(cells, cells.__getitem__)
+        rows = [[name, *cells[paths[0]]] for name, paths in groups.items()]
+        header = ["Parameter", "Shape", "Policy", "Eigenvectors", "Because it"]
+    else:
+        protected = protected_part("subspaces", subspaces)
+        leaves = diagnose(protected, params, free=free, frozen=frozen)
+        rows = [_row(name, group) for name, group in _grouped(leaves).items()]
+        header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
+        sentences = [*_attention(protected.layout, leaves), _totals(subspaces, leaves)]
     paragraphs = [textwrap.fill(text, 100, break_on_hyphens=False) for text in sentences]
     return "\n\n".join([*paragraphs, tabulate(rows, header, "github", disable_numparse=True)])
 

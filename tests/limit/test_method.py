@@ -89,3 +89,11 @@ def test_all_read_rows_are_frozen_and_a_table_of_heads_may_grow():
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         methods.kl_budget(**option)
+
+
+def test_regression_needs_another_likelihood():
+    task = TASKS[0].replace(labels=OLD[:64, :4])
+    methods.kl_budget(likelihood="gaussian").init(PARAMS, task)
+    methods.kl_budget().init(PARAMS, task.replace(labels=jax.nn.one_hot(TASKS[0].labels, 4)))
+    with pytest.warns(UserWarning, match="likelihood='gaussian'"):
+        methods.kl_budget().init(PARAMS, task)

@@ -1,4 +1,4 @@
-"""A curvature in a file."""
+"""A curvature in a file, and in a summary."""
 
 from pathlib import Path
 
@@ -55,3 +55,22 @@ def test_a_file_with_an_array_of_another_shape_is_refused(tmp_path, name):
         np.savez(tmp_path / "bad.npz", **{**archive, name: archive[name][None]})
     with pytest.raises(ValueError, match=f"is damaged.*{name}"):
         jaxcl.load(tmp_path / "bad.npz")
+
+
+def test_the_summary_accounts_for_every_parameter():
+    curvature = jaxcl.load(STORED)
+    curvature = curvature.replace(blind=curvature.blind | {"stack": np.array([True, False])})
+    printed = jaxcl.summary(curvature, EVERY_KIND, free="scale")
+    rows = [line.split("|")[1:-1] for line in printed.splitlines() if line.startswith("| ")]
+    assert {row[0].strip(): (row[2].strip(), row[3].strip()) for row in rows[1:]} == {
+        "table": ("5 of 10 rows frozen", ""),
+        "hidden": ("frozen", ""),
+        "scale": ("free", ""),
+        "bias": ("limited", ""),
+        "stack": ("1 of 2 groups frozen", "2 of 16, 2 of 16"),
+        "head": ("limited", "2 of 16, 2 of 4"),
+        "unused": ("free", ""),
+    }
+    assert "Old tasks use ['scale']" in printed
+    assert "cannot bound a change of ['stack']" in printed
+    assert f"{curvature.nbytes:,} bytes" in printed

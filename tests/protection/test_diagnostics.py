@@ -6,6 +6,7 @@ import pytest
 
 import jaxcl
 from jaxcl import Policy
+from jaxcl.subspaces.basis import Complement
 from jaxcl.testing import assert_orthogonal, assert_orthonormal, assert_outputs_unchanged
 from tests.common import KEY, normal, orthonormal, padded_subspace, relative_change
 from tests.protected import NEW, OLD, PARAMS, apply_fn, moments, project, subspaces
@@ -150,7 +151,7 @@ def test_a_full_layer_is_reported_once_and_stays_in_the_summary(spaces, recwarn)
 
 def test_assert_orthonormal(spaces):
     basis = orthonormal(RNG, 6, 3)
-    for good in (basis, padded_subspace(basis), spaces):
+    for good in (basis, padded_subspace(basis), Complement(padded_subspace(basis)), spaces):
         assert_orthonormal(good)
     for bad in (1.01 * basis, np.nan * basis, padded_subspace(basis).replace(rank=2)):
         with pytest.raises(AssertionError, match="orthonormal"):

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
@@ -86,6 +87,11 @@ def kl_budget(
     if rank is not None:
         check_count("rank", rank)
 
+    def init(params: PyTree, task: Task) -> MethodState:
+        if likelihood == "categorical":
+            _warn_unless_classes(task.labels)
+        return MethodState()
+
     def budget(curvature: Curvature, task: Task) -> Budget:
         limit = max_kl * curvature.task_count.astype(jnp.float32) ** growth
         return Budget(curvature, limit, jnp.int32(task.size), jnp.int32(0), jnp.int32(0))
@@ -126,6 +132,7 @@ def kl_budget(
         return Report(0, state.plan.curvature.nbytes if state.plan else 0, {})
 
     return Method(
+        init=init,
         before_task=before_task,
         step=StepRule(
             before_step=before_step,
@@ -158,6 +165,18 @@ def _with_all_lookups(curvature: Curvature, params: PyTree, task: Task) -> Curva
     read = freeze_all_but_layers(None, params, task).lookups
     lookups = {path: rows | read.get(path, False) for path, rows in curvature.lookups.items()}
     return curvature.replace(lookups=lookups)
+
+
+@eager_check
+def _warn_unless_classes(labels: Array) -> None:
+    is_float = jnp.issubdtype(labels.dtype, jnp.floating)
+    if is_float and not (labels.ndim > 1 and np.allclose(np.sum(labels, axis=-1), 1, atol=1e-2)):
+        warnings.warn(
+            "The labels are neither classes nor probabilities, but kl_budget reads the outputs as "
+            "the logits of a softmax, and would miss some changes. Pass likelihood='gaussian' for "
+            "regression, or 'bernoulli' for independent labels.",
+            stacklevel=3,
+        )
 
 
 @eager_check
