@@ -66,6 +66,7 @@ def _convolutional_presets(
     sgp_alpha: float = 10.0,
     owm: Settings | None = None,
     lmsp: Settings | None = None,
+    kl_budget: Settings | None = None,
     **spaces: Any,
 ) -> Presets:
     """Returns the settings of the GPM, SGP, TRGP and CUBER papers for a convolutional network.
@@ -80,6 +81,7 @@ def _convolutional_presets(
         "sgp": {**spaces, "alpha": sgp_alpha},
         "ewc": {"weight": 5000.0},
         "owm": owm or {},
+        "kl_budget": kl_budget or {},
         "lrfr": {"units": units},
     }
     samples = {"samples": spaces["samples"]}
@@ -96,6 +98,7 @@ ALEXNET = _convolutional_presets(
     samples=(24, 100, 100, 125, 125),
     capacity=2000,
     lmsp={**_SMALL_LMSP, "rank": 16},
+    kl_budget={"max_kl": 0.05, "every": 20, "batch_size": 50},
     owm={"alpha": (1e-5, 1e-5, 1e-5, 1e-4, 1e-2), "annealing_epochs": 25, "max_norm": 10.0},
     units=tuple(_unit_group(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
 )
