@@ -38,7 +38,14 @@ SWEEPS = {
     "pmnist": Sweep(
         {},
         {"max_kl": 0.007, "growth": 1.0, "every": 200, "samples": 10_000, "batch_size": 2000},
-        ({}, {"max_kl": 0.0025}, {"max_kl": 0.02}, {"max_kl": 0.03, "growth": 0.0}, {"rank": 64}),
+        (
+            {},
+            {"max_kl": 0.0025},
+            {"max_kl": 0.02},
+            {"max_kl": 0.03, "growth": 0.0},
+            {"rank": 64},
+            {"every": 50},
+        ),
     ),
     # The protocol's own 250 validation images for each task would be too few to compare runs.
     "cifar100_quick": Sweep(
