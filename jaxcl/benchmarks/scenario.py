@@ -81,5 +81,7 @@ def initial_params(scenario: Scenario, key: Array) -> PyTree:
     """Returns the network's initial parameters, once their shapes show that they fit in memory."""
     leaves = jax.tree.leaves(jax.eval_shape(scenario.init, key))
     nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
-    check_fits("The network", nbytes, on_device=True, advice="Lower its width.")
+    # A step holds the parameters, their gradients and their new values.
+    advice = "Lower its width, or its spare_classes if it has any."
+    check_fits("Training the network", 3 * nbytes, on_device=True, advice=advice)
     return scenario.init(key)

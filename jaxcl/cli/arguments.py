@@ -152,19 +152,21 @@ def _cluster(values: flags.FlagValues) -> Cluster | None:
     return cluster
 
 
+def _warn_if_given(values: flags.FlagValues, name: str, reason: str) -> None:
+    if values[name].present:
+        warnings.warn(f"--{name} has no effect here: {reason}.", stacklevel=2)
+
+
 def _warn_of_idle_flags(values: flags.FlagValues) -> None:
     """Warns of each flag that is given, but that the other flags leave without an effect."""
     sources = values.dataset or []
-    reads_data_dir = any(source.startswith("tfds:") for source in sources)
-    reads_data_dir |= not sources and values.benchmark != "demo"
-    reasons = {
-        "data_dir": not reads_data_dir and "it is for a benchmark's files, and for tfds:NAME",
-        "download": (sources or not reads_data_dir) and "only a benchmark's files are downloaded",
-        "preset": ":" in values.method and "your own method has no presets",
-    }
-    for name, reason in reasons.items():
-        if reason and values[name].present:
-            warnings.warn(f"--{name} has no effect here: {reason}.", stacklevel=2)
+    reads_benchmark = not sources and values.benchmark != "demo"
+    if not reads_benchmark:
+        _warn_if_given(values, "download", "only a benchmark's files are downloaded")
+    if not (reads_benchmark or any(source.startswith("tfds:") for source in sources)):
+        _warn_if_given(values, "data_dir", "it is for a benchmark's files, and for tfds:NAME")
+    if ":" in values.method:
+        _warn_if_given(values, "preset", "your own method has no presets")
 
 
 def _parse_settings(config: ConfigDict, argv: list[str], *, method: str) -> ConfigDict:
@@ -208,7 +210,15 @@ def _data_reader(
         channels=values.channels or None,
         image_size=values.image_size,
     )
-    return lambda: list(map(read, sources))
+
+    def read_all() -> list[Dataset]:
+        datasets = list(map(read, sources))
+        if all(len(dataset.input_form.shape) == 1 for dataset in datasets):
+            for name in ("channels", "image_size"):
+                _warn_if_given(values, name, "the examples are feature vectors")
+        return datasets
+
+    return read_all
 
 
 def parse_run(arguments: Sequence[str], *, preset: str | None = None) -> Request:

@@ -58,8 +58,10 @@ def _as_literal(value: Any) -> str:
 def _as_texts(name: str, value: Any) -> list[str]:
     if name.startswith("config."):
         return [_as_literal(value) if isinstance(value, list) else str(value)]
+    if value is None or value == []:
+        raise ValueError(f"{name} has no value. For its default, leave it out")
     if not isinstance(value, list):
-        return [] if value is None else [str(value)]
+        return [str(value)]
     if name not in ("dataset", "seeds"):
         raise ValueError(f"{name} takes one value, not a list")
     return list(map(str, value)) if name == "dataset" else [",".join(map(str, value))]

@@ -35,6 +35,16 @@ def test_old_tasks_are_scored_among_all_classes_seen_so_far():
     assert not outcome.needs_task_id
 
 
+@pytest.mark.parametrize("method", [methods.gpm(), methods.kl_budget()], ids=["gpm", "kl_budget"])
+def test_no_method_tells_apart_tasks_that_have_the_same_inputs(method):
+    inputs = np.tile(FEATURES[LABELS < 2], (2, 1))
+    labels = np.concatenate([LABELS[LABELS < 2], LABELS[LABELS < 2] + 2])
+    data = make_dataset(inputs, labels, inputs, labels)
+    first, last = learn(method, make_stream(data, scenario="classes", tasks=2, width=1)).accuracy
+    assert first[0] > 95
+    assert sum(last) <= 100
+
+
 def test_classes_that_are_still_to_come_are_never_predicted():
     stream = stream_of()
     for index, make_data in enumerate(stream.tasks):
@@ -137,7 +147,7 @@ def test_a_rare_class_is_trained_on_in_every_scenario(scenario):
         ({"max_images": 1}, "Task 1 has too few examples: 1, .* Raise max_images"),
         ({"tasks": 7}, "6 classes make at most --tasks=6"),
         ({"scenario": "permute", "tasks": 10**9}, "tasks must be at most 10,000"),
-        ({"width": 10**6}, "The network would take .* Lower its width"),
+        ({"width": 10**6}, "the network would take .* Lower its width"),
     ],
 )
 def test_a_limit_is_refused_at_once(options, cause):

@@ -242,7 +242,7 @@ def test_a_mistake_in_ones_own_experiment_is_named(flags, cause, capsys):
 CONFIGS = {
     "a.toml": 'method = "gpm"\nseeds = [1, 2]\nepochs = 9\n[config.method]\nenergy = [0.9, 1e-1]\n'
     "[config.protocol]\nlearning_rate = 1e-3\n",
-    "a.yaml": "\ufeffmethod: gpm\r\nseeds: [1, 2]\r\nepochs: 9\r\nworkdir:\r\nconfig:\r\n"
+    "a.yaml": "\ufeffmethod: gpm\r\nseeds: [1, 2]\r\nepochs: 9\r\nconfig:\r\n"
     "  method: {energy: [0.9, 1e-1], max_rank: null}\r\n  protocol.learning_rate: 1e-3\r\n",
     "a.JSON": '{"method": "gpm", "seeds": "1,2", "epochs": 9, "config.method.energy": [0.9, 0.1],'
     '"config": {"protocol": {"learning_rate": 0.001}}}',
@@ -270,6 +270,8 @@ def test_a_config_file_holds_flags_and_the_command_line_overrides_it(name):
         ("a.toml", "method = gpm", "Cannot read a.toml: Invalid value (at line 1"),
         ("a.yaml", "method: [gpm", "Cannot read a.yaml: while parsing"),
         ("a.yaml", "", "it must hold the names of flags"),
+        ("a.yaml", "method:", "method has no value"),
+        ("a.toml", "dataset = []", "dataset has no value"),
         ("a.py", "", "choose from .toml"),
     ],
 )
@@ -293,6 +295,12 @@ def test_a_flag_without_effect_draws_a_warning(flags, message):
     with pytest.warns(UserWarning, match=message):
         config = parse_run(flags.split()).config
     assert config.protocol.epochs != 1
+
+
+def test_the_flags_for_images_draw_a_warning_on_feature_vectors():
+    request = parse_run([*CLASSES, NARROW, "--method=finetune", "--image_size=4"])
+    with pytest.warns(UserWarning, match="--image_size has no effect here"):
+        request.prepare(seed=0)
 
 
 def test_outcomes_from_python_are_reported_with_their_metric():
