@@ -89,7 +89,10 @@ def collect(
         The total, and the model as it was traced on the first batch.
     """
     if hasattr(batches, "shape") or isinstance(batches, Mapping):
-        raise TypeError("batches must be an iterable of batches. For a single one, pass [inputs].")
+        raise TypeError(
+            "batches must be an iterable of batches. For a single one, pass [inputs], and for a "
+            "stack of them, list(stack)."
+        )
     if not (input_mask is None or callable(input_mask)):
         raise TypeError(
             "input_mask must be a function of a batch, as in input_mask=lambda tokens: tokens != 0."

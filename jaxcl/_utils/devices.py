@@ -44,7 +44,8 @@ def parallel_map(function: Callable[..., T], *stacks: Any) -> T:
 
     Without `shard_map`, the compiler would repeat every decomposition on all devices.
     """
-    if (devices := device_count()) == 1:
+    # JAX cannot draw random numbers under `shard_map` if other axes of the mesh are Explicit.
+    if (devices := device_count()) == 1 or jax.sharding.get_abstract_mesh().explicit_axes:
         return jax.vmap(function)(*stacks)
     count = len(jax.tree.leaves(stacks)[0])
     padded = jnp.arange(count + -count % devices) % count

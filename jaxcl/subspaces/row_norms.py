@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxcl.subspaces.linalg import divide_or_zero
 
-# Bin b counts the rows whose squared norm is in [2^(b − 128), 2^(b − 127)). The ends are open.
+# Bin b counts the rows whose squared norm is within a factor √2 of 2^(b − 127).
 NORM_BINS = 256
 # Rows with a smaller squared norm have entries whose products are zero in float32.
 UNDERFLOW = 2.0**-110
@@ -21,12 +21,12 @@ def unit_rows(rows: Array) -> Array:
 def norm_histogram(rows: Array) -> Array:
     """Counts the non-zero ones of rows (n, width) by their squared norm, in `NORM_BINS` bins."""
     # The exponent of a float32 is its binary logarithm plus 127.
-    exponents = jnp.sum(jnp.square(rows), axis=-1).view(jnp.int32) >> 23
-    bins = jnp.clip(exponents + 1, 0, NORM_BINS - 1)
+    exponents = (2**0.5 * jnp.sum(jnp.square(rows), axis=-1)).view(jnp.int32) >> 23
+    bins = jnp.clip(exponents, 0, NORM_BINS - 1)
     return jnp.zeros(NORM_BINS, jnp.float32).at[bins].add(jnp.any(rows != 0, axis=-1))
 
 
 def typical_squared_norm(histogram: np.ndarray) -> np.ndarray:
     """Returns the median squared norm of histograms (..., NORM_BINS), within a factor of 1.5."""
     below = np.cumsum(histogram, axis=-1)
-    return 2.0 ** (np.argmax(2 * below >= below[..., -1:], axis=-1) - 127.5)
+    return 2.0 ** (np.argmax(2 * below >= below[..., -1:], axis=-1) - 127)

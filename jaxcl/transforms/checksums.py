@@ -1,5 +1,6 @@
 """Checksums of subspaces, which show that an optimizer's state is stale or incomplete."""
 
+import math
 import zlib
 from collections.abc import Collection
 
@@ -13,39 +14,43 @@ from jaxcl._utils.eager import array_module
 from jaxcl._utils.hashing import scramble
 
 
-def _bits(array: Array) -> Array:
-    return jnp.asarray(array).astype(jnp.float32).view(jnp.uint32)
-
-
-def _sum(array: Array) -> Array:
-    return jnp.sum(array, dtype=jnp.uint32)
-
-
-def _weighted_sum(array: Array, salt: Array) -> Array:
-    """Sums an array's bits under an odd pseudo-random weight for each position."""
-    bits = _bits(array)
-    # Arithmetic may turn −0 into 0. The shift spreads the exponent of a number such as 1.0.
-    bits = (bits ^ (bits >> 16)) * (array != 0)
-    for axis, size in enumerate(bits.shape):
-        weights = scramble(jnp.arange(size, dtype=jnp.uint32) + scramble(salt + np.uint32(axis)))
-        bits *= (weights | 1).reshape(-1, *[1] * (bits.ndim - axis - 1))
-    return _sum(bits)
+def _weights(shape: tuple[int, ...], salt: int) -> np.ndarray:
+    """Returns odd pseudo-random uint32 weights."""
+    places = np.arange(math.prod(shape), dtype=np.uint32) + np.uint32(salt)
+    return np.asarray(scramble(places) | 1).reshape(shape)
 
 
 @jax.jit
+def _sums(array: Array) -> Array:
+    """Returns the sum of an array's bits under a weight for each place, and their plain sum."""
+    array = jnp.atleast_2d(array).astype(jnp.float32)
+    bits = array.view(jnp.uint32)
+    # Arithmetic may turn −0 into 0. The shift spreads the exponent of a number such as 1.0.
+    mixed = jnp.where(array == 0, 0, bits ^ (bits >> 16)) * _weights((bits.shape[-2], 1), 1)
+    columns = jnp.sum(mixed, axis=-2, dtype=jnp.uint32)
+    weighted = columns * _weights(columns.shape, 2**31)
+    return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in (weighted, bits)])
+
+
 def checksums(subspaces: Subspaces) -> tuple[Array, Array]:
     """Returns a uint32 checksum for each leaf of the layout, and the plain sum of all bits.
 
     States that jaxcl 0.1.0 made hold the latter, which cannot tell span(e₀) from span(e₁).
     """
-    sums = []
-    for leaf in subspaces.layout.leaves:
-        salt = jnp.uint32(zlib.crc32(leaf.path.encode()))
-        arrays = subspaces.layers.get(leaf.path), subspaces.lookups.get(leaf.path)
-        total = jnp.uint32(zlib.crc32(str(leaf.old_shape).encode()) if leaf.old_shape else 0)
-        sums.append(total + sum(_weighted_sum(array, salt) for array in jax.tree.leaves(arrays)))
-    plain = [_sum(_bits(array)) for array in jax.tree.leaves(subspaces)]
-    return jnp.stack(sums), _sum(jnp.stack(plain))
+    leaves = subspaces.layout.leaves
+    groups = [
+        jax.tree.leaves((subspaces.layers.get(x.path), subspaces.lookups.get(x.path)))
+        for x in leaves
+    ]
+    sums = [_sums(array) for group in (*groups, [subspaces.task_count]) for array in group]
+    xp = array_module(sums)
+    weighted, plain = xp.stack(sums).T
+    owners = np.repeat(np.arange(len(leaves) + 1), [*map(len, groups), 1])
+    # The path's factor tells apart layers that have swapped their bases.
+    factors = np.array([zlib.crc32(leaf.path.encode()) | 1 for leaf in leaves], np.uint32)
+    grown = [zlib.crc32(str(leaf.old_shape).encode()) if leaf.old_shape else 0 for leaf in leaves]
+    by_leaf = xp.sum(weighted * (owners == np.arange(len(leaves))[:, None]), 1, dtype=np.uint32)
+    return (by_leaf + np.array(grown, np.uint32)) * factors, xp.sum(plain, dtype=np.uint32)
 
 
 def fingerprints(

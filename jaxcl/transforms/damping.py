@@ -33,7 +33,7 @@ def damp_gradients(
         stateless: Whether to keep nothing in the optimizer's state, as in `project_gradients`.
     """
     check_subspaces("subspaces", subspaces)
-    wanted = {path: space.basis[..., 0, :].shape for path, space in subspaces.layers.items()}
+    wanted = {path: (*jnp.shape(s.rank), s.capacity) for path, s in subspaces.layers.items()}
     if (given := {path: jnp.shape(value) for path, value in importances.items()}) != wanted:
         raise ValueError(f"importances must have the shapes {wanted}, got {given}.")
     # Projecting off the bases M √λ gives the formula. At rank 0, no layer counts as full.
