@@ -7,11 +7,13 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.hashing import scramble
+from jaxcl._utils.sharding import with_auto_axes
 
 
 def _weights(shape: tuple[int, ...], salt: int) -> np.ndarray:
@@ -23,13 +25,19 @@ def _weights(shape: tuple[int, ...], salt: int) -> np.ndarray:
 @jax.jit
 def _sums(array: Array) -> Array:
     """Returns the sum of an array's bits under a weight for each place, and their plain sum."""
-    array = jnp.atleast_2d(array).astype(jnp.float32)
-    bits = array.view(jnp.uint32)
-    # Arithmetic may turn −0 into 0. The shift spreads the exponent of a number such as 1.0.
-    mixed = jnp.where(array == 0, 0, bits ^ (bits >> 16)) * _weights((bits.shape[-2], 1), 1)
-    columns = jnp.sum(mixed, axis=-2, dtype=jnp.uint32)
-    weighted = columns * _weights(columns.shape, 2**31)
-    return jnp.stack([jnp.sum(x, dtype=jnp.uint32) for x in (weighted, bits)])
+
+    def add(array: Array) -> Array:
+        bits, zero = array.view(jnp.uint32), np.uint32(0)
+        # Arithmetic may turn −0 into 0. The shift spreads the exponent of a number such as 1.0.
+        mixed = jnp.where(array == 0, 0, bits ^ (bits >> 16)) * _weights((bits.shape[-2], 1), 1)
+        # Every step runs this. As two reductions it takes four times as long on a CPU.
+        weighted, plain = jax.lax.reduce(
+            (mixed, bits), (zero, zero), optax.tree.add, [bits.ndim - 2]
+        )
+        weighted *= _weights(weighted.shape, 2**31)
+        return jnp.stack([jnp.sum(columns, dtype=jnp.uint32) for columns in (weighted, plain)])
+
+    return with_auto_axes(add, jnp.atleast_2d(array).astype(jnp.float32))
 
 
 def checksums(subspaces: Subspaces) -> tuple[Array, Array]:

@@ -148,3 +148,18 @@ def test_merging_refuses_what_does_not_fit():
     longer = jaxcl.collect_moments(apply_fn, {**PARAMS, "embed": np.ones((11, 8))}, [OLD])
     with pytest.raises(ValueError, match="'embed' has shape"):
         jaxcl.merge(moments(OLD), longer)
+
+
+def test_files_of_format_2_still_open_and_protect():
+    """These files are never written again. Adding to the sketch shows that Ω is the same."""
+    options = {"sketch_rank": {"*": 3, "embed": 8}, "normalize": True}
+    loaded = jaxcl.load(STORED / "sketches_v2.npz")
+    fresh = jaxcl.collect_moments(apply_fn, PARAMS, [OLD], **options)
+    chex.assert_trees_all_close(loaded.layers, fresh.layers, atol=1e-5)
+    assert jaxcl.principal_subspaces(jaxcl.merge(loaded, fresh)).ranks["left"] == 2
+
+    grown = {**PARAMS, "embed": np.pad(PARAMS["embed"], ((0, 2), (0, 0)), constant_values=1)}
+    updates = project(jaxcl.load(STORED / "subspaces_grown_v2.npz"), grown)
+    assert (updates["embed"][10:] == 1).all()
+    new = jax.tree.map(np.add, grown, updates)
+    assert_outputs_unchanged(lambda p, x: apply_fn(p, x)[:, :10], PARAMS, new, OLD)
