@@ -1,7 +1,4 @@
-"""Converts a jaxpr to a flat list of operations, and evaluates it.
-
-Only this module, `axes.py`, `products.py`, `weights.py` and `padding.py` depend on jaxpr details.
-"""
+"""Converts a jaxpr to a flat list of operations, and evaluates it."""
 
 import dataclasses
 import functools

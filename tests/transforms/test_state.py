@@ -17,7 +17,7 @@ from docs.examples import orbax_resume
 from jaxcl import transforms
 from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.subspaces import project_onto
-from jaxcl.testing import assert_outputs_unchanged
+from jaxcl.testing import assert_orthonormal, assert_outputs_unchanged
 from tests import protected
 from tests.common import padded_subspace, projector
 
@@ -172,6 +172,7 @@ def test_what_null_spaces_protect_works_as_subspaces_at_every_rank(rank, tmp_pat
     rows = np.eye(4, dtype=np.float32) * (np.arange(4) < rank)
     moments = jaxcl.collect_moments(dense, PARAMS, [rows])
     spaces = jaxcl.null_spaces(moments, warn_if_full=False).protected
+    assert_orthonormal(spaces)
     jaxcl.save(tmp_path / "spaces.npz", spaces)
     loaded = jaxcl.load(tmp_path / "spaces.npz")
     for same in (
