@@ -17,7 +17,7 @@ from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn, follow_masks
 from jaxcl._tracing.program import trace_program
-from jaxcl._tracing.traceable import parameter_arrays, restore_static_leaves, traceable_model
+from jaxcl._tracing.traceable import restore_static_leaves, traceable_model
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.subspaces.basis import Complement, Subspace, as_subspace
@@ -117,7 +117,7 @@ def measure_kl(
     Args:
         apply_fn: The model in evaluation mode, as for `collect_curvature`.
         old_params: The parameters before the change.
-        new_params: Those after it.
+        new_params: Those after it. They may have another structure, as with added adapters.
         batches: An iterable of inputs from an old task, best others than the curvature's.
         likelihood: How the outputs are read, as in `collect_curvature`.
         input_mask: Leaves out the predictions at padding, as in `collect_curvature`.
@@ -126,15 +126,17 @@ def measure_kl(
         The divergence in nats for each prediction, which is an example or a token.
     """
     check_choice("likelihood", likelihood, LIKELIHOODS)
-    apply_fn, old_params = traceable_model(apply_fn, old_params)
     predict, kl = with_predictions(apply_fn, likelihood), LIKELIHOODS[likelihood].kl
+    # The two may be different NNX models, such as one with adapters and one without.
+    predict_new, new_params = traceable_model(predict, new_params)
+    predict, old_params = traceable_model(predict, old_params)
 
     def add(new: PyTree, index: int, sums: jax.Array | None, old: PyTree, inputs: PyTree) -> Any:
         program, _ = trace_program(predict, old, inputs)
         given = input_mask and input_mask(restore_static_leaves(inputs))
         masks = real_predictions(program, follow_masks(program, old, inputs, given))
         with jax.default_matmul_precision("highest"):
-            divergences = map(kl, predict(old, inputs), predict(new, inputs))
+            divergences = map(kl, predict(old, inputs), predict_new(new, inputs))
         for divergence, is_real in zip(divergences, masks, strict=True):
             part = jnp.stack(
                 [jnp.sum(divergence, where=is_real), jnp.sum(is_real, dtype="float32")]
@@ -142,7 +144,6 @@ def measure_kl(
             sums = part if sums is None else sums + part
         return sums
 
-    new_params = parameter_arrays(new_params)
     (total, count), _ = collect(
         add, new_params, predict, old_params, batches, input_mask=input_mask
     )

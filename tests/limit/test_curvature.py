@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -310,3 +311,15 @@ def test_bad_arguments_are_named(changes, error, message):
         jaxcl.collect_curvature(
             KEY, **{"apply_fn": mlp, "params": PARAMS, "batches": [OLD], **changes}
         )
+
+
+def test_the_divergence_is_measured_between_models_of_different_structure():
+    base = nnx.Linear(WIDTH, 4, rngs=nnx.Rngs(0))
+    adapted = nnx.LoRA(WIDTH, 2, 4, base_module=base, rngs=nnx.Rngs(1))
+    assert measure_kl(lambda model, x: model(x), base, adapted, [OLD]) == 0
+    adapted.lora_b[...] = PARAMS["head"][:2]
+    exact = optax.kl_divergence(jax.nn.log_softmax(adapted(OLD)), jax.nn.softmax(base(OLD))).mean()
+    batches = [OLD[:200], OLD[200:]]
+    assert measure_kl(lambda model, x: model(x), base, adapted, batches) == pytest.approx(
+        exact, 1e-4
+    )
