@@ -319,7 +319,5 @@ def test_the_divergence_is_measured_between_models_of_different_structure():
     assert measure_kl(lambda model, x: model(x), base, adapted, [OLD]) == 0
     adapted.lora_b[...] = PARAMS["head"][:2]
     exact = optax.kl_divergence(jax.nn.log_softmax(adapted(OLD)), jax.nn.softmax(base(OLD))).mean()
-    batches = [OLD[:200], OLD[200:]]
-    assert measure_kl(lambda model, x: model(x), base, adapted, batches) == pytest.approx(
-        exact, 1e-4
-    )
+    measured = measure_kl(lambda model, x: model(x), base, adapted, [OLD[:200], OLD[200:]])
+    np.testing.assert_allclose(measured, exact, rtol=1e-4)
