@@ -136,6 +136,9 @@ def fail(monkeypatch):
 
 RULES = {
     "principal": lambda moments, _: jaxcl.principal_subspaces(moments),
+    "later": lambda moments, _: jaxcl.principal_subspaces(
+        moments, previous=jaxcl.empty_subspaces(mlp, PARAMS, INPUTS)
+    ),
     "task": lambda moments, _: jaxcl.task_subspaces(moments)[0],
     "null": lambda moments, _: jaxcl.null_spaces(moments).protected,
     "local": lambda _, samples: jaxcl.local_subspaces(KEY, samples, anchors=2, rank=3),
@@ -143,7 +146,7 @@ RULES = {
 
 
 @pytest.mark.parametrize(
-    ("solver", "rules"), [("eigh", RULES), ("qr", ["principal", "local"]), ("svd", ["local"])]
+    ("solver", "rules"), [("eigh", RULES), ("qr", ["later", "local"]), ("svd", ["local"])]
 )
 def test_a_failed_decomposition_names_its_layer_or_under_jit_poisons_it(solver, rules, fail):
     collected = [

@@ -16,7 +16,7 @@ from jaxcl._tracing.influence import follow_influence
 from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Policy
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.weights import ADDED
-from jaxcl._utils.eager import is_traced
+from jaxcl._utils.eager import is_traced, is_tracing
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 
 
@@ -58,7 +58,7 @@ def without_effect(model: TracedModel, params: PyTree, zeros: Collection[str]) -
 
 def mark_fresh_adapters(layout: Layout, model: TracedModel, params: PyTree) -> Layout:
     """Marks the output factors of fresh adapters, which their policy would keep from learning."""
-    if is_traced(params) or not (zeros := find_zeros(model, params)).switches:
+    if is_tracing() or is_traced(params) or not (zeros := find_zeros(model, params)).switches:
         return layout
     projected = model.layout.layers.keys() | model.layout.tables.keys()
     inputs = without_effect(model, params, zeros.switches) & projected - zeros.switches

@@ -18,7 +18,7 @@ from jaxcl.subspaces.basis import Complement, Subspace, project_off
 from jaxcl.subspaces.energy import Moment, energy_kept
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
 from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm, unit_rows
-from jaxcl.subspaces.sketch import Sketch, sketch_factor, unseen_share
+from jaxcl.subspaces.sketch import UNSEEN_BY_ROUND_OFF, Sketch, sketch_factor
 
 # Rows are uneven if their mean energy is this many times their median.
 _UNEVEN = 4.0
@@ -39,8 +39,25 @@ def most_left_out(leaf: Leaf, space: Subspace | Complement, moment: Moment | Ske
     space, moment = gathered((space, moment))
     share = leaf.over_groups(share_outside)(space, moment)
     if isinstance(moment, Sketch):
-        share += unseen_share(leaf.over_groups(sketch_factor)(moment))
+        share += _unseen(leaf, moment)
     return np.asarray(share, float)
+
+
+def _unseen(leaf: Leaf, sketch: Sketch) -> np.ndarray:
+    """Returns `unseen_share` with its round-off, which next to a huge row may be all the others."""
+    factor = np.asarray(leaf.over_groups(sketch_factor)(gathered(sketch)), float)
+    return np.maximum(1 - np.sum(factor**2, axis=(-2, -1)), 0) * (total_energy(sketch) > 0)
+
+
+def misses_directions(leaf: Leaf, moment: Moment | Sketch | None) -> bool:
+    """Returns whether a sketch fails to show a noticeable part of the typical row."""
+    if not isinstance(moment, Sketch):
+        return False
+    total = bulk = total_energy(moment)
+    if moment.norms is not None:
+        histogram = np.asarray(moment.norms, float)
+        bulk = np.minimum(total, _UNEVEN * histogram.sum(axis=-1) * typical_squared_norm(histogram))
+    return bool(np.any(_unseen(leaf, moment) * total > UNSEEN_BY_ROUND_OFF * bulk))
 
 
 def total_energy(moment: Moment | Sketch) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxcl._protection.coverage import misses_directions
 from jaxcl._protection.matching import has_grown, match_parameters
 from jaxcl._protection.statistics import Moments
 from jaxcl._tracing.layout import Leaf, Policy
@@ -14,7 +15,7 @@ from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.sharding import gathered
-from jaxcl.subspaces.sketch import Sketch, sketch_factor, unseen_share
+from jaxcl.subspaces.sketch import Sketch, sketch_factor
 
 
 class Drift(NamedTuple):
@@ -51,12 +52,14 @@ def drift(moments: Moments, old_params: PyTree, new_params: PyTree) -> Drift:
     old, new = (leaves_by_path(parameter_arrays(tree)) for tree in (old_params, new_params))
     befores = {leaf.path: old[path] for path, leaf in _match("old_params", moments, old).items()}
     matched, layers, unmeasured = _match("new_params", moments, new), {}, []
+    known = moments.layers
     for path, leaf in matched.items():
         if leaf.policy == Policy.FREE:
             continue
         # Entries that were appended since, as for new classes, are not part of the old outputs.
         before, after = (_leading_block(leaf, w) for w in (befores[leaf.path], new[path]))
-        if leaf.policy == Policy.PROJECTED and _is_measurable(leaf, moments):
+        # Updates go just where a sketch that is too small shows nothing.
+        if leaf.policy == Policy.PROJECTED and not misses_directions(leaf, known.get(leaf.path)):
             layers[path] = _layer_drift(leaf, moments, before, after)
         elif not np.array_equal(before, after):
             unmeasured.append(path)
@@ -86,14 +89,6 @@ def _leading_block(leaf: Leaf, value: Any) -> np.ndarray:
     is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
     array = np.asarray(jax.random.key_data(value) if is_key else gathered(value))
     return array[tuple(map(slice, leaf.shape))]
-
-
-def _is_measurable(leaf: Leaf, moments: Moments) -> bool:
-    """Returns False for a sketch that misses directions, which are just where updates go."""
-    moment = moments.layers.get(leaf.path)
-    if not isinstance(moment, Sketch):
-        return True
-    return not np.any(unseen_share(leaf.over_groups(sketch_factor)(gathered(moment))))
 
 
 def _layer_drift(leaf: Leaf, moments: Moments, old: np.ndarray, new: np.ndarray) -> float:

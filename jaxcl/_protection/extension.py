@@ -2,11 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcl._protection.adapters import find_zeros, without_effect
@@ -15,7 +16,7 @@ from jaxcl._protection.matching import has_grown, match_parameters
 from jaxcl._protection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.protected_spaces import Subspaces, full_parameters
 from jaxcl._tracing.influence import follow_influence
-from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.layout import INPUT_FACTOR, OUTPUT_FACTOR, Layout, Leaf, Policy
 from jaxcl._tracing.model import ApplyFn, TracedModel
 from jaxcl._tracing.topology import output_layers, read_inputs
 from jaxcl._tracing.traceable import traceable_model, with_parameter_arrays
@@ -27,22 +28,27 @@ from jaxcl._utils.sharding import place, sharding_of
 
 Spaces = TypeVar("Spaces", bound=Subspaces | NullSpaces)
 
-_INPUT_FACTOR = "is an adapter's input factor"
-_OUTPUT_FACTOR = "is an adapter's output factor, which old inputs do not reach"
+
+_NO_BASIS = (
+    "An adapter must read the same input as a layer that was collected in all old tasks and is not "
+    "frozen, and its biases must be zero."
+)
 
 
 class _Changes(NamedTuple):
     """The roles of the parameters that get a new policy.
 
     Attributes:
-        input_factors: {an adapter's A: the old path of the layer whose protection it takes}.
+        input_factors: {an adapter's A: the old leaf of the layer whose protection it takes}.
         output_factors: The parameters that old inputs no longer reach once A is projected.
         zero_biases: New biases that must stay zero.
+        stuck: The old output factors that are zero, but whose A has no basis to take.
     """
 
-    input_factors: dict[str, str]
+    input_factors: dict[str, Leaf]
     output_factors: set[str]
     zero_biases: set[str]
+    stuck: set[str]
 
 
 def extend_protection(
@@ -75,10 +81,13 @@ def extend_protection(
     traceable, arrays = traceable_model(apply_fn, params)
     model, values = trace_batch(traceable, arrays, inputs), leaves_by_path(arrays)
     old = match_parameters(protected.layout, {path: v.shape for path, v in values.items()})
-    changes = _find_changes(model, arrays, old)
+    changes = _find_changes(model, arrays, old, protected)
+    paths = values.keys() if trainable is None else selected("trainable", trainable, arrays)
+    if stuck := sorted(changes.stuck.intersection(paths)):
+        raise ValueError(f"The fresh adapters {some_of(stuck)} cannot be trained. {_NO_BASIS}")
     heads = output_layers(model)
     leaves = [_new_leaf(use, old.get(use.path), changes, heads) for use in model.layout.leaves]
-    origins = {path: leaf.path for path, leaf in old.items()} | changes.input_factors
+    origins = {path: leaf.path for path, leaf in (old | changes.input_factors).items()}
 
     whole = _carried_over(protected, Layout(tuple(leaves)), origins)
     starts = _project_all(whole, {path: values[path] for path in changes.input_factors})
@@ -89,7 +98,6 @@ def extend_protection(
             "learn. A lower energy would leave them room, but lets old outputs move more.",
             stacklevel=2,
         )
-    paths = values.keys() if trainable is None else selected("trainable", trainable, arrays)
     extended = whole.freezing(values.keys() - paths, "is not in trainable=")
     params = with_parameter_arrays(params, replace_leaves(arrays, starts))
     if isinstance(spaces, NullSpaces):
@@ -103,7 +111,9 @@ def _project_all(subspaces: Subspaces, weights: dict[str, Array]) -> dict[str, A
     return {path: subspaces.project(leaves[path], weight) for path, weight in weights.items()}
 
 
-def _find_changes(model: TracedModel, params: PyTree, old: Mapping[str, Leaf]) -> _Changes:
+def _find_changes(
+    model: TracedModel, params: PyTree, old: Mapping[str, Leaf], protected: Subspaces
+) -> _Changes:
     """Finds the adapters, and raises if any other new parameter would change old outputs."""
     paths, zeros, reads = (
         list(leaves_by_path(params)),
@@ -113,22 +123,21 @@ def _find_changes(model: TracedModel, params: PyTree, old: Mapping[str, Leaf]) -
     used = {
         path
         for path, leaf in old.items()
-        if leaf.policy != Policy.FREE or leaf.reason == _OUTPUT_FACTOR
+        if leaf.policy != Policy.FREE or leaf.reason == OUTPUT_FACTOR
     }
     new = set(paths) - used
     # A new zero layer, such as a head, must not make the old layers below it look idle.
     idle = without_effect(model, params, zeros.switches) & new
     idle |= without_effect(model, params, zeros.switches & used) - zeros.switches
 
-    guarded = [path for path in reads if path in old and old[path].policy == Policy.PROJECTED]
-    input_factors = {}
-    for path in idle & reads.keys():
-        donors = [other for other in guarded if reads[path] <= reads[other]]
-        if donors:
-            input_factors[path] = old[path if path in donors else donors[0]].path
+    donors = {path: _find_donor(path, reads, old, protected) for path in idle & reads.keys()}
+    input_factors = {path: donor for path, donor in donors.items() if donor}
+    # An old head that `apply_fn` leaves out may read any activation.
+    is_strict = any(model.layout.by_path[path].policy == Policy.FREE for path in used)
 
     def disruptive(held: Collection[str]) -> set[str]:
-        return follow_influence(model.program, paths, zeros=held, new=new).disruptive
+        influence = follow_influence(model.program, paths, zeros=held, new=new)
+        return influence.disruptive | (influence.before_heads if is_strict else set())
 
     old_biases = zeros.biases & used
     zero_biases = zeros.biases & disruptive({*input_factors, *old_biases})
@@ -136,25 +145,53 @@ def _find_changes(model: TracedModel, params: PyTree, old: Mapping[str, Leaf]) -
     # A parameter that was there, but that no old task used, is known not to affect them.
     if harmful := sorted(disruptive(held) - old.keys()):
         cause = (
-            "An adapter must read the same input as a layer that was collected and is not frozen, "
-            "and its biases must be zero."
+            _NO_BASIS
             if (idle - zeros.switches).intersection(harmful)
             else "An adapter must start with a zero output factor. A parameter that only new tasks "
-            "use must be in the tree already when the old ones are collected."
+            "use must be in the tree already when the old ones are collected. If it belongs to a "
+            "new head, let apply_fn return the old heads' outputs too."
         )
         raise ValueError(
             f"The new parameters {some_of(harmful)} would change the old tasks' outputs. {cause}"
         )
     unreached = without_effect(model, params, held) - held
-    return _Changes(input_factors, unreached & (new | zeros.switches), zero_biases)
+    fresh = zeros.switches & used & without_effect(model, params, held | idle) - idle
+    return _Changes(
+        input_factors, unreached & (new | zeros.switches), zero_biases, fresh - unreached
+    )
+
+
+def _find_donor(
+    path: str, reads: Mapping[str, set[Hashable]], old: Mapping[str, Leaf], protected: Subspaces
+) -> Leaf | None:
+    """Returns the old layer or table whose protection covers all old inputs of an adapter's A."""
+    readers = {
+        other: leaf
+        for other, leaf in old.items()
+        if leaf.policy != Policy.FREE and reads[path] <= reads.get(other, set())
+    }
+    donors = [leaf for leaf in readers.values() if leaf.policy == Policy.PROJECTED]
+
+    def protection(leaf: Leaf) -> np.ndarray:
+        space = protected.layers.get(leaf.path)
+        return np.asarray(protected.lookups[leaf.path] if space is None else space.basis)
+
+    if complete := [leaf for leaf in donors if not leaf.is_partial]:
+        return max(
+            complete, key=lambda leaf: np.sum(getattr(protected.layers.get(leaf.path), "rank", 0))
+        )
+    # Otherwise it is unknown which of the readers the adapter is added to, so they must all agree.
+    are_known = bool(readers.keys() - {path}) and len(donors) == len(readers)
+    are_equal = all(np.array_equal(protection(donors[0]), protection(x)) for x in donors[1:])
+    return donors[0] if are_known and are_equal else None
 
 
 def _new_leaf(use: Leaf, old: Leaf | None, changes: _Changes, heads: Collection[str]) -> Leaf:
     """Returns a parameter's policy, given how the new model uses it and how old tasks did."""
-    if use.path in changes.input_factors:
-        return dataclasses.replace(use, reason=_INPUT_FACTOR)
+    if donor := changes.input_factors.get(use.path):
+        return dataclasses.replace(use, reason=INPUT_FACTOR, is_partial=donor.is_partial)
     if use.path in changes.output_factors:
-        return Leaf(use.path, use.shape, Policy.FREE, _OUTPUT_FACTOR)
+        return Leaf(use.path, use.shape, Policy.FREE, OUTPUT_FACTOR)
     if use.path in changes.zero_biases:
         return use.frozen("is a new bias on old activations, and must stay zero")
     if old is None or old.policy == Policy.FREE:

@@ -24,7 +24,7 @@ def match_parameters(
     """Returns {path in the new model: its old leaf}, for every parameter that old tasks use.
 
     A parameter whose path is gone has moved to the new path that differs from it by the fewest
-    inserted or removed keys, or else to the only new parameter of its shape.
+    inserted or removed keys, or else to the new parameter of its shape, if both are the only ones.
 
     Raises:
         ValueError: If there is no such new path, or more than one.
@@ -37,7 +37,8 @@ def match_parameters(
     for leaf in sorted(moved, key=lambda leaf: -len(leaf.shape)):
         alike = [path for path in new_paths if shapes[path] == leaf.shape]
         grown = [path for path in new_paths if has_grown(leaf.shape, shapes[path])]
-        found = _closest(leaf.path, alike) or _closest(leaf.path, grown) or alike
+        related = _closest(leaf.path, alike) or _closest(leaf.path, grown)
+        found = related or alike
         modules = {dirname(p) for p, x in matched.items() if dirname(x.path) == dirname(leaf.path)}
         found = [path for path in found if dirname(path) in modules] or found
         if not found:
@@ -46,7 +47,10 @@ def match_parameters(
                 "they collected for another model? Pass all parameters, and not only those that "
                 "are trained."
             )
-        if len(found) > 1 or found[0] in matched:
+        # Linen numbers its layers anew when one is wrapped, so then no path can be trusted.
+        has_twin = sum(other.shape == leaf.shape for other in old.leaves) > 1
+        is_guess = not related and has_twin and dirname(found[0]) not in modules
+        if len(found) > 1 or found[0] in matched or is_guess:
             raise ValueError(
                 f"It is unclear where {leaf.path!r} has moved to: {some_of(found)} would fit, "
                 "and perhaps another parameter too. Keep its old keys within its new path."

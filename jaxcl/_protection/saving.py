@@ -139,4 +139,5 @@ def _read_leaf(fields: Mapping[str, Any]) -> Leaf:
         group_axes=tuple((axis, count) for axis, count in fields["group_axes"]),
         lookup_axis=fields["lookup_axis"],
         old_shape=None if old_shape is None else tuple(old_shape),
+        is_partial=bool(fields.get("is_partial")),
     )

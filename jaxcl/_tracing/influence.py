@@ -58,11 +58,14 @@ class Influence(NamedTuple):
             output factor of a fresh adapter does.
         disruptive: The new parameters that change what the old ones compute. Those of a new head,
             which only reads the old activations, are not among them.
+        before_heads: The other new parameters that change an old activation, which only a new head
+            then reads, as those of its norm layer do.
     """
 
     live: set[str]
     switched_off: set[str]
     disruptive: set[str]
+    before_heads: set[str]
 
 
 def follow_influence(
@@ -76,7 +79,7 @@ def follow_influence(
         zeros: Those that are held at zero.
         new: Those that were added to the model after the old tasks.
     """
-    walk = _Walk(Influence(set(), set(), set()), Paths(new))
+    walk = _Walk(Influence(set(), set(), set(), set()), Paths(new))
     arguments = [
         _Value(zero_by=Paths([path])) if path in zeros else _Value(sources=Paths([path]))
         for path in paths
@@ -156,11 +159,20 @@ class _Walk:
         if weights - self.new:
             self.found.disruptive.update(joint.sources & self.new)
         elif weights and name in (*PRODUCTS, "gather", "dynamic_slice"):
+            self.found.before_heads.update(joint.altered_by)
             return joint._replace(is_old=False, altered_by=Paths())
-        if joint.is_old and name not in ("concatenate", "stack"):
-            added = _union([operand for operand in operands if not operand.is_old]).sources
-            return joint._replace(altered_by=joint.altered_by | (added & self.new))
-        return joint
+        if not joint.is_old or _appends_features(operation):
+            return joint
+        added = _union([operand for operand in operands if not operand.is_old])
+        if name in _SUMS and added.is_data:  # A new branch beside an old layer is never a head.
+            self.found.disruptive.update(added.sources & self.new)
+        return joint._replace(altered_by=joint.altered_by | (added.sources & self.new))
+
+
+def _appends_features(operation: Operation) -> bool:
+    """Returns whether an operation concatenates along the last axis, as that of the classes."""
+    is_joining = operation.name == "concatenate"
+    return is_joining and operation.options["dimension"] == operation.result_type().ndim - 1
 
 
 def _is_zero(scalar: object) -> bool:

@@ -19,8 +19,10 @@ from jaxcl._utils.memory import check_fits
 # Decomposing a matrix holds its eigenvectors, and twice as much again as workspace.
 EIGH_MATRICES = 3
 
-# The reason that marks a parameter which `extend_protection` should have freed.
+# The reasons that mark an adapter's B before `extend_protection`, and its A and B afterwards.
 ZERO_FACTOR = "is the zero output factor of a fresh adapter"
+INPUT_FACTOR = "is an adapter's input factor"
+OUTPUT_FACTOR = "is an adapter's output factor, which old inputs do not reach"
 
 T = TypeVar("T")
 
@@ -50,6 +52,8 @@ class Leaf:
             both this and `input_axes`.
         old_shape: If it has grown since the old tasks, as a head does, the shape of the leading
             block to which its policy applies. The entries beyond that block are free.
+        is_partial: Whether it is projected, but some of the old tasks did not use it. Its basis
+            then says nothing about their inputs.
     """
 
     path: str
@@ -60,6 +64,7 @@ class Leaf:
     group_axes: tuple[tuple[int, int], ...] = ()
     lookup_axis: int | None = None
     old_shape: tuple[int, ...] | None = None
+    is_partial: bool = False
 
     @property
     def width(self) -> int:

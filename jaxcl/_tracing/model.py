@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.layout import INPUT_FACTOR, OUTPUT_FACTOR, ZERO_FACTOR, Layout, Leaf, Policy
 from jaxcl._tracing.program import Operation, Program, trace_program
 from jaxcl._tracing.sites import Lookup, Site
 from jaxcl._tracing.weights import ADDED, JOINED, MERGED, follow_parameters
@@ -171,16 +171,23 @@ def join_layouts(old: Layout, new: Layout) -> Layout:
     for leaf in joint.leaves:
         if leaf.path in layers:
             _warn_if_missed(leaf)
-    # Whether an adapter is still fresh is a matter of the newest task that uses it.
-    reasons = {use.path: use.reason for use in new.leaves if use.policy != Policy.FREE}
-    return Layout(
-        tuple(
-            dataclasses.replace(leaf, reason=reasons[leaf.path])
-            if leaf.path in reasons and ZERO_FACTOR in (leaf.reason, reasons[leaf.path])
-            else leaf
-            for leaf in joint.leaves
+    before, after = old.by_path, new.by_path
+
+    def updated(leaf: Leaf) -> Leaf:
+        if leaf.reason == OUTPUT_FACTOR and leaf.path not in after:
+            return leaf.frozen("is an adapter's output factor that a later task's model lacked")
+        uses = [before.get(leaf.path), after.get(leaf.path)][0 if before else 1 :]
+        used = [use for use in uses if use and use.policy != Policy.FREE]
+        is_partial = len(used) < len(uses) or any(use.is_partial for use in used)
+        # Whether an adapter is still fresh is a matter of the newest task that uses it.
+        is_marked = {ZERO_FACTOR, INPUT_FACTOR}.intersection(use.reason for use in used)
+        return dataclasses.replace(
+            leaf,
+            reason=used[-1].reason if is_marked else leaf.reason,
+            is_partial=is_partial and leaf.policy == Policy.PROJECTED,
         )
-    )
+
+    return Layout(tuple(map(updated, joint.leaves)))
 
 
 def is_missed_layer(leaf: Leaf) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxcl._utils.eager import is_traced
+from jaxcl._utils.eager import is_traced, is_tracing
 
 T = TypeVar("T")
 
@@ -37,9 +37,9 @@ def quick_jit(
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> T:
-        # JAX refuses compiler options inside another `jit`, where even a new constant is traced.
-        leaves = jax.tree.leaves((arguments, options, jax.device_put(0)))
-        is_alone_on_cpu = not is_traced(leaves) and jax.default_backend() == "cpu"
+        # JAX refuses compiler options inside another `jit`.
+        leaves = jax.tree.leaves((arguments, options))
+        is_alone_on_cpu = not (is_traced(leaves) or is_tracing()) and jax.default_backend() == "cpu"
         if is_alone_on_cpu and sum(getattr(x, "nbytes", 0) for x in leaves) <= _MAX_QUICK_BYTES:
             return quick(*arguments, **options)
         return usual(*arguments, **options)

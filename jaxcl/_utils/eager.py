@@ -17,6 +17,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_tracing() -> bool:
+    """Returns whether this call is inside `jit`, where even a new constant is traced."""
+    return is_traced(jax.device_put(0))
+
+
 def eager_check(check: Callable[P, None]) -> Callable[P, None]:
     """Decorates a function that raises or warns about values, so that tracing skips it."""
 

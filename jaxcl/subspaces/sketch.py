@@ -17,7 +17,7 @@ from jaxcl.subspaces.energy import count_needed, pick_columns
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmul
 
 # Round-off can hide this share of the trace from a sketch that misses nothing.
-_UNSEEN_BY_ROUND_OFF = 1e-3
+UNSEEN_BY_ROUND_OFF = 1e-3
 
 
 class Sketch(struct.PyTreeNode):
@@ -78,7 +78,7 @@ def sketch_factor(sketch: Sketch) -> Array:
 def unseen_share(factor: Array) -> Array:
     """Returns the share of the energy that a `sketch_factor` misses, or 0 if that is round-off."""
     share = 1 - jnp.sum(jnp.square(factor), axis=(-2, -1))
-    return jnp.where((share > _UNSEEN_BY_ROUND_OFF) & (share < 1), share, 0)
+    return jnp.where((share > UNSEEN_BY_ROUND_OFF) & (share < 1), share, 0)
 
 
 def factor_spectrum(subspace: Subspace, factor: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jaxcl._protection.policies import (
     resolve_policies,
     warn_of_fresh_adapters,
     warn_of_hidden_leaves,
+    warn_of_unprojected_start,
 )
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
@@ -134,6 +135,7 @@ def make_projection(
             policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
             warn_of_hidden_leaves(subspaces.layout, params, free=free)
             warn_of_fresh_adapters(subspaces.layout, params, free=free, frozen=frozen)
+            warn_of_unprojected_start(subspaces, params)
             _warn_of_low_precision(leaves, policies)
             last_frozen = selected("frozen", frozen, params)
         if state_type is None:

@@ -1,5 +1,6 @@
 """Puts a new task's subspaces into an optimizer state that is kept across tasks."""
 
+import collections
 import warnings
 from typing import Any, TypeVar
 
@@ -63,7 +64,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
         old = nnx.as_pure(node)
         if old.fingerprints.ndim > 1:
             raise ValueError("opt_state is stacked or replicated. Give one copy of it.")
-        held = _held_like(subspaces, old.subspaces)
+        held = _held_like(subspaces, old)
         _check_successor(old.subspaces, held, is_nested=kind is ProjectGradientsState)
         _check_restored(old, subspaces)
         new = type(node).of(held)
@@ -79,8 +80,14 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
     return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, kind))
 
 
-def _held_like(new: Subspaces, old: Subspaces) -> Subspaces:
+def _held_like(new: Subspaces, state: ProjectionState) -> Subspaces:
     """Leaves out the bases that the state left out, and shards the others as it did."""
+    old = state.subspaces
+    if not is_traced(state):
+        # After a restore, only the state's flags may know that a parameter is frozen.
+        flags = dict(zip(sorted(old.layout.by_path), np.asarray(state.frozen), strict=True))
+        restored = [x.path for x in old.layout.leaves if flags[x.path] and x.policy == Policy.FREE]
+        new = new.freezing(restored, "is frozen in the restored state")
     frozen = [leaf.path for leaf in old.layout.leaves if leaf.reason == DECLARED_FROZEN]
     new, known = without_bases(new, frozen), old.layout.layers
     layers = {
@@ -103,11 +110,14 @@ def _unprojected_states(node: Any) -> list[Any]:
         return []
     children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
     last = max(i for i, child in enumerate(children) if _nodes(child, ProjectionState))
-    if type(node) is tuple:  # The state of a chain, in its order.
+    if type(node) in (tuple, collections.OrderedDict):  # The state of a chain, in its order.
         behind = [child for child in children[last + 1 :] if _remembers_steps(child)]
         return _unprojected_states(children[last]) + behind
-    own = [node] if isinstance(node, optax.contrib.ScheduleFreeState) else []
-    return own + [state for child in children for state in _unprojected_states(child)]
+    found = [state for child in children for state in _unprojected_states(child)]
+    # A wrapper acts after what it wraps, except that `MultiSteps` sums the gradients before it.
+    if type(node).__module__.startswith("optax.") and not isinstance(node, optax.MultiStepsState):
+        found += [x for x in children if not _nodes(x, ProjectionState) and _remembers_steps(x)]
+    return found
 
 
 def _remembers_steps(state: Any) -> bool:

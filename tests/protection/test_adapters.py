@@ -232,6 +232,7 @@ HARMFUL = {
     "a trained adapter": (lambda x, w, a, b: x @ w + x @ a @ (b + 1), "zero output factor"),
     "an adapter behind its layer": (lambda x, w, a, b: x @ w + x @ w @ a @ b, "same input"),
     "an inserted layer": (lambda x, w, a, b: x @ a @ a.T @ w, "would change"),
+    "a stacked branch": (lambda x, w, a, b: jnp.stack([x @ w, x @ a @ a.T]).sum(0), "would change"),
     "a new scale": (lambda x, w, a, b: x @ w * (1 + b[0]), "would change"),
     "a bottleneck that is not zero at zero": (
         lambda x, w, a, b: x @ w + jax.nn.sigmoid(x @ a) @ b,
@@ -258,6 +259,76 @@ def test_an_adapter_on_a_frozen_or_full_layer_is_not_passed_in_silence():
     assert "free=" not in str(caught[0].message)
     with pytest.warns(UserWarning, match=r"\['lora_a'\], so these adapters cannot learn"):
         jaxcl.extend_protection(full, apply_fn, params, NEW)
+
+
+def test_starting_from_other_parameters_than_those_returned_draws_a_warning():
+    old_model, (apply_fn, fresh), _ = ADAPTERS["branch"]()
+    spaces, _ = jaxcl.extend_protection(protect(*old_model), apply_fn, fresh, NEW)
+    with pytest.warns(UserWarning, match=r"\['lora_a'\] respond to old inputs"):
+        jaxcl.project_gradients(spaces).init(fresh)
+
+
+def test_an_adapter_that_was_merged_is_renewed_only_if_it_saw_every_task():
+    (base_fn, base), (apply_fn, fresh), _ = ADAPTERS["branch"]()
+    spaces, start = jaxcl.extend_protection(
+        protect(base_fn, base), apply_fn, fresh, NEW, trainable="lora*"
+    )
+    trained, _ = train(apply_fn, start, spaces)
+    merged = {**base, "w": base["w"] + 2 * trained["lora_a"] @ trained["lora_b"]}
+    with pytest.raises(ValueError, match="collected in all old tasks"):
+        jaxcl.extend_protection(
+            protect(base_fn, merged, NEW, spaces), apply_fn, fresh | merged, THIRD
+        )
+    with pytest.warns(UserWarning, match="No room"):
+        both = protect(apply_fn, trained, NEW, spaces)
+    spaces, start = jaxcl.extend_protection(both, apply_fn, fresh | merged, THIRD)
+    last, loss_left = train(apply_fn, start, spaces, THIRD)
+    assert loss_left < 0.9
+    assert_outputs_unchanged(apply_fn, trained, last, np.concatenate([OLD, NEW]))
+
+
+def test_an_adapter_takes_no_basis_from_another_task_s_head():
+    params = {name: normal(RNG, D, D) for name in ("first", "second")}
+    spaces = protect(lambda p, x: x @ p["first"], params)
+    spaces = protect(lambda p, x: x @ p["second"], params, NEW, spaces)
+    params |= {"a": normal(RNG, D, R), "b": np.zeros((R, D), "f")}
+
+    def adapted(p, x):
+        return x @ p["second"] + x @ p["a"] @ p["b"]
+
+    with pytest.raises(ValueError, match="would change"):
+        jaxcl.extend_protection(spaces, lambda p, x: (x @ p["first"], adapted(p, x)), params, NEW)
+    extended, start = jaxcl.extend_protection(spaces, adapted, params, NEW)
+    assert_outputs_unchanged(adapted, params, train(adapted, start, extended, THIRD)[0], NEW)
+
+
+def test_a_new_head_hides_no_change_to_the_last_old_layer():
+    (old_fn, old), _, _ = ADAPTERS["branch"]()
+    new = {**old, "a": normal(RNG, D, R), "b": np.zeros((R, D), "f"), "bias": np.zeros(D, "f")}
+    new["new_head"] = normal(RNG, D, 2)
+
+    def features(p, x):
+        return jnp.tanh(x @ p["w"] + x @ p["a"] @ p["b"] + p["bias"])
+
+    def apply_fn(p, x):
+        return features(p, x) @ p["new_head"]
+
+    spaces, start = jaxcl.extend_protection(protect(old_fn, old), apply_fn, new, NEW)
+    assert_outputs_unchanged(features, new, train(apply_fn, start, spaces)[0], OLD)
+    only_trunk = protect(lambda p, x: x @ p["w"], {"w": old["w"]})
+    with pytest.raises(ValueError, match="would change"):
+        jaxcl.extend_protection(only_trunk, apply_fn, {**new, "b": new["b"] + 1}, NEW)
+
+
+def test_layers_that_linen_numbers_anew_are_not_matched_by_a_guess():
+    first, second = normal(RNG, 2, D, D)
+    old = {"Dense_0": first, "Dense_1": second}
+    spaces = protect(lambda p, x: jnp.tanh(x @ p["Dense_0"]) @ p["Dense_1"], old)
+    new = {"LoRA_0": {"Dense_0": first}, "Dense_0": second}
+    with pytest.raises(ValueError, match="unclear where 'Dense_1' has moved"):
+        jaxcl.extend_protection(
+            spaces, lambda p, x: jnp.tanh(x @ p["LoRA_0"]["Dense_0"]) @ p["Dense_0"], new, NEW
+        )
 
 
 def test_without_extending_the_error_and_the_drift_name_the_adapter():

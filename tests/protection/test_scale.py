@@ -194,6 +194,15 @@ def test_uncovered_typical_rows_draw_a_warning_whose_advice_covers_them(case, ru
     assert kept(spaces, x[1::4]) > 0.99
 
 
+def test_a_huge_row_does_not_hide_what_a_sketch_misses():
+    x = rows([1] * WIDTH)
+    x[::50] = 1e4 * DIRECTIONS[:, 0]
+    moments = collect(x, sketch_rank=16)
+    with pytest.warns(UserWarning, match="Typical inputs"):
+        jaxcl.principal_subspaces(moments)
+    assert jaxcl.drift(moments, PARAMS, {"w": 2 * PARAMS["w"]}).unmeasured == ("w",)
+
+
 def test_uneven_rows_that_are_covered_draw_no_warning():
     x = with_large_rows(50, 1e2)
     assert kept(jaxcl.principal_subspaces(collect(x), energy=1.0), x[1::4]) > 0.999

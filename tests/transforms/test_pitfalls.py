@@ -102,7 +102,7 @@ def test_a_bias_a_norm_and_an_unknown_layer_are_all_in_the_summary():
     params = randomized(jax.eval_shape(model.init, KEY, OLD))
     moments = jaxcl.collect_moments(model.apply, params, [OLD[:2]])
     lines = jaxcl.summary(jaxcl.principal_subspaces(moments, energy=1.0)).splitlines()
-    assert [[cell.strip() for cell in line.split("|")[1:4:2]] for line in lines[2:6]] == [
+    assert [[cell.strip() for cell in line.split("|")[1:4:2]] for line in lines[-4:]] == [
         ["params/layers_0/kernel", "projected"],
         ["params/layers_0/bias", "frozen"],
         ["params/layers_1/scale", "frozen"],

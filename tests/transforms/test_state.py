@@ -103,6 +103,17 @@ def test_a_partly_restored_state_is_repaired_only_by_all_of_its_subspaces():
         jaxcl.replace_subspaces(state, state.subspaces)
 
 
+def test_what_only_a_restored_state_knows_to_be_frozen_stays_frozen():
+    params, x = {**PARAMS, "bias": np.ones(2, np.float32)}, np.eye(4, dtype=np.float32)[:1]
+    biased = jaxcl.collect_moments(lambda p, x: dense(p, x) + p["bias"], params, [x])
+    saved = jaxcl.project_gradients(jaxcl.principal_subspaces(biased, max_rank=2)).init(params)
+    projection = jaxcl.project_gradients(jaxcl.empty_subspaces(dense, params, x, max_rank=2))
+    state = serialization.from_bytes(projection.init(params), serialization.to_bytes(saved))
+    moments = jaxcl.collect_moments(dense, params, [x])
+    later = jaxcl.principal_subspaces(moments, previous=state.subspaces, max_rank=2)
+    assert not projection.update(params, jaxcl.replace_subspaces(state, later))[0]["bias"].any()
+
+
 def test_a_new_process_resumes_from_an_orbax_checkpoint_alone(tmp_path):
     script = (
         f"from docs.examples import orbax_resume; orbax_resume.learn({str(tmp_path)!r}, until=2)"
@@ -147,6 +158,9 @@ CHAINS = {
         lambda p: jaxcl.constrain(p, optax.chain(ADAM, optax.ema(0.9))),
         False,
     ),
+    "a named chain": (lambda p: optax.named_chain(("z", p), ("a", optax.ema(0.9))), True),
+    "another wrapper": (lambda p: optax.contrib.mechanize(jaxcl.constrain(p, ADAM)), True),
+    "a check around": (lambda p: optax.apply_if_finite(jaxcl.constrain(p, ADAM), 2), False),
     "all before": (lambda p: optax.chain(ADAM, p), False),
     "a schedule behind": (
         lambda p: optax.chain(p, optax.sgd(optax.linear_schedule(1, 0, 9))),
