@@ -59,7 +59,8 @@ SWEEPS = {
 def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float:
     batches = (batch.inputs for _, batch in task.batches(jax.random.key(0), batch_size))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "apply_fn normalises")  # As the papers' AlexNet must.
+        # The papers' AlexNet predicts with batch statistics, and a permutation is drawn from a key.
+        warnings.filterwarnings("ignore", "apply_fn (normalises|draws random numbers)")
         return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
 
 

@@ -17,6 +17,7 @@ _ENERGY = {"energy": (0.95, 0.99, 0.99)}
 _ON_MNIST: Settings = {
     "gpm": _ENERGY,
     "sgp": _ENERGY,
+    "kl_budget": {"max_kl": 0.007, "every": 200, "samples": 10_000, "batch_size": 2000},
     "trgp": {**_ENERGY, "projection_threshold": 0.2},
 }
 
