@@ -5,7 +5,7 @@ python -m experiments.large_model
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def gigabytes() -> dict[str, tuple[float, float, float]]:
     moments = jax.eval_shape(update, params, jax.ShapeDtypeStruct((1, 8), jnp.int32))
     leaves = moments.layout.layers
 
-    def total(spec: jax.P, shapes: dict[str, tuple[int, ...]]) -> float:
+    def total(spec: jax.P, shapes: Mapping[str, tuple[int, ...]]) -> float:
         weight = jax.NamedSharding(_MESH, spec)
         parts = (
             (layer_sharding(leaves[path], weight) or weight).shard_shape(shape)

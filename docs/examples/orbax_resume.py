@@ -41,6 +41,7 @@ def learn(folder: Path | str, *, until: int) -> Any:
         state = optimizer.init(params)
         if done:
             params, state = manager.restore(done, args=ocp.args.StandardRestore((params, state)))
+            state.projection_state.check_complete()
 
         @functools.partial(jax.jit, static_argnames="task")
         def step(params: Any, state: Any, task: int) -> tuple[Any, Any]:

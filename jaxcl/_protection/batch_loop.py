@@ -58,8 +58,9 @@ def _warn_of_training_mode(model: TracedModel, params: PyTree, inputs: PyTree) -
     # The methods collect under `jit`, and the papers' AlexNet predicts with batch statistics.
     if not is_traced(params) and normalizes_by_batch(model.program, params, inputs):
         warnings.warn(
-            "apply_fn normalises by the statistics of each batch, so only these very batches are "
-            f"protected. Is batch norm in training mode? {_EVALUATION_MODE}",
+            "apply_fn normalises along the first axis of its inputs. If that axis holds examples, "
+            f"only these very batches are protected. Is batch norm in training mode? "
+            f"{_EVALUATION_MODE}",
             stacklevel=4,
         )
 

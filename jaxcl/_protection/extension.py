@@ -85,7 +85,7 @@ def extend_protection(
     paths = values.keys() if trainable is None else selected("trainable", trainable, arrays)
     if stuck := sorted(changes.stuck.intersection(paths)):
         raise ValueError(f"The fresh adapters {some_of(stuck)} cannot be trained. {_NO_BASIS}")
-    heads = output_layers(model)
+    heads = output_layers(model, through_sums=False)
     leaves = [_new_leaf(use, old.get(use.path), changes, heads) for use in model.layout.leaves]
     origins = {path: leaf.path for path, leaf in (old | changes.input_factors).items()}
 
@@ -151,6 +151,8 @@ def _find_changes(
             "use must be in the tree already when the old ones are collected. If it belongs to a "
             "new head, let apply_fn return the old heads' outputs too."
         )
+        if model.program.find("random_bits"):
+            cause = "apply_fn draws random numbers. Switch dropout off, in the adapters too."
         raise ValueError(
             f"The new parameters {some_of(harmful)} would change the old tasks' outputs. {cause}"
         )
@@ -223,7 +225,7 @@ def _check_compatible(old: Leaf, use: Leaf, *, is_head: bool) -> None:
         raise ValueError(
             f"Parameter {use.path!r} has gone from {old.shape} to {use.shape}, which would change "
             "the old tasks' outputs. Only a head's outputs, their biases and an embedding's rows "
-            "can grow."
+            f"can grow, and this one {role.reason}."
         )
 
 

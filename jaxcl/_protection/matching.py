@@ -1,5 +1,6 @@
 """Matches the parameters that old tasks used to those of a model that has changed since."""
 
+import warnings
 from collections.abc import Mapping
 from posixpath import dirname
 
@@ -44,8 +45,8 @@ def match_parameters(
         if not found:
             raise ValueError(
                 f"{name} has no {leaf.path!r} of shape {leaf.shape}, which the old tasks use. Were "
-                "they collected for another model? Pass all parameters, and not only those that "
-                "are trained."
+                "they collected for another model? Pass all parameters, with the old heads and "
+                "those that are not trained."
             )
         # Linen numbers its layers anew when one is wrapped, so then no path can be trusted.
         has_twin = sum(other.shape == leaf.shape for other in old.leaves) > 1
@@ -54,6 +55,12 @@ def match_parameters(
             raise ValueError(
                 f"It is unclear where {leaf.path!r} has moved to: {some_of(found)} would fit, "
                 "and perhaps another parameter too. Keep its old keys within its new path."
+            )
+        if not related:
+            warnings.warn(
+                f"{leaf.path!r} is gone, and {found[0]!r} takes over its protection because it has "
+                "the same shape. If that is a new head, keep the old one among the parameters.",
+                stacklevel=3,
             )
         matched[found[0]] = leaf
     return matched

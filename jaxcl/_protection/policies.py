@@ -5,17 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._tracing.layout import INPUT_FACTOR, ZERO_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import some_of
-from jaxcl._utils.eager import eager_check, is_tracing
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, is_absent, select_by_glob, selected
-from jaxcl._utils.sharding import gathered
 
 
 def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
@@ -48,50 +43,6 @@ def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> No
             "masked optimizer inside jaxcl.constrain or, if something else holds them still, name "
             "them in free=.",
             stacklevel=3,
-        )
-
-
-def warn_of_fresh_adapters(
-    layout: Layout, tree: PyTree, *, free: Selector, frozen: Selector
-) -> None:
-    """Warns of the trained adapters that either cannot learn, or would change old outputs."""
-    trained = leaves_by_path(tree).keys() - selected("frozen", frozen, tree)
-    fresh = [x.path for x in layout.leaves if x.reason == ZERO_FACTOR and x.path in trained]
-    if fresh:
-        problem = (
-            "Freeing them ends the protection"
-            if selected("free", free, tree).issuperset(fresh)
-            else "As they are protected now, they can learn little or nothing"
-        )
-        warnings.warn(
-            f"{some_of(fresh)} are the zero output factors of fresh adapters. {problem}. Call "
-            "jaxcl.extend_protection, and train from the parameters that it returns.",
-            stacklevel=3,
-        )
-
-
-@eager_check
-def warn_of_unprojected_start(subspaces: Subspaces, params: PyTree) -> None:
-    """Warns if an adapter's A is not the one from `extend_protection`, so that x A is not zero."""
-    values = leaves_by_path(params)
-
-    def is_unprojected(leaf: Leaf) -> bool:
-        if leaf.reason != INPUT_FACTOR or not isinstance(values.get(leaf.path), Array | np.ndarray):
-            return False
-        value = values[leaf.path]
-        whole, kept = (
-            np.asarray(gathered(x), float) for x in (value, subspaces.project(leaf, value))
-        )
-        return bool(np.linalg.norm(whole - kept) > 0.02 * np.linalg.norm(whole))
-
-    if not is_tracing() and (
-        paths := [x.path for x in subspaces.layout.leaves if is_unprojected(x)]
-    ):
-        warnings.warn(
-            f"The adapters {some_of(paths)} respond to old inputs, so training them would change "
-            "the old outputs. Start from the parameters that jaxcl.extend_protection returns, or "
-            "from a checkpoint of those.",
-            stacklevel=4,
         )
 
 

@@ -23,9 +23,11 @@ _ON_THE_WAY = {
 def normalizes_by_batch(program: Program, params: PyTree, inputs: PyTree) -> bool:
     """Returns whether the model takes the root of a sum over examples, as batch norm does.
 
-    The examples are the first axis of the largest input.
+    The examples are the first axis of the largest input that the model reads.
     """
-    shape = jnp.shape(max(jax.tree.leaves(inputs), key=jnp.size, default=0))
+    read = {slot for operation in program.operations for slot in operation.operands}
+    arrays = enumerate(jax.tree.leaves(inputs), start=len(jax.tree.leaves(params)))
+    shape = jnp.shape(max((x for slot, x in arrays if slot in read), key=jnp.size, default=0))
     if not shape:
         return False
     (examples,) = follow_masks(program, params, inputs, np.ones(shape[0], bool))

@@ -33,6 +33,22 @@ class _Unread:
 _UNREAD = _Unread()
 
 
+class _Fields(dict[Any, Any]):
+    """A batch that was another kind of mapping, whose fields may be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+jax.tree_util.register_pytree_node(
+    _Fields,
+    lambda fields: (list(fields.values()), tuple(fields)),
+    lambda names, values: _Fields(zip(names, values, strict=True)),
+)
+
+
 def _is_plain_data(node: Any) -> bool:
     """Returns whether a node is a list or tuple of numbers or text, which may be nested."""
     return (
@@ -45,7 +61,7 @@ def _is_plain_data(node: Any) -> bool:
 def _standardize(node: Any) -> Any:
     """Turns other libraries' mappings and arrays into dictionaries and NumPy arrays."""
     if isinstance(node, Mapping):
-        return jax.tree.map(_standardize, dict(node), is_leaf=_is_plain_data)
+        return jax.tree.map(_standardize, _Fields(node), is_leaf=_is_plain_data)
     is_foreign = hasattr(node, "__array__") and not isinstance(node, jax.Array | np.generic)
     return np.asarray(node) if is_foreign else node
 
@@ -56,7 +72,7 @@ def _is_numeric(array: np.ndarray) -> bool:
 
 def _is_open_field(node: Any) -> bool:
     """Returns whether how to pass a field depends on how the model uses it."""
-    if isinstance(node, np.ndarray):
+    if isinstance(node, np.ndarray | np.generic):
         return node.dtype.kind in "OSUTMm"
     return _is_plain_data(node) or not isinstance(node, Hashable | jax.Array | jax.ShapeDtypeStruct)
 
@@ -69,7 +85,13 @@ def _as_numbers(field: Any) -> np.ndarray:
 
 
 def _as_python(field: Any) -> Any:
-    return field.tolist() if isinstance(field, np.ndarray) else field
+    value = field.tolist() if isinstance(field, np.ndarray | np.generic) else field
+    if not all(isinstance(leaf, Hashable) for leaf in jax.tree.leaves(value)):
+        raise TypeError(
+            f"JAX cannot trace the {type(field).__name__} in this batch. Pass a dictionary of "
+            "arrays, or register the class as a pytree."
+        )
+    return value
 
 
 def _left_out(field: Any) -> _Unread:
@@ -138,9 +160,12 @@ def _choose(fields: list[Any], works: Callable[[list[_Conversion]], bool]) -> li
         is_numeric = all(isinstance(leaf, _SCALARS) for leaf in leaves)
         return is_numeric and np.array(field, object).size == len(leaves)  # Ragged ones are not.
 
-    arrays: list[_Conversion] = [
-        _as_numbers if is_numbers(field) else _left_out for field in fields
-    ]
+    def first_choice(field: Any) -> _Conversion:
+        if type(field) is tuple and all(isinstance(item, int) for item in field):
+            return _as_python  # It is more likely a shape or an index than data.
+        return _as_numbers if is_numbers(field) else _left_out
+
+    arrays = list(map(first_choice, fields))
     unchanged: list[_Conversion] = [_as_python] * len(fields)
     chosen = arrays if not fields or works(arrays) else unchanged
     for index, as_array in enumerate(arrays):

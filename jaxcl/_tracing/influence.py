@@ -8,18 +8,15 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxcl._tracing.axes import COPYING, REARRANGING
 from jaxcl._tracing.products import PRODUCTS
 from jaxcl._tracing.program import Operation, Program
-from jaxcl._utils.eager import is_traced
 
 Paths = frozenset[str]
 
 # The result is zero if all operands are.
 _KEEP_ZERO = {
-    *REARRANGING, *COPYING, "add", "add_any", "sub", "neg", "max", "min", "abs", "square", "sqrt",
+    *REARRANGING, *COPYING, "add", "add_any", "sub", "neg", "max", "min", "abs", "square",
     "tanh", "sin", "erf", "reduce_sum",
 }  # fmt: skip
 # The result is zero if these operands are. The others are indices, a condition or a divisor.
@@ -40,6 +37,8 @@ class _Value(NamedTuple):
         sources: The parameters that it depends on.
         is_old: Whether it is an activation that has not just passed through a new layer.
         altered_by: The new parameters that have changed it, if it is such an activation.
+        is_unstable: Whether it depends on the norm of a zero activation. Dividing by that would
+            turn the activation's round-off into a signal.
     """
 
     is_data: bool = False
@@ -47,6 +46,7 @@ class _Value(NamedTuple):
     sources: Paths = Paths()
     is_old: bool = False
     altered_by: Paths = Paths()
+    is_unstable: bool = False
 
 
 class Influence(NamedTuple):
@@ -99,6 +99,7 @@ def _union(values: Sequence[_Value]) -> _Value:
         sources=Paths().union(*(value.sources for value in values)),
         is_old=any(value.is_old for value in values),
         altered_by=Paths().union(*(value.altered_by for value in values)),
+        is_unstable=any(value.is_unstable for value in values),
     )
 
 
@@ -120,9 +121,8 @@ class _Walk:
 
     def through(self, program: Program, arguments: Sequence[_Value]) -> list[_Value]:
         values = dict(enumerate(arguments))
-        for slot, constant in program.constants.items():
-            is_zero = not is_traced(constant) and np.shape(constant) == () and _is_zero(constant)
-            values[slot] = _Value(zero_by=Paths() if is_zero else None)
+        values |= dict.fromkeys(program.constants, _Value())
+        values |= {slot: _Value(zero_by=Paths()) for slot, x in program.scalars.items() if x == 0}
         inputs = _Value(is_data=True, is_old=True)
         for operation in program.operations:
             operands = [values.get(slot, inputs) for slot in operation.operands]
@@ -150,7 +150,11 @@ class _Walk:
     def _primitive(self, operation: Operation, operands: Sequence[_Value]) -> _Value:
         joint, name = _union(operands), operation.name
         if (zero_by := _zero_by(operation, operands)) is not None:
-            return _Value(joint.is_data, zero_by)
+            if not (joint.is_unstable and name in ("mul", "div")):
+                return _Value(joint.is_data, zero_by)
+            joint = joint._replace(sources=joint.sources | zero_by)
+        if name in ("sqrt", "rsqrt") and joint.is_data and not (joint.is_old or joint.sources):
+            joint = joint._replace(is_unstable=True)
         if name in _SUMS and len({operands[i].is_data for i in _SUMS[name]}) == 1:
             self.found.switched_off.update(*(operands[i].zero_by or () for i in _SUMS[name]))
         joint = joint._replace(zero_by=None)
@@ -173,8 +177,3 @@ def _appends_features(operation: Operation) -> bool:
     """Returns whether an operation concatenates along the last axis, as that of the classes."""
     is_joining = operation.name == "concatenate"
     return is_joining and operation.options["dimension"] == operation.result_type().ndim - 1
-
-
-def _is_zero(scalar: object) -> bool:
-    is_number = isinstance(getattr(scalar, "dtype", np.dtype(float)), np.dtype)  # A key is not.
-    return is_number and not np.asarray(scalar).any()

@@ -20,6 +20,7 @@ from jaxcl._utils.memory import check_fits
 EIGH_MATRICES = 3
 
 # The reasons that mark an adapter's B before `extend_protection`, and its A and B afterwards.
+# Saved files hold them, so rewording one changes the format.
 ZERO_FACTOR = "is the zero output factor of a fresh adapter"
 INPUT_FACTOR = "is an adapter's input factor"
 OUTPUT_FACTOR = "is an adapter's output factor, which old inputs do not reach"

@@ -4,6 +4,7 @@ The mask's axes are tracked through the program. Where tracking fails, all rows 
 mask never removes a row just because two shapes happen to match.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,7 +71,8 @@ def follow_masks(
             below it whose shape starts with its own; a mask of examples covers all such arrays.
     """
     if isinstance(masks, dict) and isinstance(inputs, dict):
-        masks = dict.fromkeys(inputs) | masks
+        masks, given = copy.copy(inputs), masks
+        masks.update(dict.fromkeys(inputs) | given)
     read = {slot for operation in program.operations for slot in operation.operands}
     covering: list[tuple[Any, PyTree]] = []
     try:

@@ -7,7 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
+
+from jaxcl._utils.eager import is_traced
 
 # Calls that are inlined, with the parameter that holds their body.
 _TRANSPARENT_CALLS = {
@@ -133,6 +136,17 @@ class Program:
     operations: tuple[Operation, ...]
     constants: Mapping[int, Any]
     outputs: tuple[int, ...]
+
+    @property
+    def scalars(self) -> dict[int, np.ndarray]:
+        """The constants that are single numbers with known values, by their slots."""
+        return {
+            slot: np.asarray(value)
+            for slot, value in self.constants.items()
+            if not is_traced(value)
+            and np.shape(value) == ()
+            and isinstance(getattr(value, "dtype", np.dtype(float)), np.dtype)  # A key's is not.
+        }
 
     def find(self, primitive: str) -> list[Operation]:
         """Returns the operations of the named primitive, including those in loops and calls."""

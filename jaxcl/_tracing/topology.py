@@ -4,18 +4,20 @@ import math
 from collections.abc import Callable, Hashable
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxcl._tracing.axes import COPYING
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.products import PRODUCTS
 from jaxcl._tracing.program import Operand, Operation, Program
 from jaxcl._tracing.sites import Site
-from jaxcl._utils.eager import is_traced
 
 
-def output_layers(model: TracedModel) -> set[str]:
-    """Returns the layers whose result reaches an output without passing through another layer."""
+def output_layers(model: TracedModel, *, through_sums: bool = True) -> set[str]:
+    """Returns the layers whose result reaches an output without passing through another layer.
+
+    Without `through_sums`, it must not pass through any product or sum over an axis either, as the
+    embeddings of a dual encoder do.
+    """
     uses: dict[Operation, set[str]] = {}
     for use in model.uses:
         uses.setdefault(use.operand.route[0], set()).add(use.leaf.path)
@@ -26,7 +28,8 @@ def output_layers(model: TracedModel) -> set[str]:
         # A head may also be looked up in a stack of heads.
         has_head = any(paths and paths <= tables for paths in operands)
         is_layer = operation.name in PRODUCTS and (own or has_head)
-        latest.update(dict.fromkeys(operation.results, own if is_layer else own.union(*operands)))
+        is_end = is_layer or (not through_sums and operation.name in (*PRODUCTS, "reduce_sum"))
+        latest.update(dict.fromkeys(operation.results, own if is_end else own.union(*operands)))
     reached = set[str]().union(*(latest.get(slot, ()) for slot in model.program.outputs))
     return reached & model.sites.keys()
 
@@ -63,13 +66,8 @@ def _origin_finder(program: Program) -> Callable[[int, bool], int]:
     """Returns a function from a slot to the first slot that holds a multiple of its value."""
     first: dict[Hashable, int] = {}
     same = {
-        slot: first.setdefault(
-            np.asarray(value).tobytes() + str(jnp.result_type(value)).encode(), slot
-        )
-        for slot, value in program.constants.items()
-        if not is_traced(value)
-        and np.shape(value) == ()
-        and jnp.isdtype(jnp.result_type(value), "numeric")
+        slot: first.setdefault((value.dtype, value.item()), slot)
+        for slot, value in program.scalars.items()
     }
     makers = {}
     for operation in program.operations:

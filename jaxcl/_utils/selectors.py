@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
@@ -43,6 +44,15 @@ def select_by_glob(name: str, selector: Selector, tree: PyTree) -> dict[str, set
                     f"{name}={glob!r} matches none of the parameters {some_of(paths)}."
                 )
         return matches
+    if isinstance(selector, type) and issubclass(selector, nnx.Variable):
+        variables = jax.tree.map(
+            lambda node: jax.tree.map(lambda _: isinstance(node, selector), node),
+            tree,
+            is_leaf=lambda node: isinstance(node, nnx.Variable),
+        )
+        if not (found := {path for path, flag in leaves_by_path(variables).items() if flag}):
+            raise ValueError(f"{name} finds no {selector.__name__} here. Give globs instead.")
+        return {"": found}
     # A mask may itself be a model, and so be callable.
     mask: Any = selector
     if callable(mask) and jax.tree_util.all_leaves([mask]):

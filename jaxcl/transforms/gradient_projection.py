@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxcl._protection.adapter_checks import check_adapters
 from jaxcl._protection.placement import weight_shardings
 from jaxcl._protection.policies import (
     resolve_policies,
-    warn_of_fresh_adapters,
     warn_of_hidden_leaves,
-    warn_of_unprojected_start,
 )
 from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
@@ -134,8 +133,7 @@ def make_projection(
         if leaves := leaves_by_path(params):
             policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
             warn_of_hidden_leaves(subspaces.layout, params, free=free)
-            warn_of_fresh_adapters(subspaces.layout, params, free=free, frozen=frozen)
-            warn_of_unprojected_start(subspaces, params)
+            check_adapters(subspaces, params, free=free, frozen=frozen)
             _warn_of_low_precision(leaves, policies)
             last_frozen = selected("frozen", frozen, params)
         if state_type is None:

@@ -233,6 +233,14 @@ HARMFUL = {
     "an adapter behind its layer": (lambda x, w, a, b: x @ w + x @ w @ a @ b, "same input"),
     "an inserted layer": (lambda x, w, a, b: x @ a @ a.T @ w, "would change"),
     "a stacked branch": (lambda x, w, a, b: jnp.stack([x @ w, x @ a @ a.T]).sum(0), "would change"),
+    "a normalised bottleneck": (
+        lambda x, w, a, b: x @ w + (x @ a) * jax.lax.rsqrt(((x @ a) ** 2).sum() + 1e-12) @ b,
+        "would change",
+    ),
+    "dropout that is left on": (
+        lambda x, w, a, b: x @ w + (x * jax.random.bernoulli(KEY, 0.9, x.shape)) @ a @ b,
+        "dropout",
+    ),
     "a new scale": (lambda x, w, a, b: x @ w * (1 + b[0]), "would change"),
     "a bottleneck that is not zero at zero": (
         lambda x, w, a, b: x @ w + jax.nn.sigmoid(x @ a) @ b,
@@ -259,6 +267,28 @@ def test_an_adapter_on_a_frozen_or_full_layer_is_not_passed_in_silence():
     assert "free=" not in str(caught[0].message)
     with pytest.warns(UserWarning, match=r"\['lora_a'\], so these adapters cannot learn"):
         jaxcl.extend_protection(full, apply_fn, params, NEW)
+
+
+@pytest.mark.parametrize("kind", ["branch", "merged", "branch, outputs first"])
+def test_an_adapter_that_no_collector_has_marked_draws_the_warning_too(kind):
+    old_model, (apply_fn, fresh), _ = ADAPTERS[kind]()
+    with pytest.warns(UserWarning, match=r"\['lora_b'\].*Freeing them.*extend_protection"):
+        jaxcl.project_gradients(protect(*old_model), free="lora_*").init(fresh)
+    moments = jaxcl.update_moments(None, apply_fn, fresh, OLD)
+    spaces = jaxcl.principal_subspaces(moments, energy=1.0, warn_if_full=False)
+    with pytest.warns(UserWarning, match=r"\['lora_b'\].*extend_protection"):
+        jaxcl.project_gradients(spaces).init(fresh)
+    heads = {**old_model[1], "new": np.zeros((D, 2), "f"), "newer": np.ones((D, 2), "f")}
+    jaxcl.project_gradients(protect(*old_model), free="new*").init(heads)
+
+
+def test_an_nnx_type_selects_what_is_trained():
+    old_model, (apply_fn, fresh), _ = nnx_wrapped()
+    by_type, by_glob = (
+        jaxcl.extend_protection(protect(*old_model), apply_fn, fresh, NEW, trainable=chosen)[0]
+        for chosen in (nnx.LoRAParam, "*lora_*")
+    )
+    assert by_type.layout == by_glob.layout
 
 
 def test_starting_from_other_parameters_than_those_returned_draws_a_warning():

@@ -39,6 +39,7 @@ LOADERS = {
     "text in a tensor": lambda x: {"x": x, "id": Tensor(np.array([str(v) for v in x]))},
     "a list of texts": lambda x: {"x": x, "text": [str(v) for v in x]},
     "ragged lists": lambda x: {"x": x, "spans": [[1] * (1 + int(9 * abs(x[0, 0]))), [2] * 20]},
+    "NumPy's scalars": lambda x: {"x": x, "id": np.str_(x[0, 0]), "day": np.datetime64("2020")},
     "dates and sets": lambda x: {"x": x, "day": np.zeros(3, "M8[D]"), "tags": {float(x[0, 0])}},
 }
 
@@ -73,6 +74,19 @@ def test_token_ids_in_python_sequences_are_data(ids):
     )
     assert moments.layers["w"].count == 3
     assert moments.lookups["table"].tolist() == [0, 1, 2, 0, 0, 0]
+
+
+def test_a_tokenizer_s_fields_are_attributes_and_an_index_stays_static():
+    def apply_fn(params, batch):
+        return batch.x @ params["stack"][batch.task[0]]
+
+    batch = collections.UserDict(x=X, task=(1,))
+    moments = jaxcl.collect_moments(
+        apply_fn, {"stack": np.ones((2, 4, 2))}, [batch], input_mask=lambda b: {"x": b.x[:, 0] < 9}
+    )
+    assert moments.layers["stack"].count.tolist() == [0, 6]
+    with pytest.raises(TypeError, match=r"SimpleNamespace.*register the class"):
+        jaxcl.collect_moments(apply_fn, PARAMS, [types.SimpleNamespace(x=X)])
 
 
 def test_an_unread_field_does_not_compete_for_the_mask():
@@ -144,13 +158,25 @@ def plain_batch_norm(is_training):
     return apply_fn, PARAMS, X
 
 
+def batch_norm_beside_a_larger_field(is_training):
+    apply_fn, params, x = plain_batch_norm(is_training)
+    return lambda p, batch: apply_fn(p, batch["x"]), params, {"x": x, "boxes": np.ones((50, 4))}
+
+
 def nnx_batch_of_one(is_training):
     return nnx_batch_norm(is_training, X[None])
 
 
 @pytest.mark.parametrize(
     "make",
-    [linen_batch_norm, nnx_batch_norm, nnx_batch_of_one, equinox_batch_norm, plain_batch_norm],
+    [
+        linen_batch_norm,
+        nnx_batch_norm,
+        nnx_batch_of_one,
+        equinox_batch_norm,
+        plain_batch_norm,
+        batch_norm_beside_a_larger_field,
+    ],
 )
 def test_batch_norm_in_training_mode_draws_a_warning(make):
     apply_fn, params, x = make(True)

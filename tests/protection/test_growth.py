@@ -90,6 +90,17 @@ def test_any_other_change_of_shape_is_refused(shapes):
         jaxcl.extend_protection(spaces, apply_fn, changed, x)
 
 
+@pytest.mark.parametrize("score", [lambda u, v: u @ v.T, lambda u, v: (u * v).sum(1)])
+def test_wider_embeddings_of_a_dual_encoder_are_no_grown_head(score):
+    def apply_fn(p, x):
+        return score(x @ p["u"], x @ p["v"])
+
+    x, wide = normal(RNG, 2, 6), {name: normal(RNG, 6, 5) for name in "uv"}
+    moments = jaxcl.collect_moments(apply_fn, {name: wide[name][:, :3] for name in wide}, [x])
+    with pytest.raises(ValueError, match="would change the old tasks' outputs"):
+        jaxcl.extend_protection(jaxcl.principal_subspaces(moments), apply_fn, wide, x)
+
+
 def test_a_new_head_is_free_with_its_norm_and_its_zero_bias():
     spaces, old_fn, old, x = protected_mlp()
     head = {"scale": np.ones(6, "f"), "kernel": normal(RNG, 6, 3), "bias": np.zeros(3, "f")}
@@ -115,7 +126,8 @@ def test_moved_weights_are_matched_only_where_that_is_clear():
     def moved_fn(p, x):
         return apply_fn({"body": p["base"]["body"], "head": p["renamed"]}, x)
 
-    extended, _ = jaxcl.extend_protection(spaces, moved_fn, moved, x)
+    with pytest.warns(UserWarning, match="'head' is gone, and 'renamed' takes over"):
+        extended, _ = jaxcl.extend_protection(spaces, moved_fn, moved, x)
     assert extended.ranks == {"base/body": 2, "renamed": 2}
     assert_outputs_unchanged(moved_fn, moved, optax.apply_updates(moved, step(extended, moved)), x)
     with pytest.raises(ValueError, match="unclear where 'head' has moved"):
