@@ -49,8 +49,16 @@ MNIST: Presets = {
     "large": _LARGE_ON_MNIST,
 }
 
-# No method is tuned on it.
-SPLIT_MNIST = MNIST
+
+def class_incremental(presets: Presets) -> Presets:
+    """Returns the presets for tasks that bring new classes to a shared head.
+
+    A new class has a probability near zero on old inputs, so the categorical Fisher matrix does not
+    see its logit grow. The Gaussian one limits every logit. The limit is from Split MNIST's
+    validation data.
+    """
+    limit = {"likelihood": "gaussian", "max_kl": 0.1}
+    return {preset: {**settings, "kl_budget": limit} for preset, settings in presets.items()}
 
 
 def _unit_group(layer: str, norm: str, *, has_kernel: bool = True) -> tuple[str, ...]:

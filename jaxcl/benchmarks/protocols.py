@@ -221,7 +221,7 @@ BENCHMARKS: Mapping[str, Benchmark] = {
             "width": 16,
         },
         small={"max_images": 1000},
-        presets=presets.SPLIT_MNIST,
+        presets=presets.class_incremental(presets.MNIST),
         gives_task_id=False,
     ),
     # Its batch norm has running statistics, since those of a test batch would reveal its task.
@@ -237,7 +237,9 @@ BENCHMARKS: Mapping[str, Benchmark] = {
             "width": 64,
         },
         small={"epochs": 2, "max_images": 2000, "width": 8},
-        presets=presets.pre_activation_resnet(factor=10.0, batch_size=32, shared_head=True),
+        presets=presets.class_incremental(
+            presets.pre_activation_resnet(factor=10.0, batch_size=32, shared_head=True)
+        ),
         test_statistics="running",
         gives_task_id=False,
     ),

@@ -57,7 +57,7 @@ USER_BENCHMARKS = {
         stream=user_class_stream,
         full={"tasks": 5, **_SHARED_HEAD, "shuffle_classes": False},
         small={"epochs": 2, "max_images": 1000},
-        presets=presets.USER_SPLIT,
+        presets=presets.class_incremental(presets.USER_SPLIT),
         gives_task_id=False,
     ),
     "own_domains": Benchmark(

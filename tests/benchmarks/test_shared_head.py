@@ -153,3 +153,8 @@ def test_a_rare_class_is_trained_on_in_every_scenario(scenario):
 def test_a_limit_is_refused_at_once(options, cause):
     with pytest.raises(ValueError, match=cause):
         stream_of(**options)
+
+
+@pytest.mark.parametrize("name", ["split_mnist", "split_cifar10", "own_classes"])
+def test_kl_budget_limits_the_logits_where_new_classes_share_a_head(name):
+    assert get_config(name, "kl_budget").method.likelihood == "gaussian"
