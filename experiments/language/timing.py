@@ -21,6 +21,7 @@ from experiments.language.show import timing_table
 from experiments.language.training import Training, make_step
 from jaxcl._driver.results import describe_environment
 from jaxcl._utils.files import write_text
+from jaxcl.cli.jax_setup import caching_in
 
 _CHECKPOINTS = flags.DEFINE_string(
     "checkpoints", "checkpoints", "The folder that holds distilgpt2/ and smollm2/."
@@ -47,7 +48,8 @@ def _time_projection(trainer: Trainer) -> Results:
     """Times two decompositions, of which the first compiles, and steps in full and with LoRA."""
     moments = methods.block_moments(trainer.model, trainer.old, SKETCH)
     jax.block_until_ready(moments)
-    first, _ = _timed(methods.block_subspaces, moments, SKETCH)
+    with caching_in(None):
+        first, _ = _timed(methods.block_subspaces, moments, SKETCH)
     second, spaces = _timed(methods.block_subspaces, moments, SKETCH)
     results: Results = {"decomposition": [first, second]}
     for name, rank in (("full", None), ("lora", LORA_RANK)):
