@@ -24,6 +24,7 @@ from experiments import (
     lrfr_pruning,
 )
 from experiments.comparison import MAIN_COLUMNS
+from experiments.language import show as language
 from experiments.rows import Runs
 from experiments.speed import show as speed
 from jaxcl.reporting.cells import Table
@@ -49,6 +50,7 @@ _FIGURES = {
     "cifar100_10-small/lrfr_ranks": "ranks.png",
     "cifar100_10-small/lrfr_curves": "curves.png",
     "speed/figure": "bases.png",
+    "distilgpt2/figure": "language.png",
 }
 
 
@@ -70,6 +72,7 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     for name, show in speed.TABLES.items():
         yield f"speed/{name}", show(parts[name]["measured"])
     yield "speed/figure", speed.bases_figure(parts["bases"]["measured"])
+    yield from language.everything_in(_STORED / "language")
 
 
 def rebuilt_files() -> Mapping[Path, bytes]:

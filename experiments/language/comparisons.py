@@ -8,7 +8,7 @@ from experiments.language.settings import Limit, Projection, Protocol, Run
 LORA_RANK = 8
 # The settings whose steps are timed.
 SKETCH = Projection(sketch_rank=128)
-LIMIT = Limit(max_kl=0.03)
+LIMIT = Limit(max_kl=0.01)
 
 _RATES = (3e-5, 1e-4, 3e-4)
 _LORA_RATES = (1e-3, 3e-3, 1e-2)
@@ -28,7 +28,6 @@ _DISTILGPT2 = Comparison(
         "25% replay": [Run(rate=rate, replay=0.25) for rate in _RATES],
         "Projection": [Run(rate=rate, protection=Projection()) for rate in (1e-4, 3e-4, 1e-3)],
         "Limit": [Run(rate=3e-4, protection=Limit(max_kl=kl)) for kl in (0.003, 0.01, 0.03)],
-        "Limit, diagonal": [Run(rate=3e-4, protection=Limit(max_kl=0.03, diagonal=True))],
         "LoRA": [Run(rate=rate, lora_rank=LORA_RANK) for rate in _LORA_RATES],
         "LoRA, weight decay": [
             Run(rate=rate, lora_rank=LORA_RANK, weight_decay=10.0) for rate in _LORA_RATES
@@ -48,7 +47,7 @@ _SMOLLM2 = Comparison(
         splits=("validation", "test"),
     ),
     {
-        "Plain": [Run(rate=3e-4)],
+        "Plain": [Run(rate=1e-4), Run(rate=3e-4)],
         "Projection": [Run(rate=3e-4, protection=SKETCH)],
     },
 )

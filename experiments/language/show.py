@@ -1,12 +1,15 @@
 """Turns the results of the comparisons and the measured times into tables and a figure."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
 
 from experiments.command import Shown
-from experiments.language.runs import PRETRAINED, Results
+from experiments.language.comparisons import COMPARISONS
+from experiments.language.runs import PRETRAINED, Results, read_results
 from jaxcl.reporting.cells import Cell, Mean, Table
 from jaxcl.reporting.figures import style_axes
 
@@ -120,3 +123,14 @@ def show(model: str, methods: Methods) -> Shown:
     if model == "smollm2":
         return {"table": sketch_table(methods)}
     return {"table": trade_off_table(methods), "figure": trade_off_figure(methods)}
+
+
+def everything_in(workdir: Path) -> Iterator[tuple[str, Table | Figure | str | None]]:
+    """Yields the name and content of each table and figure of docs/language.md."""
+    for model, comparison in COMPARISONS.items():
+        for name, item in show(model, read_results(comparison, workdir / model)).items():
+            yield f"{model}/{name}", item
+    if (path := workdir / "timing.json").exists():
+        yield "language/timing", timing_table(json.loads(path.read_text(encoding="utf-8")))
+    else:
+        yield "language/timing", "No times are stored."
