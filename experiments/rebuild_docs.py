@@ -29,6 +29,7 @@ from experiments.rows import Runs
 from experiments.speed import show as speed
 from jaxcl.reporting.cells import Table
 from jaxcl.reporting.figures import as_png, memory_figure
+from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import results_table
 
 ROOT = Path(__file__).parents[1]
@@ -67,6 +68,10 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     yield "headline/table", results_table({name: results[name] for name in _HEADLINE}, MAIN_COLUMNS)
     plotted = {name: results[name] for name in results if name != "finetune" and "-" not in name}
     yield "headline/figure", memory_figure(plotted)
+
+    for benchmark in ("split_mnist", "own_domains"):
+        (section,) = sort_results(find_results(sorted(_STORED.glob(f"{benchmark}-*"))))
+        yield f"{benchmark}/table", results_table(section.rows, MAIN_COLUMNS)
 
     parts = json.loads((_STORED / "speed.json").read_text(encoding="utf-8"))
     for name, show in speed.TABLES.items():
