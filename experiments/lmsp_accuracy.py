@@ -34,7 +34,7 @@ _SMALLER = {
 
 def rows(benchmark: str) -> Mapping[str, Row]:
     """Returns every method that can run on the benchmark. HAT does not support the ResNets."""
-    chosen = {name: Row(name) for name in (*_METHODS, "trgp", "cuber", "lmsp")}
+    chosen = {name: Row(name) for name in (*_METHODS, "trgp", "cuber", "lmsp", "kl_budget")}
     chosen |= {f"lmsp-{preset}": Row("lmsp", preset) for preset in ("large", "paper")}
     if benchmark in ("demo", "pmnist"):
         chosen |= {name: Row("lmsp", "large", settings) for name, settings in _SMALLER.items()}

@@ -11,11 +11,11 @@ from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
 from jaxcl.reporting.cells import Mean, Table, mean_of
 from jaxcl.reporting.tables import Results, Rows
 
-_METHODS = ("gpm", "owm", "ewc", "hat", "agem", "er", "trgp", "cuber", "lmsp")
+_METHODS = ("gpm", "owm", "ewc", "hat", "agem", "er", "trgp", "cuber", "lmsp", "kl_budget")
 
 
 def rows(benchmark: str) -> Mapping[str, Row]:
-    """Returns the methods that the paper timed. Its LMSP at rank 5 has one anchor."""
+    """Returns the paper's timed methods, and jaxcl's own. Its LMSP at rank 5 has one anchor."""
     served = lmsp_accuracy.rows(benchmark)
     small = Row("lmsp", settings={"rank": 5, "anchors": 1})
     return {**{name: served[name] for name in _METHODS if name in served}, "lmsp_rank_5": small}

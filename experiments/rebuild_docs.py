@@ -25,6 +25,7 @@ from experiments import (
 )
 from experiments.comparison import MAIN_COLUMNS
 from experiments.language import show as language
+from experiments.limit import show as limit
 from experiments.rows import Runs
 from experiments.speed import show as speed
 from jaxcl.reporting.cells import Table
@@ -44,13 +45,14 @@ _SOURCES = (
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
 )
-_HEADLINE = ("finetune", "ewc", "er", "gpm", "trgp", "lmsp", "separate")
+_HEADLINE = ("finetune", "ewc", "er", "gpm", "kl_budget", "trgp", "lmsp", "separate")
 # {name: its file in docs/figures}
 _FIGURES = {
     "headline/figure": "memory.png",
     "cifar100_10-small/lrfr_ranks": "ranks.png",
     "cifar100_10-small/lrfr_curves": "curves.png",
     "speed/figure": "bases.png",
+    "limit/figure": "limit.png",
     "distilgpt2/figure": "language.png",
 }
 
@@ -72,6 +74,8 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     for benchmark in ("split_mnist", "own_domains"):
         (section,) = sort_results(find_results(sorted(_STORED.glob(f"{benchmark}-*"))))
         yield f"{benchmark}/table", results_table(section.rows, MAIN_COLUMNS)
+
+    yield from limit.shown(_STORED).items()
 
     parts = json.loads((_STORED / "speed.json").read_text(encoding="utf-8"))
     for name, show in speed.TABLES.items():

@@ -1,16 +1,20 @@
 """Turns the sweeps of the limit on forgetting into tables, and into a plot of its accuracy."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from experiments.limit.sweep import Record
+from experiments.language.comparisons import COMPARISONS
+from experiments.language.runs import read_results
+from experiments.limit.sweep import Record, read_records
 from jaxcl.reporting.cells import Cell, Mean, Table
 from jaxcl.reporting.figures import style_axes
 
 # {a series' name: its (predicted, measured) divergences}
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
+_TITLES = {"pmnist": "MLP on Permuted MNIST", "cifar100_quick": "AlexNet on CIFAR-100"}
 _OPTIONS = ("max_kl", "growth", "every", "rank", "diagonal")
 
 
@@ -73,3 +77,14 @@ def calibration_figure(models: Mapping[str, Series]) -> Figure:
         style_axes(axes)
     panels[0].set_ylabel("Measured KL (nats)")
     return figure
+
+
+def shown(results: Path) -> dict[str, Table | Figure]:
+    """Returns the manual's tables and its figure, from the folder of all stored results."""
+    sweeps = {name: read_records(results / "limit", name) for name in _TITLES}
+    models = {_TITLES[name]: sweep_series(records) for name, records in sweeps.items()}
+    runs = read_results(COMPARISONS["distilgpt2"], results / "language" / "distilgpt2")["Limit"]
+    label = f"rank {runs[0]['run']['protection']['rank']}"
+    models["distilgpt2"] = {label: [(run["predicted_kl"], run["test"]["old_kl"]) for run in runs]}
+    tables = {f"limit/{name}": sweep_table(records) for name, records in sweeps.items()}
+    return {**tables, "limit/figure": calibration_figure(models)}

@@ -1,0 +1,36 @@
+"""The sweep of `kl_budget`, and what the manual shows of it."""
+
+from pathlib import Path
+
+import pytest
+
+from experiments.limit import show, sweep
+
+STORED = Path(__file__).parents[2] / "experiments" / "results" / "limit"
+
+
+def test_a_sweep_measures_each_task_and_repeats_no_run(tmp_path, monkeypatch):
+    small = sweep.Sweep({"tasks": 2, "epochs": 1}, {"max_kl": 1e-3, "samples": 1000}, ({},))
+    monkeypatch.setitem(sweep.SWEEPS, "demo", small)
+    (record,) = sweep.run_sweep("demo", tmp_path, tmp_path)
+    (task,) = record["divergences"]
+    assert task["predicted"] == pytest.approx(task["limit"], rel=1e-3)
+    assert task["limit"] / 3 < task["measured"] < 3 * task["limit"]
+    assert not list(sweep.run_sweep("demo", tmp_path, tmp_path))
+    assert sweep.read_records(tmp_path, "demo") == [record]
+
+
+@pytest.mark.parametrize("name", sweep.SWEEPS)
+def test_the_stored_runs_are_those_of_the_sweep(name):
+    _, shared, settings = sweep.SWEEPS[name]
+    stored = [record["options"] for record in sweep.read_records(STORED, name)]
+    assert stored == [{**shared, **own} for own in settings]
+
+
+def test_only_tasks_that_end_on_their_limit_are_compared_with_it():
+    keys = ("limit", "predicted", "measured")
+    tasks = [dict(zip(keys, row, strict=True)) for row in [(2, 2, 1), (4, 1, 9), (4, 4, 6)]]
+    scores = dict.fromkeys(("acc", "bwt", "loss", "bytes"), 0.0)
+    records = [{"options": {"max_kl": 2, "rank": 8}, "divergences": tasks, **scores}]
+    assert show.sweep_table(records).rows[0][-1] == "0.50 to 1.50"
+    assert show.sweep_series(records) == {"rank 8": [(2, 1), (4, 6)]}
