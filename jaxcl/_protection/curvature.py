@@ -31,7 +31,7 @@ class Curvature(struct.PyTreeNode):
         lookups: {path: (rows,)}, the rows of each embedding that old tasks read. They are frozen.
         reference: {path: θ*}, for every floating-point parameter that an old task uses.
         checksums: {path: uint32}, in place of θ* for the parameters that `layers=` left out.
-        depth: L, the most layers that one task passes through.
+        depth: L, the most layers that one task passes through. A shared one counts for every use.
         task_count: The number of tasks.
         layout: The policy of every parameter.
     """

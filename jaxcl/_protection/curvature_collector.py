@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,13 @@ from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
-from jaxcl.subspaces.kronecker import Kronecker, add_task, moment_trace
+from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task, moment_trace
 from jaxcl.subspaces.linalg import divide_or_zero
 
 # A trace below this share of the largest comes from a factor of the model that is nearly zero.
 _BLIND = 1e-8
+# Beside an eigenvalue with this share of the trace, most others are below float32's noise.
+_DOMINANT = 1 - 1e-4
 
 
 def collect_curvature(
@@ -111,9 +113,13 @@ def collect_curvature(
     for path in layout.layers.keys() & sums.layers.keys():
         parts = gathered((factors.get(path), sums.layers[path], traces[path]))
         factors[path] = _add_layer(*parts, rank=rank)
+    _warn_of_dominant_inputs(
+        {p: (factors[p].inputs, a.count) for p, (a, _) in sums.layers.items() if p in factors}
+    )
     used = [leaf for leaf in layout.leaves if leaf.policy != Policy.FREE and leaf.path in floats]
     left_out = {leaf.path for leaf in used if leaf.reason == NOT_COLLECTED}
     _check_all_present([*old.reference, *old.checksums], floats)
+    _warn_of_late_parameters({leaf.path for leaf in used} - old.layout.by_path.keys())
     return Curvature(
         layers=factors,
         diagonals=add_by_path(diagonal_paths(layout), old.diagonals, diagonals),
@@ -182,6 +188,31 @@ def _warn_of_probabilities(are_probabilities: Array) -> None:
             "An output of apply_fn looks like probabilities. Read as logits, they would hide most "
             "of the forgetting. Return the logits, before the softmax.",
             stacklevel=4,
+        )
+
+
+@eager_check
+def _warn_of_dominant_inputs(layers: Mapping[str, tuple[Factor, Array]]) -> None:
+    def is_dominated(inputs: Factor, rows: Array) -> bool:
+        is_one = (np.asarray(inputs.values)[..., 0] > _DOMINANT) & (np.asarray(rows) > 1)
+        return inputs.vectors.shape[-2] > 1 and bool(is_one.any())
+
+    if paths := [path for path, parts in layers.items() if is_dominated(*parts)]:
+        warnings.warn(
+            f"One direction holds nearly all the energy of the inputs of {some_of(paths)}. Float32 "
+            "may have lost the others, which the limit would then leave free. Standardise the "
+            "inputs, and check the result with jaxcl.testing.measure_kl.",
+            stacklevel=4,
+        )
+
+
+def _warn_of_late_parameters(paths: Collection[str]) -> None:
+    if paths:
+        warnings.warn(
+            f"{some_of(sorted(paths))} did not exist when the earlier tasks were collected, so the "
+            "limit does not protect those tasks from them. That is safe only if their outputs do "
+            "not depend on them, as with a new head, and not with an adapter.",
+            stacklevel=3,
         )
 
 

@@ -44,7 +44,7 @@ class FisherSums(struct.PyTreeNode):
         predictions: The number of predictions, which are examples or tokens.
         batches: The number of batches.
         are_probabilities: Whether an output has always looked like the result of a softmax.
-        depth: The number of layers that the task passes through.
+        depth: The number of times that the task applies a layer.
         layout: The policy of every parameter.
     """
 
@@ -101,9 +101,8 @@ def _with_forms(model: TracedModel, diagonal: Collection[str]) -> TracedModel:
 
 
 def _depth(sites: Sequence[Site]) -> int:
-    """Counts the layers in one weight: those of a scanned stack, but not a convolution's groups."""
-    side_by_side = max(math.prod(count for _, count in site.product.groups) for site in sites)
-    return max(1, len({group for site in sites for group in site.groups}) // side_by_side)
+    """Counts how often a weight is applied. The effects of its uses add up, as layers' do."""
+    return sum(math.prod(site.operand.loop_shape) for site in sites)
 
 
 def _columns(size: int, rank: int | None) -> int:
@@ -141,10 +140,11 @@ def _layer_moments(
     inputs = batch.fold(leaf.path, add_inputs, zero(leaf.width))
     outputs = gradients.fold(leaf.path, add, zero(leaf.outputs))
     if leaf.path not in gradients.weights:
-        return inputs, outputs
+        return inputs, outputs.replace(count=inputs.count)
     # The scores of different predictions are independent, so GᵀG has the mean Σ ‖x‖² δδᵀ.
     scale = divide_or_zero(inputs.count, moment_trace(inputs))
-    return inputs, jax.tree.map(lambda total: (total.T * scale).T, outputs)
+    outputs = jax.tree.map(lambda total: (total.T * scale).T, outputs)
+    return inputs, outputs.replace(count=jnp.minimum(inputs.count, leaf.width))
 
 
 def _looks_like_probabilities(outputs: Array) -> Array:

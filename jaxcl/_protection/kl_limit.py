@@ -82,7 +82,7 @@ def protected_leaves(
         policies = resolve_policies(curvature.layout, tree, free=free, frozen=frozen)
     except ValueError as error:
         error.add_note(
-            "A curvature cannot be extended to another model. Add any adapter before "
+            "A curvature cannot be extended to another model. Add any adapter before the first "
             "collect_curvature, and select the layers that will train with its layers=."
         )
         raise

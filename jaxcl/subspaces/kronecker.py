@@ -15,6 +15,8 @@ from jaxcl.subspaces.sketch import Sketch, sketch_factor
 
 # Round-off leaves about this share of the trace outside eigenvectors that miss nothing.
 _ROUND_OFF = 1e-5
+# With fewer gradients than this for each output, B has eigenvalues that are near zero by chance.
+_ENOUGH_ROWS = 1.5
 
 
 class Factor(NamedTuple):
@@ -64,10 +66,25 @@ def moment_trace(moment: Moment | Sketch) -> Array:
     return moment.trace if isinstance(moment, Sketch) else jnp.einsum("...ii->...", moment.gram)
 
 
-def _mix(moment: Moment | Sketch, old: Factor | None, share: Array, rank: int | None) -> Factor:
-    """Decomposes `share` of a moment, scaled to trace 1, plus 1 − `share` of an older factor."""
-    isotropic = (1 - share) * old.rest if old else 0
+def _size(moment: Moment | Sketch) -> int:
+    return len(moment.product if isinstance(moment, Sketch) else moment.gram)
+
+
+def _mix(
+    moment: Moment | Sketch,
+    old: Factor | None,
+    share: Array,
+    rank: int | None,
+    *,
+    shrinkage: Array | float = 0.0,
+) -> Factor:
+    """Decomposes `share` of a moment, scaled to trace 1, plus 1 − `share` of an older factor.
+
+    The fraction `shrinkage` of the moment's trace is first spread evenly over all directions.
+    """
+    isotropic = share * shrinkage / _size(moment) + ((1 - share) * old.rest if old else 0)
     roots = [jnp.sqrt(1 - share) * old.root()] if old else []
+    share *= 1 - shrinkage
     if isinstance(moment, Sketch):
         vectors, values = left_svd(jnp.hstack([jnp.sqrt(share) * sketch_factor(moment), *roots]))
         values = jnp.square(values)
@@ -96,9 +113,11 @@ def add_task(
     """
     total = trace + old.trace if old else trace
     share = jnp.where(total > 0, divide_or_zero(trace, total), 1)
+    # What the inputs miss is really unused. What a few random gradients miss is only unknown.
+    shrinkage = jnp.maximum(1 - outputs.count / (_ENOUGH_ROWS * _size(outputs)), 0)
     return Kronecker(
         _mix(inputs, old.inputs if old else None, share, rank),
-        _mix(outputs, old.outputs if old else None, share, rank),
+        _mix(outputs, old.outputs if old else None, share, rank, shrinkage=shrinkage),
         total,
     )
 

@@ -195,7 +195,8 @@ def _advance(
         steps=optax.safe_increment(state.steps),
         last_params=state.last_params | jax.tree.map(jnp.copy, now),
         last_updates=state.last_updates | jax.tree.map(jnp.copy, moves),
-        reversals=jnp.where(agreement < 0, state.reversals + 1, 0),
+        # A step that moves nothing, as while gradients accumulate, shows nothing either way.
+        reversals=jnp.where(agreement > 0, 0, state.reversals + (agreement < 0)),
     )
 
 

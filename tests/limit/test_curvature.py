@@ -91,7 +91,7 @@ def test_with_a_rank_no_array_is_square():
 def test_tasks_add_by_their_traces_in_constant_memory(rank):
     # Together they span three directions, so a sketch loses nothing.
     tasks, later = (
-        [OLD * (np.arange(WIDTH) < 2), 3 * OLD * (np.arange(WIDTH) == 2)],
+        [OLD * (np.arange(WIDTH) < 2), 3 * OLD * np.isin(np.arange(WIDTH), [1, 2])],
         moved(PARAMS, 0.1),
     )
     tasks = [inputs.astype(np.float32) for inputs in tasks]
@@ -321,3 +321,42 @@ def test_the_divergence_is_measured_between_models_of_different_structure():
     exact = optax.kl_divergence(jax.nn.log_softmax(adapted(OLD)), jax.nn.softmax(base(OLD))).mean()
     measured = measure_kl(lambda model, x: model(x), base, adapted, [OLD[:200], OLD[200:]])
     np.testing.assert_allclose(measured, exact, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scale", "inputs"), [(None, OLD[:32]), (2.0, OLD)], ids=["few examples", "one whole batch"]
+)
+def test_output_directions_that_few_gradients_miss_are_not_free(scale, inputs):
+    def model(params, x):
+        return x @ (params["w"] * scale if scale else params["w"])
+
+    params = {"w": normal(np.random.default_rng(0), WIDTH, 100) / 8}
+    curvature = jaxcl.collect_curvature(KEY, model, params, [inputs])
+    kept = jaxcl.project_params(curvature, moved(params, 0.5), max_kl=0.01)
+    assert_kl_within(model, params, kept, [inputs], max_kl=0.03)
+
+
+def test_every_use_of_a_shared_layer_counts():
+    def looped(params, x):
+        return jax.lax.scan(lambda x, _: (x + x @ params["w"], None), x, length=12)[0]
+
+    params, options = {"w": np.zeros((WIDTH, WIDTH), np.float32)}, {"likelihood": "gaussian"}
+    curvature = jaxcl.collect_curvature(KEY, looped, params, [OLD] * 4, **options)
+    new = moved(params, 1e-4)
+    measured = measure_kl(looped, params, new, [OLD], **options)
+    np.testing.assert_allclose(jaxcl.predicted_kl(curvature, new), measured, rtol=0.2)
+
+
+def test_an_input_that_hides_the_others_draws_a_warning():
+    inputs = OLD * np.where(np.arange(WIDTH) == 0, 3000, 1).astype(np.float32)
+    with pytest.warns(UserWarning, match=r"nearly all the energy of the inputs of \['w'\]"):
+        jaxcl.collect_curvature(KEY, linear, {"w": PARAMS["head"] / 3000}, [inputs])
+
+
+def test_a_parameter_that_earlier_tasks_never_saw_draws_a_warning():
+    def adapted(params, x):
+        return mlp(params, x) + x @ params["adapter"]
+
+    params = {**PARAMS, "adapter": PARAMS["head"]}
+    with pytest.warns(UserWarning, match=r"\['adapter'\] did not exist"):
+        jaxcl.collect_curvature(KEY, adapted, params, [OLD], previous=mlp_curvature())

@@ -97,3 +97,12 @@ def test_regression_needs_another_likelihood():
     methods.kl_budget().init(PARAMS, task.replace(labels=jax.nn.one_hot(TASKS[0].labels, 4)))
     with pytest.warns(UserWarning, match="likelihood='gaussian'"):
         methods.kl_budget().init(PARAMS, task)
+
+
+def test_a_network_that_predicts_with_batch_statistics_draws_no_warning(recwarn):
+    def normalized(params, x):
+        return jax.nn.standardize(x @ params["hidden"], axis=0) @ params["head"]
+
+    task, method = TASKS[0].replace(apply_fn=normalized), methods.kl_budget()
+    method.after_task(KEY, method.init(PARAMS, task), PARAMS, task)
+    assert not recwarn.list

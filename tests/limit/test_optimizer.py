@@ -228,3 +228,8 @@ def test_sharded_weights_stay_sharded_and_give_the_same_result():
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     command, root = [sys.executable, "-m", "tests.limit.on_devices"], Path(__file__).parents[2]
     subprocess.run(command, env=os.environ | devices, cwd=root, check=True, timeout=900)
+
+
+def test_a_limit_before_accumulated_gradients_is_noticed():
+    accumulating = optax.MultiSteps(optax.adam(0.01), 2).gradient_transformation()
+    assert np.isnan(train(optax.chain(limit(), accumulating), 12)[-1]["head"]).all()

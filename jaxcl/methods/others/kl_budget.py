@@ -115,7 +115,7 @@ def kl_budget(
         batches = order[: len(order) // size * size].reshape(-1, size)
         with warnings.catch_warnings():
             # The papers' networks also predict with the statistics of each batch.
-            warnings.filterwarnings("ignore", "apply_fn normalises by the statistics of each batch")
+            warnings.filterwarnings("ignore", "apply_fn normalises")
             curvature = collect_curvature(
                 key,
                 task.apply_fn,
