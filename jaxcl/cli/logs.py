@@ -51,7 +51,9 @@ def open_logs(workdir: Path, *, steps: int, tensorboard: bool) -> Iterator[Calla
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
         if tensorboard:
-            writer = import_summary_writer()(str(workdir / "tensorboard"), purge_step=steps + 1)
+            # Its `flush` misses queued events, so a short interval keeps a kill from losing them.
+            folder = str(workdir / "tensorboard")
+            writer = import_summary_writer()(folder, purge_step=steps + 1, flush_secs=1)
             stack.callback(writer.close)
 
         def log(event: Event) -> None:
@@ -61,6 +63,5 @@ def open_logs(workdir: Path, *, steps: int, tensorboard: bool) -> Iterator[Calla
                 for name, value in _scalars(event).items():
                     if value is not None:
                         writer.add_scalar(name, value, event.steps)
-                writer.flush()
 
         yield log
