@@ -1,6 +1,6 @@
 """Calculates from shapes alone what the statistics of an 8B Llama take on each of eight devices.
 
-python -m experiments.large_model
+python -m experiments.sharded_memory
 """
 
 import functools
