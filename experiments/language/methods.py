@@ -57,14 +57,9 @@ def projected(
     return Training(model, trainable, optimizer)
 
 
-def block_curvature(
-    key: Array, model: Model, old: np.ndarray, *, rank: int, diagonal: bool
-) -> jaxcl.Curvature:
+def block_curvature(key: Array, model: Model, old: np.ndarray, *, rank: int) -> jaxcl.Curvature:
     """Collects the curvature of the blocks' layers on batches of old text."""
-    vectors = ["blocks/*/bias", "blocks/*/scale"] if diagonal else None
-    return jaxcl.collect_curvature(
-        key, _logits, model, list(old), rank=rank, layers=_BLOCKS, diagonal=vectors
-    )
+    return jaxcl.collect_curvature(key, _logits, model, list(old), rank=rank, layers=_BLOCKS)
 
 
 def limited(training: Training, curvature: jaxcl.Curvature, *, max_kl: float) -> Training:

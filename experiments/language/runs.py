@@ -69,9 +69,9 @@ class Trainer:
             "protection_bytes": tree_nbytes(spaces),  # As an optimizer holds them, with padding.
         }
 
-    def _curvature(self, rank: int, diagonal: bool) -> jaxcl.Curvature:
+    def _curvature(self, rank: int) -> jaxcl.Curvature:
         key = jax.random.key(self.protocol.seed)
-        return methods.block_curvature(key, self.model, self.old, rank=rank, diagonal=diagonal)
+        return methods.block_curvature(key, self.model, self.old, rank=rank)
 
     def results(self, run: Run | None) -> Results:
         """Trains and measures a run. None stands for the pretrained model."""
@@ -82,7 +82,7 @@ class Trainer:
             spaces, sizes = self.subspaces(options)
             training, results = methods.projected(training, spaces, self.new[0], options), {**sizes}
         elif isinstance(options, Limit):
-            curvature = self.curvature(options.rank, options.diagonal)
+            curvature = self.curvature(options.rank)
             training = methods.limited(training, curvature, max_kl=options.max_kl)
         tuned = fine_tune(training, methods.with_replay(self.new, self.old, run.replay))
         results |= self._measure(tuned)

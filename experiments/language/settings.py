@@ -41,14 +41,10 @@ class Projection:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limit:
-    """The options of `collect_curvature` and `limit_forgetting`.
-
-    With `diagonal`, biases and norm scales are not frozen, but get a diagonal Fisher.
-    """
+    """The options of `collect_curvature` and `limit_forgetting`."""
 
     max_kl: float
     rank: int = 64
-    diagonal: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

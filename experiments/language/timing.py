@@ -62,7 +62,7 @@ def _time_projection(trainer: Trainer) -> Results:
 
 def _time_limit(trainer: Trainer) -> dict[str, list[float]]:
     plain = methods.plain_training(trainer.model, Run(rate=3e-4), trainer.protocol)
-    curvature = trainer.curvature(LIMIT.rank, LIMIT.diagonal)
+    curvature = trainer.curvature(LIMIT.rank)
     protected = methods.limited(plain, curvature, max_kl=LIMIT.max_kl)
     return _time_steps({"plain": plain, "protected": protected}, trainer.new)
 
