@@ -28,7 +28,7 @@ _CHECKPOINTS = flags.DEFINE_string(
 )
 _DATA_DIR = flags.DEFINE_string("data_dir", "data", "The folder with WikiText-2 and CLINC150.")
 _OUTPUT = flags.DEFINE_string("output", "runs/language/timing.json", "The file to write.")
-_STEPS = flags.DEFINE_integer("steps", 4, "The timed steps of each kind.", lower_bound=1)
+_STEPS = flags.DEFINE_integer("steps", 3, "The timed steps of each kind.", lower_bound=1)
 
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
