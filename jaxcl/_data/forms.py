@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from jaxcl._data.labels import warn_of_mask
 from jaxcl._utils.checks import check_choice, check_count
 
 DEFAULT_IMAGE_SIZE = 32
@@ -165,23 +166,37 @@ def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: flo
         # Interpolation leaves pixels a little outside their range.
         scale = {"integer": 1, "uint16": 1 / 257, "float": 255 if high <= 1.5 else 1}[kind]
     # Inputs on another scale give wrong predictions, and updates large enough to erase old tasks.
-    magnitudes = scale * _root_mean_squares(x)
+    magnitudes, peak = scale * _root_mean_squares(x), scale * max(high, -low)
     is_large = _overall(magnitudes) > 10 * form.largest
-    is_small = 20 * scale * max(high, -low) < form.typical
-    is_centred = form.is_pixels and len(form.shape) > 1 and low < -high / 4
+    is_small = 20 * peak < form.typical
+    is_many = len(x) >= _MIN_EXAMPLES_FOR_SCALE
+    is_image = form.is_pixels and len(form.shape) > 1
+    # Pixels have a fixed range, but a feature may exceed its training range by chance.
+    seems_large = peak > 2 * form.largest if is_image else _overall(magnitudes) > 3 * form.largest
+    seems_small = is_small or (2 * peak < form.typical and (is_image or is_many))
+    is_centred = is_image and low < -high / 4
     what = "pixels from 0 to" if form.is_pixels else "values of up to"
     expected = f"the training data were {what} {form.largest / form.scale:.3g}"
-    mismatch = f"{name} runs from {low:.3g} to {high:.3g}, but {expected}."
-    if is_large or is_centred or (is_small and len(x) >= _MIN_EXAMPLES_FOR_SCALE):
+    read_as = "" if scale == form.scale else f", which is read as {scale * high / form.scale:.3g}"
+    mismatch = f"{name} runs from {low:.3g} to {high:.3g}{read_as}, but {expected}."
+    if is_large or is_centred or (is_small and is_many):
         raise ValueError(f"{mismatch} Put both on the same scale.")
-    if is_small and (low or high):
-        warnings.warn(f"{mismatch} Check that both are on the same scale.", stacklevel=1)
     if magnitudes[row := magnitudes.argmax()] > 10 * form.largest:
         warnings.warn(
             f"Example {row} of {name} reaches {float(np.abs(x[row]).max()):.3g}, but {expected}.",
             stacklevel=1,
         )
+    elif seems_large or (seems_small and peak):
+        warnings.warn(f"{mismatch} Check that both are on the same scale.", stacklevel=1)
     return scale
+
+
+def _could_be_one_image(x: np.ndarray, *, channels: int) -> bool:
+    """Returns whether three axes could be one image that a model with `channels` would take."""
+    planes = x[:3] if channels < 4 and _is_opaque(np.moveaxis(x, 0, 2)[None]) else x
+    if channels > 1:
+        return channels in (len(planes), x.shape[2])
+    return len(planes) == 3 and bool((planes == x[0]).all() and planes.min() < planes.max())
 
 
 def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
@@ -191,9 +206,19 @@ def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
     has_stated_order = given.shape[axis] == shape[-1] or given.shape[axis] <= _MAX_CHANNELS
     x = _channels_last(name, given, form.channels if has_stated_order else None)
     if x.ndim == 4 and not is_flat:
-        has_channels_first = given.shape == (shape[2], *shape[:2]) and shape[2] > 1
+        could_be_one = given.ndim == 3 and _could_be_one_image(given, channels=shape[2])
+        # Grey images suit only a model with one or three channels.
+        has_channels_first = (given.shape == (shape[2], *shape[:2]) and shape[2] > 1) or (
+            could_be_one and shape[2] not in (1, 3)
+        )
         if given.ndim == 3 and (given.shape[2] <= _MAX_CHANNELS < shape[1] or has_channels_first):
             raise ValueError(f"{name} has the shape {given.shape}. One image needs a leading axis.")
+        if could_be_one:
+            warnings.warn(
+                f"{name} has the shape {given.shape}, and is read as {len(given)} grey images. One "
+                "image needs a leading axis. If they are grey images, give them a channel axis.",
+                stacklevel=1,
+            )
         x = x[..., :3] if shape[2] < 4 and _is_opaque(x) else x
         if x.shape[3] == shape[2] or {x.shape[3], shape[2]} == {1, 3}:
             return x
@@ -205,6 +230,7 @@ def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
 
 def convert_inputs(name: str, values: Any, form: Form) -> np.ndarray:
     """Converts examples to (n, *form.shape), as uint8 if that is lossless and else as float32."""
+    warn_of_mask(name, values)
     x, shape = _match_layout(name, values, form), (*form.shape, 1)[:3]
     low, high = float(x.min()), float(x.max())
     scale = _scale_factor(name, x, form, low=low, high=high)

@@ -69,16 +69,32 @@ def _to_rgb(file: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGB"))
 
 
-def typical_size(sizes: Iterable[tuple[int, ...]], *, longest: int) -> tuple[int, ...]:
+def typical_size(
+    sizes: Iterable[tuple[int, ...]], *, longest: int, paths: Sequence[Path] = ()
+) -> tuple[int, ...]:
     """Returns the (height, width) to give all images, with no side above `longest`.
 
-    That is the most common size if over a quarter have it, and else the median of each side.
+    That is the most common size if over a quarter have it, and else the median of each side. A
+    warning, which names one of any `paths`, says if small images cost the others their detail.
     """
     listed = list(sizes)
     count, size = max((count, size) for size, count in collections.Counter(listed).items())
     if 4 * count <= len(listed) or count == 1:
         size = tuple(map(statistics.median_high, zip(*listed, strict=True)))
-    return reduced_size(size, longest)
+    chosen = reduced_size(size, longest)
+    sides = np.array(listed)
+    own_sides = sides * np.minimum(1, longest / sides.max(axis=1, keepdims=True))
+    larger = int((own_sides > 2 * np.array(chosen)).any(axis=1).sum())
+    if 10 * larger > len(listed):
+        nearest = int(np.abs(sides - size).sum(axis=1).argmin())
+        example = f", such as {paths[nearest]}" if paths else ""
+        warnings.warn(
+            f"All images become {chosen[0]} × {chosen[1]}, although {larger:,} of {len(listed):,} "
+            f"could keep over twice that height or width. Images of about {size[0]} × {size[1]} "
+            f"decided the size{example}. If those are placeholders, remove them.",
+            stacklevel=1,
+        )
+    return chosen
 
 
 def read_images(paths: Sequence[Path], size: tuple[int, ...]) -> np.ndarray:

@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 Label = int | str
+# Python, pandas, R, databases and spreadsheets write these for a missing value.
+_MISSING = {"", "nan", "NaN", "NAN", "None", "<NA>", "NA", "N/A", "n/a", "#N/A", "null", "NULL"}
 
 
 class FolderNames(list[str]):
@@ -23,8 +26,36 @@ def natural_order(label: Label) -> tuple[Any, ...]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], text
 
 
+def warn_of_mask(name: str, values: Any) -> None:
+    """Warns if an array has masked entries, because converting it drops the mask."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        warnings.warn(
+            f"The mask of {name} is ignored, so the values under it are read. Remove the masked "
+            "examples, or fill them in.",
+            stacklevel=1,
+        )
+
+
+def _check_missing(name: str, texts: list[str]) -> None:
+    if "" in texts:
+        raise ValueError(f"{name}[{texts.index('')}] is '': a missing label.")
+    if "nan" in texts:
+        raise ValueError(
+            f"{name}[{texts.index('nan')}] is 'nan', which is also how NumPy writes a missing "
+            "label. Remove those examples or, if it is a class, rename it."
+        )
+    for text in dict.fromkeys(texts):
+        if text.strip() in _MISSING:
+            warnings.warn(
+                f"{name}[{texts.index(text)}] is {text!r}, which is read as a class. If it marks "
+                "a missing label, remove those examples.",
+                stacklevel=1,
+            )
+
+
 def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
     """Returns integer or string labels (count,) from a vector, column, row or one-hot matrix."""
+    warn_of_mask(name, values)
     labels = np.asarray(values)
     if labels.dtype == object:
         if len({isinstance(label, str | bytes) for label in labels.flat}) > 1:
@@ -36,13 +67,8 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
         raise ValueError(f"{name} has the shape {labels.shape}, but there are {count} examples.")
     if labels.dtype.kind in "SUT" and labels.ndim == 1:
         texts = [text.decode() if isinstance(text, bytes) else text for text in labels.tolist()]
-        if "" in texts:
-            raise ValueError(f"{name}[{texts.index('')}] is '': a missing label.")
-        if "nan" in texts and not isinstance(values, FolderNames):
-            raise ValueError(
-                f"{name}[{texts.index('nan')}] is 'nan', which is also how NumPy writes a missing "
-                "label. Remove those examples or, if it is a class, rename it."
-            )
+        if not isinstance(values, FolderNames):
+            _check_missing(name, texts)
         return np.array([unicodedata.normalize("NFC", text) for text in texts])
     if labels.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold one whole number or string for each example.")

@@ -1,5 +1,7 @@
 """Layouts, shapes and values that could be taken for something else are right, or are named."""
 
+import gzip
+import itertools
 import textwrap
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from PIL import Image
 
 from jaxcl._data.forms import convert_inputs
-from jaxcl._data.image_files import read_images, read_size
+from jaxcl._data.image_files import read_images, read_size, typical_size
 from jaxcl._data.user.domains import align_domains
 from jaxcl.benchmarks import make_dataset, read_dataset
 from tests.made_up import save_image, write_dataset
@@ -37,6 +39,10 @@ def fill(root, *folders):
         "day/cat day/dog day/fox night/Cat night/Dog",
         "day/cat day/dog night/cat",
         "day/train/cat day/test/dog night/train/cat night/test/dog",
+        "day/cat/images day/dog/images night/cat/images night/dog/images",
+        "day/cat/clip1 day/dog/clip2 night/cat/clip3 night/dog/clip4",
+        "day/train/images day/test/images night/train/images night/test/images",
+        "day/images/cat day/images/dog night/cat/clip1",
     ],
 )
 def test_domains_in_the_place_of_classes_draw_a_warning(folders, tmp_path):
@@ -44,7 +50,15 @@ def test_domains_in_the_place_of_classes_draw_a_warning(folders, tmp_path):
         assert read_dataset(fill(tmp_path, *folders.split())).classes == ("day", "night")
 
 
-@pytest.mark.parametrize("folders", ["cat/images dog/images", "cat/lion cat/lynx dog/fox dog/wolf"])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "cat/images dog/images",
+        "cat/lion cat/lynx dog/fox dog/wolf",
+        "cat/lion/images cat/lynx/images dog/fox/images dog/wolf/images",
+        "cat/raw/images dog/raw/images",
+    ],
+)
 def test_classes_with_folders_of_their_own_draw_none(folders, tmp_path):
     assert read_dataset(fill(tmp_path, *folders.split())).classes == ("cat", "dog")
 
@@ -83,6 +97,21 @@ def test_odd_files_do_not_decide_the_size(odd, tmp_path):
     for index, size in enumerate([(side, side + 10) for side in range(15, 26)] + odd):
         save_image(tmp_path / "ab"[index % 2] / f"{index}.png", noise(*size))
     np.testing.assert_allclose(read_dataset(tmp_path).form.shape, (20, 30, 1), atol=1)
+
+
+@pytest.mark.parametrize(("spacers", "photos"), [(6, 14), (2, 5), (16, 4)])
+def test_small_files_that_decide_the_size_are_named(spacers, photos, tmp_path):
+    for index in range(photos):
+        save_image(tmp_path / "ab"[index % 2] / f"photo{index}.png", noise(40 + index, 60))
+    for index in range(spacers):
+        save_image(tmp_path / "ab"[index % 2] / f"spacer{index}.png", noise(1, 1))
+    with pytest.warns(UserWarning, match=f"become 1 × 1, although {photos} of .*spacer0.png"):
+        read_dataset(tmp_path)
+
+
+def test_sizes_that_differ_only_above_the_limit_draw_no_warning():
+    sizes = [(48, 64)] * 4 + [(900, 1200)] * 3 + [(1200, 900)] * 3
+    assert typical_size(sizes, longest=32) == (24, 32)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -136,6 +165,82 @@ def test_a_folder_may_be_called_nan_and_an_array_is_told_why_it_may_not(tmp_path
         make_dataset(noise(12, 4), np.array(["a", "nan", "b"])[LABELS])
 
 
+@pytest.mark.parametrize("text", ["NaN", "None", "<NA>", "NA", " ", " nan"])
+def test_text_that_may_mark_a_missing_label_is_named(text):
+    with pytest.warns(UserWarning, match=rf"y_train\[1\] is '{text}', which is read as a class"):
+        assert text in make_dataset(noise(12, 4), np.array(["a", text, "none"])[LABELS]).classes
+
+
+def test_a_mask_is_not_dropped_in_silence():
+    x = noise(12, 4)
+    with pytest.warns(UserWarning, match="The mask of y_train is ignored"):
+        assert make_dataset(x, np.ma.masked_equal(LABELS, 2)).classes == (0, 1, 2)
+    with pytest.warns(UserWarning, match="The mask of x_train is ignored"):
+        make_dataset(np.ma.masked_greater(x, 100), LABELS)
+    assert make_dataset(np.ma.array(x), np.ma.masked_equal(LABELS, 7)).classes == (0, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        noise(12, 3, 40, 40),
+        np.concatenate([noise(12, 3, 8, 8), np.full((12, 1, 8, 8), 255, np.uint8)], axis=1),
+        noise(12, 1, 8, 8).repeat(3, axis=1),
+    ],
+    ids=["shrunk", "opaque", "grey as rgb"],
+)
+def test_one_image_is_not_taken_for_several_in_silence(images):
+    form = make_dataset(images, LABELS).form
+    with pytest.warns(UserWarning, match="grey images. One image needs a leading axis"):
+        convert_inputs("x", images[0], form)
+    assert len(convert_inputs("x", images[:1], form)) == 1
+    assert len(convert_inputs("x", images[:3, :1], form)) == 3
+    assert len(convert_inputs("x", images[:5, 0], form)) == 5
+
+
+def test_one_image_with_other_channels_is_refused_for_its_missing_axis():
+    images = noise(12, 2, 40, 40)
+    with pytest.raises(ValueError, match="One image needs a leading axis"):
+        convert_inputs("x", images[0], make_dataset(images, LABELS).form)
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_pixels_with_another_range_draw_a_warning(count):
+    digits = noise(12, 8, 8) % 17 * (noise(12, 8, 8) < 100)
+    small, large = (make_dataset(x, LABELS).form for x in (digits, 15 * digits))
+    for x, form, cause in [
+        (15 * digits, small, "to 240, but .* pixels from 0 to 16"),
+        (digits / 16, small, "to 1, which is read as 255, but .* pixels from 0 to 16"),
+        (digits, large, "to 16, but .* pixels from 0 to 240"),
+    ]:
+        with pytest.warns(UserWarning, match=cause):
+            convert_inputs("x", np.maximum(x[:count], x.max() * np.eye(8, dtype=x.dtype)), form)
+    np.testing.assert_array_equal(convert_inputs("x", digits, small)[..., 0], digits)
+
+
+def test_features_on_another_scale_draw_a_warning_and_one_far_value_draws_none():
+    x = np.random.default_rng(0).uniform(-1, 1, (12, 20))
+    for factor in (6, 1 / 6):
+        with pytest.warns(UserWarning, match="x_test runs from .* Check that both"):
+            make_dataset(x, LABELS, factor * x, LABELS)
+    form = make_dataset(x, LABELS).form
+    assert convert_inputs("x", 5 * np.eye(20)[:1], form).max() == 5
+    np.testing.assert_allclose(convert_inputs("x", x[:1] / 6, form), x[:1] / 6, rtol=1e-6)
+
+
+def test_channels_that_decide_nothing_draw_a_warning(tmp_path):
+    grey = noise(12, 8, 8)
+    np.savez(tmp_path / "grey.npz", x=grey, y=LABELS)
+    with pytest.warns(UserWarning, match="no effect on how x_train is read.*no channel axis"):
+        assert make_dataset(grey, LABELS, channels="first").form.shape == (8, 8, 1)
+    with pytest.warns(UserWarning, match="no effect on how .*grey.npz is read.*no channel axis"):
+        read_dataset(tmp_path / "grey.npz", channels="first")
+    with pytest.warns(UserWarning, match="no effect on .* its format fixes the order"):
+        read_dataset(fill(tmp_path / "set", "cat", "dog"), channels="first")
+    np.savez(tmp_path / "bands.npz", x=noise(12, 6, 8, 8), y=LABELS)
+    assert read_dataset(tmp_path / "bands.npz", channels="first").form.shape == (8, 8, 6)
+
+
 def test_one_example_on_another_scale_is_noticed():
     images = noise(400, 8, 8).astype(float)
     form = make_dataset(images, np.arange(400) % 2).form
@@ -169,6 +274,20 @@ def test_a_folder_of_idx_files_is_read(tmp_path):
         read_dataset(tmp_path / "mnist")
 
 
+@pytest.mark.parametrize("place", [".", "raw"])
+def test_whatever_lies_beside_idx_files_is_named(place, tmp_path):
+    write_dataset("mnist", tmp_path, train_per_class=2, test_per_class=1)
+    (root := tmp_path / "set").mkdir()
+    (tmp_path / "mnist").rename(folder := root / place)
+    packed = folder / "t10k-labels-idx1-ubyte.gz"
+    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    alone = read_dataset(root)
+    fill(root, "cat")
+    (folder / "labels.csv").touch()
+    with pytest.warns(UserWarning, match=r"cat, .*labels.csv are not read \(2 in all\).*IDX"):
+        assert read_dataset(root).checksum == alone.checksum
+
+
 def domain(x, y=LABELS):
     return make_dataset(x, y, x, y)
 
@@ -182,6 +301,16 @@ def test_domains_get_one_size_one_scale_and_one_list_of_classes():
     np.testing.assert_array_equal(large.train.labels, names.astype(int))
     np.testing.assert_array_equal(large.train.images, colour)
     assert (small.test.images == grey.repeat(2, 1).repeat(2, 2)[..., None]).all()
+
+
+def test_the_common_form_takes_each_domains_examples_as_they_were_given():
+    pixels = noise(12, 8, 8, 1)
+    usual = [pixels, pixels / 1, pixels / 255]
+    for wide in (pixels * np.uint16(257), pixels.astype(np.uint16)):
+        for pair in itertools.permutations([*usual, wide], 2):
+            form = align_domains([domain(x) for x in pair])[0].form
+            for x in pair:
+                np.testing.assert_array_equal(convert_inputs("x", x, form), pixels)
 
 
 @pytest.mark.parametrize(

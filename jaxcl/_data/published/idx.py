@@ -51,12 +51,16 @@ def _read_checked_array(path: Path, spec: Spec) -> np.ndarray:
     return array
 
 
-def find(folder: Path, name: str) -> Path | None:
-    """Returns the path of one of `FILES` in a folder, whether it is compressed or not."""
+def spellings(name: str) -> tuple[str, ...]:
+    """Returns the names that one of `FILES` may have, in order of preference."""
     plain = name.removesuffix(".gz")
     # Some decompression tools turn "-idx" into ".idx".
-    spellings = (plain, name, plain.replace("-idx", ".idx"))
-    return next(filter(Path.is_file, (folder / spelling for spelling in spellings)), None)
+    return plain, name, plain.replace("-idx", ".idx")
+
+
+def find(folder: Path, name: str) -> Path | None:
+    """Returns the path of one of `FILES` in a folder, whether it is compressed or not."""
+    return next(filter(Path.is_file, (folder / spelling for spelling in spellings(name))), None)
 
 
 def identify(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """Finds a user's images and their classes, in a folder with a sub-folder for each class."""
 
+import collections
 import re
 import unicodedata
 import warnings
@@ -49,15 +50,16 @@ def _labelled_files(folder: Path) -> Files:
 
 
 def _warn_of_a_second_level(root: Path, files: Files) -> None:
-    """Warns if two classes are divided into folders of the same name, as domains would be."""
-    inner: dict[str, set[str]] = {}
+    """Warns if classes are divided, at any depth, into folders of one name, as domains are."""
+    levels: dict[tuple[int, str], set[str]] = collections.defaultdict(set)
+    owners: dict[str, set[str]] = collections.defaultdict(set)
     for path, label in zip(*files, strict=True):
-        names = path.relative_to(root).parts[1:-1]
-        inner.setdefault(label, set()).update(name.casefold() for name in names[-1:])
+        for depth, name in enumerate(map(str.casefold, path.relative_to(root).parts[1:-1])):
+            levels[depth, label].add(name)
+            owners[name].add(label)
     # A single folder, like each class's images/ in TinyImageNet, divides nothing.
-    for label in (label for label in inner if len(inner[label]) > 1):
-        others = set[str]().union(*(inner[other] for other in inner if other != label))
-        if shared := sorted(inner[label] & others):
+    for (_, label), names in sorted(levels.items()):
+        if len(names) > 1 and (shared := sorted(name for name in names if len(owners[name]) > 1)):
             warnings.warn(
                 f"The classes are the folders in {root}, such as {label}/, and not "
                 f"{' and '.join(f'{name}/' for name in shared[:2])} in each of them. If they are "

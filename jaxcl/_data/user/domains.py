@@ -47,6 +47,11 @@ def _common_form(datasets: Sequence[Dataset]) -> Form:
         if form.scale != first.scale and not (form.is_pixels and first.is_pixels):
             raise ValueError(f"Only one of {names} holds pixels. Put both on the same scale.")
     size = max((form.shape[:2] for form in forms), key=math.prod)
+    scalings = {(form.kind, form.scale) for form in forms}
+    if len(scalings) > 1 and all(form.is_pixels for form in forms):
+        # Pixels of another kind than the form's are judged by their dtype and range. That is right
+        # for every domain, unless it keeps bytes in 16 bits.
+        first = first._replace(kind="uint16" if ("uint16", 1) in scalings else "integer", scale=1.0)
     return first._replace(
         shape=(*size, *max(form.shape[2:] for form in forms)),
         is_pixels=all(form.is_pixels for form in forms),

@@ -9,7 +9,8 @@ from jaxcl._data.labels import natural_order
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
+    """Returns the files and folders that are directly in a folder."""
     paths = [
         p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _SYSTEM_FILES
     ]
@@ -18,7 +19,7 @@ def _entries(folder: Path) -> list[Path]:
 
 def sub_folders(folder: Path) -> list[Path]:
     """Returns the folders that are directly in a folder."""
-    return [path for path in _entries(folder) if path.is_dir()]
+    return [path for path in entries(folder) if path.is_dir()]
 
 
 def list_files(root: Path) -> list[Path]:
@@ -32,7 +33,7 @@ def list_files(root: Path) -> list[Path]:
     def walk(folder: Path) -> Iterator[Path]:
         if (first := visited.setdefault(folder.resolve(), folder)) != folder:
             raise ValueError(f"{folder} and {first} are the same folder, by a link. Remove it.")
-        for path in _entries(folder):
+        for path in entries(folder):
             if not path.exists():
                 raise ValueError(f"{path} is a broken link. Mend or remove it.")
             if not path.is_dir():

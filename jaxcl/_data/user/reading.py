@@ -16,7 +16,9 @@ from jaxcl._data.image_files import read_images, read_size, typical_size
 from jaxcl._data.labels import class_indices, find_classes, read_labels
 from jaxcl._data.published import idx
 from jaxcl._data.user.class_folders import SPLIT_NAMES, find_files
+from jaxcl._data.user.listing import entries, warn_of_unread
 from jaxcl._utils.archives import Archive
+from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import local_path
 
 # Maps "train", "test" or "validation" to that split's inputs and labels.
@@ -54,6 +56,28 @@ def make_dataset(
     Raises:
         ValueError: If the data is unusable or ambiguous. The message names the cause.
     """
+    dataset = _make_dataset(x_train, y_train, x_test, y_test, channels, image_size)
+    if channels and not _has_channel_axis(x_train, x_test):
+        _warn_of_unused_channels("x_train", dataset, "its images have no channel axis")
+    return dataset
+
+
+def _has_channel_axis(*inputs: Any) -> bool:
+    return any(x is not None and np.ndim(x[:1] if isinstance(x, list) else x) == 4 for x in inputs)
+
+
+def _warn_of_unused_channels(name: str, dataset: Dataset, reason: str) -> None:
+    if len(dataset.input_form.shape) > 1:
+        warnings.warn(
+            f"--channels (in Python, channels=) has no effect on how {name} is read, because "
+            f"{reason}. It applies only to NumPy arrays with four axes.",
+            stacklevel=3,
+        )
+
+
+def _make_dataset(
+    x_train: Any, y_train: Any, x_test: Any, y_test: Any, channels: str | None, image_size: int
+) -> Dataset:
     if (x_test is None) != (y_test is None):
         raise ValueError("Give both x_test and y_test, or neither.")
     form = find_form("x_train", x_train, channels=channels, image_size=image_size)
@@ -73,7 +97,7 @@ def make_dataset(
     labels = read_labels("y_test", y_test, count=len(inputs))
     test = Examples(inputs, class_indices("The test data", labels, classes))
     if untested := [classes[i] for i in np.setdiff1d(train.labels, test.labels)]:
-        warnings.warn(f"The test data has no example of the classes {untested}.", stacklevel=2)
+        warnings.warn(f"The test data has no example of the classes {untested}.", stacklevel=3)
     return Dataset(train, test, "arrays", classes, form)
 
 
@@ -102,7 +126,9 @@ def read_dataset(
         channels: The position of the channel axis in arrays, "first" or "last", if it is ambiguous.
         image_size: Images with a longer side than this are shrunk to it.
     """
-    order: str | None = "last"
+    if channels is not None:
+        check_choice("channels", channels, ("first", "last"))
+    is_archive = False
     if str(source).startswith("tfds:"):
         name = str(source)
         splits = tfds.read_user_data(
@@ -111,15 +137,19 @@ def read_dataset(
     elif (path := local_path("source", source).expanduser()).is_dir():
         name, splits = f"{path.resolve().name}/", _read_folder(path, longest=image_size)
     elif path.exists():
-        name, splits, order = path.name, _read_archive(path), channels
+        name, splits, is_archive = path.name, _read_archive(path), True
     else:
         raise FileNotFoundError(f"There is no file or folder {path}.")
     test_split = next((split for split in SPLIT_NAMES if split in splits and split != "train"), "")
     arrays = *splits["train"], *splits.get(test_split, (None, None))
     try:
-        dataset = make_dataset(*arrays, channels=order, image_size=image_size)
+        dataset = _make_dataset(*arrays, channels if is_archive else "last", image_size)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
+    if channels and not _has_channel_axis(*arrays[::2]):
+        _warn_of_unused_channels(str(source), dataset, "its images have no channel axis")
+    elif channels and not is_archive:
+        _warn_of_unused_channels(str(source), dataset, "its format fixes the order of the axes")
     # Decoded files have their channels last, but arrays given to the model later may not.
     form = dataset.input_form._replace(channels=channels)
     return dataset._replace(source=name + _SOURCE_SUFFIXES[test_split], form=form)
@@ -132,10 +162,16 @@ def _read_folder(root: Path, *, longest: int) -> _Splits:
             raise FileNotFoundError(
                 f"{root} has IDX files, but not {idx.FILES[paths.index(None)]}."
             )
+        folders = dict.fromkeys([root, *(path.parent for path in paths if path)])
+        names = {spelling for name in idx.FILES for spelling in idx.spellings(name)}
+        beside = (path for folder in folders for path in entries(folder) if path not in folders)
+        reason = "the images and labels are those of the four IDX files"
+        warn_of_unread([path for path in beside if path.name not in names], reason)
         x_train, y_train, x_test, y_test = map(idx.read_array, filter(None, paths))
         return {"train": (x_train, y_train), "test": (x_test, y_test)}
     files = find_files(root)
-    size = typical_size(map(read_size, files["train"].paths), longest=longest)
+    training = files["train"].paths
+    size = typical_size(map(read_size, training), longest=longest, paths=training)
     return {split: (read_images(found.paths, size), found.labels) for split, found in files.items()}
 
 
