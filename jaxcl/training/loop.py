@@ -1,7 +1,6 @@
 """Learns a sequence of tasks with any method."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,39 +9,17 @@ from jax import Array
 from jaxcl._utils.devices import device_count, replicated
 from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.methods.base import Method, MethodState, Task
+from jaxcl.methods.base import Method, Task
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.evaluation import Metric, apply_metric
 from jaxcl.training.events import EpochEnd, Event, TaskEnd
+from jaxcl.training.outcome import Outcome
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stages import Trainer
 from jaxcl.training.stopwatch import Stopwatch
-from jaxcl.training.task_checks import check_task
-
-
-class Outcome(NamedTuple):
-    """The result of `learn_tasks`.
-
-    Attributes:
-        params: The shared parameters. `method.task_params(state, params, i)` gives task i's.
-        state: The method's state.
-        accuracy: Row i lists the accuracy in percent, or the metric, on tasks 0..i after task i. A
-            joint method has one row, of all tasks.
-        steps: The number of optimizer steps.
-        seconds: The time for "train", "boundary", "evaluate", "compile" and so on, and the "total".
-        needs_task_id: Whether examples were scored with knowledge of their task: by the method, or
-            by a model that differs between tasks.
-        metric: The name of what `accuracy` holds.
-    """
-
-    params: PyTree
-    state: MethodState
-    accuracy: list[list[float]]
-    steps: int
-    seconds: dict[str, float]
-    needs_task_id: bool = False
-    metric: str = "accuracy"
+from jaxcl.training.task_checks import check_labels_unmasked, check_task
+from jaxcl.training.task_id import as_scored, check_batches, check_task_id
 
 
 def place(data: TaskData, *, limit: int | None = None) -> TaskData:
@@ -71,42 +48,23 @@ def _joined(parts: Sequence[TaskData]) -> TaskData:
     return TaskData(train, parts[0].evaluation, validation)
 
 
-def _declared_need(task: Task) -> bool | None:
-    """Returns whether a task's model reads the task id, or None if the model does not say."""
-    return getattr(task.apply_fn, "needs_task_id", None)
-
-
-def _as_scored(seen: Sequence[Task]) -> list[Task]:
-    """Gives all tasks the newest model if it needs no id, since an old one reveals its task."""
-    if _declared_need(seen[-1]) is False:
-        return [task.replace(apply_fn=seen[-1].apply_fn) for task in seen]
-    return list(seen)
-
-
-def _uses_task_id(method: Method, seen: Sequence[Task]) -> bool:
-    return method.needs_task_id or any(
-        _declared_need(task) or task.apply_fn != seen[-1].apply_fn for task in _as_scored(seen)
-    )
-
-
-def _check_task_id(method: Method, seen: Sequence[Task], *, is_allowed: bool | None) -> None:
-    if is_allowed is None:
-        is_allowed = _declared_need(seen[-1]) is not False
-    if not is_allowed and _uses_task_id(method, seen):
-        raise ValueError(
-            f"This {'method' if method.needs_task_id else 'model'} must be told the task of each "
-            "test example. Choose another, or pass allow_task_id=True and report that it was told."
-        )
-
-
 def _score(
-    trainer: Trainer, key: Array, progress: Progress, task: Task, index: int, metric: Metric | None
+    trainer: Trainer,
+    key: Array,
+    progress: Progress,
+    task: Task,
+    index: int,
+    metric: Metric | None,
+    *,
+    is_new: bool,
 ) -> float:
     # A task's batches are the same each time, so that only forgetting moves its accuracy.
     key = jax.random.fold_in(key, index)
     params = trainer.method.task_params(progress.state, progress.params, index)
     if metric is None:
         return trainer.measure(key, params, task, index=index)[1]
+    if is_new:
+        check_labels_unmasked(params, task, name=f"Task {index + 1}")
     size = trainer.schedule.evaluation_batch_size
     if not np.isfinite(value := apply_metric(key, params, task, metric=metric, batch_size=size)):
         raise FloatingPointError(f"The metric is {value} on task {index + 1}.")
@@ -145,7 +103,8 @@ def learn_tasks(
         metric: `metric(outputs, labels)` scores a task in place of the accuracy. It is given all
             evaluation examples at once as NumPy arrays, and returns a number or one per example.
         allow_task_id: Whether scoring may know each example's task. By default it may, unless the
-            tasks' `apply_fn` has `needs_task_id = False`.
+            tasks' `apply_fn` has `needs_task_id = False`. Where it may not, a model that uses its
+            batch's statistics is refused too, since a test batch holds one task.
         fast: Whether to take the fast path where there is one. Results agree to rounding.
         on_epoch: Called after every epoch with the task's index and the mean training loss.
         on_progress: Called with an `EpochEnd` after every epoch, and a `TaskEnd` after every task.
@@ -172,25 +131,34 @@ def learn_tasks(
     stopwatch, has_metric = Stopwatch(progress.seconds), metric is not None
     trainer = Trainer(method, schedule, fast, stopwatch, report, checkpoints, has_metric)
     seen: list[Task] = []
+
+    def batches_reveal_task() -> bool:
+        return len(tasks) > 1 and check_batches(progress.params, seen[-1], allow=allow_task_id)
+
     for together in [tasks] if method.is_joint else [[make] for make in tasks]:
         with stopwatch.phase("data"):
             parts, first = [TaskData(*make_data()) for make_data in together], len(seen)
             # They are not copied to the device, so that tasks can share their examples.
             seen += [part.evaluation for part in parts]
-            _check_task_id(method, seen, is_allowed=allow_task_id)
+            is_told = check_task_id(method, seen, allow=allow_task_id)
             if len(seen) <= progress.tasks:
                 continue
             for index in range(first, len(seen)):
                 check_task(
                     progress.params, parts[index - first], index=index, has_metric=has_metric
                 )
+            if not (first or allow_task_id):
+                batches_reveal_task()  # Refuse such a model before it trains.
             data = place(_joined(parts), limit=max_device_bytes)
             del parts
         progress = trainer.learn(key, progress, data)._replace(tasks=len(seen))
         del data
         with stopwatch.phase("evaluate"):
-            scored = enumerate(_as_scored(seen))
-            row = [_score(trainer, key, progress, task, old, metric) for old, task in scored]
+            scored = enumerate(as_scored(seen))
+            row = [
+                _score(trainer, key, progress, task, old, metric, is_new=old >= first)
+                for old, task in scored
+            ]
         progress = progress._replace(accuracy=(*progress.accuracy, row))
         report(TaskEnd(first, progress.steps, list(row), stopwatch.read()["total"]))
         trainer.offer_checkpoint(progress)
@@ -200,7 +168,8 @@ def learn_tasks(
         list(progress.accuracy),
         progress.steps,
         stopwatch.read(),
-        needs_task_id=_uses_task_id(method, seen),
+        # Initial weights of zero can hide what the trained ones show.
+        needs_task_id=is_told or batches_reveal_task(),
         metric=_name_of(metric),
     )
 

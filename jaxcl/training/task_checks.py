@@ -64,8 +64,9 @@ def check_labels_unmasked(params: PyTree, task: Task, *, name: str) -> None:
     if task.labels.ndim != 1 or not jnp.issubdtype(task.labels.dtype, jnp.integer):
         return
     labels, rows = np.unique(task.labels, return_index=True)
-    logits = task.apply_fn(params, task.take(rows).inputs)
-    if getattr(logits, "ndim", 0) == 2 and labels[-1] < logits.shape[1]:
-        own = np.asarray(logits)[np.arange(len(rows)), labels]
+    inputs = task.take(rows).inputs
+    shape = tuple(getattr(jax.eval_shape(task.apply_fn, params, inputs), "shape", ()))
+    if len(shape) == 2 and labels[0] >= 0 and labels[-1] < shape[1]:
+        own = np.asarray(task.apply_fn(params, inputs))[np.arange(len(rows)), labels]
         if (masked := labels[own < -MASKED]).size:
             raise ValueError(f"{name} has the label {masked[0]}, whose logit the model masks out.")

@@ -107,6 +107,27 @@ def test_a_label_that_is_beyond_its_task_but_within_the_head_is_refused():
     for data in (TaskData(wide, narrow), TaskData(narrow, wide)):
         with pytest.raises(ValueError, match="Task 1 has the label 3, whose logit the model masks"):
             run(data)
+    with pytest.raises(ValueError, match="Task 1 has the label 3, whose logit the model masks"):
+        run(TaskData(narrow, wide), metric=lambda logits, labels: logits.argmax(1) == labels)
+
+
+def test_a_model_that_reads_the_task_from_its_batch_counts_as_having_the_id():
+    def centred(params, inputs):
+        return mlp(params, inputs - inputs.mean(axis=0))
+
+    task = TASK.replace(apply_fn=centred)
+    with pytest.raises(ValueError, match="depend on the other examples in a batch"):
+        run(task, task, allow_task_id=False, on_progress=pytest.fail)
+    with pytest.raises(ValueError, match="depend on the other examples in a batch"):
+        run(
+            task,
+            task,
+            allow_task_id=False,
+            params=init_params() | {"head": 0 * init_params()["head"]},
+        )
+    assert not run(TASK, TASK, allow_task_id=False).needs_task_id
+    centred.needs_task_id = False
+    assert run(task, task, allow_task_id=True).needs_task_id
 
 
 @pytest.mark.parametrize("method", [methods.ewc, methods.mas])

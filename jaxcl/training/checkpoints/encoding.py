@@ -39,6 +39,10 @@ def _stored_fields(kind: Any) -> dict[str, str]:
     return {_stored_name(kind, name): name for name in names}
 
 
+class _UnknownRecordError(TypeError, ValueError):
+    """A type that cannot be saved. As a `ValueError`, the command reports it as a mistake."""
+
+
 def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarray]]:
     """Returns a value's structure as JSON data, and its large arrays. Shared arrays stay shared.
 
@@ -77,8 +81,9 @@ def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarr
         if kind in (list, tuple):
             return {kind.__name__: [walk(item) for item in node]}
         if kind not in known:
-            raise TypeError(
-                f"A {kind.__name__} cannot be saved: it is not in the method's records."
+            raise _UnknownRecordError(
+                f"A {kind.__name__} cannot be saved: it is not in the method's records. If it is "
+                f"a dataclass or a named tuple, give Method(records=({kind.__name__},))."
             )
         if isinstance(node, enum.Enum):
             return {"record": _stored_name(kind), "member": node.name}
