@@ -16,6 +16,7 @@ from jaxcl._data.dataset import Examples
 from jaxcl._data.forms import Form, convert_inputs
 from jaxcl._data.image_files import read_images
 from jaxcl._data.labels import Label, class_indices, find_classes, read_labels
+from jaxcl._driver.config import from_json
 from jaxcl._driver.factories import Factory
 from jaxcl._driver.jax_settings import (
     DEFAULT_JAX_SETTINGS,
@@ -23,8 +24,8 @@ from jaxcl._driver.jax_settings import (
     under_jax_settings,
 )
 from jaxcl._driver.notes import notes_of, restore_scenario
-from jaxcl._driver.outcomes import save_results
 from jaxcl._driver.preparation import CHECKPOINTS, bind_network, build_method, settings_of
+from jaxcl._driver.python_runs import save_results
 from jaxcl._driver.results import FILE_NAME
 from jaxcl._protection.growth import grow_tables
 from jaxcl._utils.checks import check_count
@@ -90,6 +91,10 @@ class TrainedModel:
         return f"<TrainedModel: {self._identity['method']}, {self.task_count} tasks>"
 
     @property
+    def _protocol(self) -> dict[str, Any]:
+        return from_json(self._identity["config"]["protocol"])
+
+    @property
     def classes(self) -> tuple[tuple[Label, ...], ...]:
         """For each task, the class label of each of its logits."""
         last, is_shared = self.task_count - 1, isinstance(self._scenario, SharedHead)
@@ -102,9 +107,14 @@ class TrainedModel:
         return sum((classes[own] for classes, own in zip(self.classes, owns, strict=True)), ())
 
     @property
+    def uses_task(self) -> bool:
+        """Whether `task` makes a difference to `logits` and `predict`."""
+        return self.method.needs_task_id or not isinstance(self._scenario, SharedHead)
+
+    @property
     def needs_task(self) -> bool:
         """Whether `logits` and `predict` cannot do with `task=None`."""
-        if isinstance(self._scenario, SharedHead) and not self.method.needs_task_id:
+        if not self.uses_task:
             return False
         forms = {self._scenario.spec(task).form for task in range(self.task_count)}
         return len(forms) > 1 or not classes_differ(self._scenario, self.task_count)
@@ -126,7 +136,7 @@ class TrainedModel:
         elif not (isinstance(self._scenario, Split) or self.method.needs_task_id):
             task = 0  # All tasks have the same model.
         inputs = _as_inputs(inputs, self._scenario.spec(task or 0).form)
-        size = split_protocol(self._identity["config"]["protocol"])[0].evaluation_batch_size
+        size = split_protocol(self._protocol)[0].evaluation_batch_size
         if self._identity["test_statistics"] == "batch" and len(inputs) < size:
             warnings.warn(
                 f"This network normalises by its batch, and is unreliable on fewer than {size} "
@@ -161,7 +171,7 @@ class TrainedModel:
                 f"{self._identity['method']} cannot learn without the old tasks' data."
             )
         index, seed = self.task_count, self._identity["seed"]
-        schedule, settings = split_protocol(self._identity["config"]["protocol"])
+        schedule, settings = split_protocol(self._protocol)
         schedule = schedule if epochs is None else dataclasses.replace(schedule, epochs=epochs)
         inputs = _as_inputs(inputs, self._scenario.spec(0).form)
         labels = read_labels("labels", labels, count=len(inputs))
@@ -247,7 +257,7 @@ def load(
     notes = stored.about["notes"]
     if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
         raise ValueError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
-    identity, config = notes["identity"], notes["identity"]["config"]
+    identity, config = notes["identity"], from_json(notes["identity"]["config"])
     own_method = _own_part(identity, "method", method)
     factory = bind_network(_own_part(identity, "network", network), config)
     try:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict, config_dict
 
 from jaxcl._driver.factories import Factory
@@ -62,7 +63,13 @@ def get_config(
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
     """Returns the config as JSON data, in the form in which a results file stores it."""
-    return json.loads(json.dumps(config.to_dict()))
+    # JSON has no infinity, so that becomes text.
+    return json.loads(json.dumps(config.to_dict()), parse_constant=str)
+
+
+def from_json(settings: Any) -> Any:
+    """Returns settings from `as_json` with their infinities as numbers again."""
+    return jax.tree.map(lambda v: float(v) if v in ("Infinity", "-Infinity") else v, settings)
 
 
 def method_defaults(method: str) -> dict[str, Any]:

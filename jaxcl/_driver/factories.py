@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import json
+import math
 import pkgutil
 import re
 import sys
@@ -75,10 +76,11 @@ def _as_field(parameter: inspect.Parameter) -> Any:
     if type(default) is int and parameter.annotation in (float, "float"):
         return float(default)
     try:
-        json.dumps(default, allow_nan=False)
+        json.dumps(default)
     except (TypeError, ValueError):
         return None
-    return default if type(default) in (bool, int, float, str, tuple) else None
+    is_nan = isinstance(default, float) and math.isnan(default)
+    return default if type(default) in (bool, int, float, str, tuple) and not is_nan else None
 
 
 def import_factory(flag: str, name: str) -> Factory:

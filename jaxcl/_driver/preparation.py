@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,17 +20,19 @@ from jaxcl._driver.jax_settings import current_jax_settings
 from jaxcl._driver.notes import notes_of
 from jaxcl._driver.results import FILE_NAME, summarize
 from jaxcl._networks.custom import SUPPLIED, NetworkFactory
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.benchmarks.protocols import find_benchmark
 from jaxcl.benchmarks.scenario import Stream
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
 from jaxcl.benchmarks.split import Split
 from jaxcl.benchmarks.task_free import accuracy_without_task_id, classes_differ
-from jaxcl.methods import METHODS, Method
+from jaxcl.methods import METHODS, Method, Task
 from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
 from jaxcl.training.events import Event
 from jaxcl.training.loop import learn_tasks
 from jaxcl.training.schedule import Schedule
+from jaxcl.training.task_id import BATCH_REVEALS_TASK, depends_on_batch
 
 CHECKPOINTS = "checkpoints"
 
@@ -106,6 +109,9 @@ class Run:
             on_progress=on_progress,
             checkpoints=checkpoints,
         )
+        outcome = outcome._replace(
+            needs_task_id=outcome.needs_task_id or self.identity["needs_task_id"]
+        )
         results, scenario = summarize(self.identity, self.method, outcome), self.stream.scenario
         if outcome.needs_task_id and classes_differ(scenario, len(self.stream.tasks)):
             results["acc_without_task_id"] = accuracy_without_task_id(
@@ -143,6 +149,13 @@ def _describe_own_code(method: str | Factory, network: Factory | None) -> dict[s
     return {**named, "code_checksum": checksums} if checksums else {}
 
 
+def _own_statistics(params: PyTree, task: Task) -> str:
+    """Returns the statistics by which the user's network normalises at test time."""
+    if depends_on_batch(params, task):
+        return "batch"
+    return "running" if "batch_stats" in params else "none"
+
+
 def prepare_run(
     benchmark: str,
     method: str | Factory,
@@ -177,8 +190,22 @@ def prepare_run(
     if read_user_data is not None:
         datasets = list(read_user_data())
     stream = definition.stream(keys, datasets, factory=factory, **settings)
-    built_method.init(stream.params, stream.tasks[0]().train)
-    own_statistics = "running" if "batch_stats" in stream.params else "none"
+    first = stream.tasks[0]()
+    built_method.init(stream.params, first.train)
+    statistics = (
+        _own_statistics(stream.params, first.train) if network else definition.test_statistics
+    )
+    is_revealed = statistics == "batch" and len(stream.tasks) > 1
+    if is_revealed and not (definition.gives_task_id or allow_task_id):
+        raise ValueError(
+            f"{BATCH_REVEALS_TASK}, or give --allow_task_id, which the results then show."
+        )
+    needs_task_id = built_method.needs_task_id or is_revealed or isinstance(stream.scenario, Split)
+    if allow_task_id and (definition.gives_task_id or not needs_task_id):
+        reason = (
+            "the scenario allows it already" if definition.gives_task_id else "nothing needs it"
+        )
+        warnings.warn(f"--allow_task_id has no effect here: {reason}.", stacklevel=2)
     identity = {
         "benchmark": benchmark,
         "method": name,
@@ -186,8 +213,8 @@ def prepare_run(
         "seed": seed,
         "config": as_json(config),
         "scale": scale_of(benchmark, name, config),
-        "needs_task_id": built_method.needs_task_id or isinstance(stream.scenario, Split),
-        "test_statistics": own_statistics if network else definition.test_statistics,
+        "needs_task_id": needs_task_id,
+        "test_statistics": statistics,
         "data_source": "; ".join(dataset.source for dataset in datasets),
         "unofficial_size": any(map(_has_unofficial_size, names, datasets)),
         "data_checksum": "-".join(dataset.fingerprint for dataset in datasets),

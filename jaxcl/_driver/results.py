@@ -21,10 +21,12 @@ from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.benchmarks.definition import OPTIMIZER_DEFAULTS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.methods.base import Method
-from jaxcl.training.loop import Outcome
+from jaxcl.training.outcome import Outcome
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.json"
+# The `data_source` of a run from Python, whose settings jaxcl knows only as far as it is told.
+FROM_PYTHON = "given to learn_tasks"
 
 
 def describe_environment() -> dict[str, Any]:
@@ -62,18 +64,23 @@ def summarize(identity: Mapping[str, Any], method: Method, outcome: Outcome) -> 
             "predict": report.predict_bytes,
             "learn": report.learn_bytes,
         },
-        "diagnostics": dict(report.diagnostics),
+        "diagnostics": as_json_data(dict(report.diagnostics)),
         "environment": describe_environment(),
     }
 
 
 def write_results(workdir: Path, results: Mapping[str, Any]) -> None:
     """Writes the `results.json` in `workdir` atomically."""
-    text = json.dumps(results, indent=1, allow_nan=False, default=_as_json_data)
+    text = json.dumps(results, indent=1, allow_nan=False, default=_converted)
     write_text(workdir / FILE_NAME, text + "\n")
 
 
-def _as_json_data(value: Any) -> Any:
+def as_json_data(value: Any) -> Any:
+    """Returns a user's values as they are stored, with NaN and infinities as text."""
+    return json.loads(json.dumps(value, default=_converted), parse_constant=str)
+
+
+def _converted(value: Any) -> Any:
     """Converts what a user's method or settings may hold: an array, a path or a function."""
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -3,20 +3,26 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax import nnx
+from flax import errors, nnx
 from jax import Array
 
 from jaxcl._networks.layers import apply_head
 
 # Makes the user's module. None stands for one of jaxcl's networks.
 NetworkFactory = Callable[..., Any] | None
-# The parameters of a network's factory that jaxcl or Flax fills in, and that are not options.
-SUPPLIED = ("input_shape", "rngs", "parent", "name")
+# The parameters of a network's factory that jaxcl fills in, and that are not options.
+SUPPLIED = ("input_shape", "rngs")
+# The usual names of a module's mode, each with its value in training.
+_MODES = {
+    **dict.fromkeys(("train", "training", "is_train", "is_training"), True),
+    **dict.fromkeys(("deterministic", "use_running_average"), False),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,9 +34,22 @@ class Body:
 
 def _call(module: Any, inputs: Array, *, train: bool) -> Any:
     """Calls a module, and gives it the mode under whichever usual name it takes."""
-    modes = {"train": train, "training": train, "deterministic": not train}
     parameters = inspect.signature(module.__call__).parameters
-    return module(inputs, **{name: modes[name] for name in modes if name in parameters})
+    return module(inputs, **{name: _MODES[name] == train for name in _MODES if name in parameters})
+
+
+def _warn_of_an_unknown_mode(module: Any) -> None:
+    """Warns of a switch that may be the module's mode, if it takes the mode under no usual name."""
+    parameters = inspect.signature(module.__call__).parameters
+    switches = [name for name, p in parameters.items() if isinstance(p.default, bool)]
+    if isinstance(module, nn.Module):
+        switches += [field.name for field in dataclasses.fields(module) if field.name in _MODES]
+    if switches and not parameters.keys() & _MODES.keys():
+        warnings.warn(
+            f"jaxcl never changes `{switches[0]}` of {type(module).__name__}. If that is the mode "
+            "of its dropout or batch norm, give __call__ a parameter `train` instead.",
+            stacklevel=2,
+        )
 
 
 class _FromNNX(nn.Module):
@@ -45,6 +64,8 @@ class _FromNNX(nn.Module):
             module = self.factory(rngs=nnx.Rngs(key))
             if not isinstance(module, nnx.Module):
                 raise ValueError("A network's factory that takes rngs must return an NNX module.")
+            if self.is_initializing():
+                _warn_of_an_unknown_mode(module)
             (module.train if train else module.eval)()
             return module
 
@@ -58,7 +79,11 @@ def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     if inspect.isclass(kind) and issubclass(kind, nnx.Module):
         keywords = getattr(factory, "keywords", {})
         factory = functools.partial(kind.__init__, None, **keywords)
-    return dict(inspect.signature(factory).parameters)
+    is_linen = inspect.isclass(kind) and issubclass(kind, nn.Module)
+    of_flax = ("parent", "name") if is_linen else ()
+    return {
+        name: p for name, p in inspect.signature(factory).parameters.items() if name not in of_flax
+    }
 
 
 def make_body(factory: Callable[..., Any], input_shape: tuple[int, ...]) -> Body:
@@ -75,6 +100,7 @@ def make_body(factory: Callable[..., Any], input_shape: tuple[int, ...]) -> Body
             f"The network's factory returned a {type(module).__name__}. It must return a Linen "
             "module, or take rngs and return an NNX module."
         )
+    _warn_of_an_unknown_mode(module)
     return Body(module)
 
 
@@ -100,7 +126,16 @@ class CustomNetwork(nn.Module):
             "batch_stats"
         )
         module = self.body.module.copy(parent=self, name="body")
-        features = _call(module, x, train=self.has_rng("dropout") and not is_frozen)
+        train = self.has_rng("dropout") and not is_frozen
+        try:
+            features = _call(module, x, train=train)
+        except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
+            if train:
+                raise
+            raise ValueError(
+                "The network updates its statistics or draws random numbers in evaluation. Give "
+                "its __call__ a parameter `train`, and use that for batch norm and dropout."
+            ) from error
         if getattr(features, "ndim", 0) < 2 or len(features) != len(x):
             raise ValueError(
                 f"The network must map inputs {x.shape} to one array of features ({len(x)}, ...), "

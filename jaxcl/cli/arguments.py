@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from absl import flags
-from ml_collections import ConfigDict, config_flags
+from ml_collections import ConfigDict
 
 from jaxcl._data.dataset import Dataset
-from jaxcl._driver.config import flatten_settings, get_config
+from jaxcl._driver.config import get_config
 from jaxcl._driver.factories import Factory, import_factory
 from jaxcl._driver.preparation import Run, prepare_run
 from jaxcl._utils.checks import check_choice, check_count, check_interval
@@ -21,7 +21,6 @@ from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
 from jaxcl.benchmarks.seeding import check_seed
 from jaxcl.cli.config_files import read_config_file
 from jaxcl.cli.flag_sets import (
-    PROTOCOL_FLAGS,
     common_flags,
     expand,
     flag_names,
@@ -32,7 +31,16 @@ from jaxcl.cli.flag_sets import (
 )
 from jaxcl.cli.jax_setup import Cluster, default_cache
 from jaxcl.cli.logs import import_summary_writer
+from jaxcl.cli.settings import parse_settings
 from jaxcl.reporting.documents import FORMATS, Format
+
+# {a flag: the flags of an earlier file that it overrides besides itself}
+_REPLACES = {
+    "seed": ("seeds",),
+    "seeds": ("seed",),
+    "dataset": ("benchmark",),
+    "benchmark": ("dataset", "scenario", "channels", "image_size"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +95,7 @@ def _with_config_files(arguments: Sequence[str]) -> list[str]:
     _, *merged = values(["jaxcl", *arguments], known_only=True)
     for file in reversed(values.config):
         entries, later = read_config_file(expand("--config", file)), flag_names(merged)
+        later += [other for name in later for other in _REPLACES.get(name, ())]
         for name in entries:
             if name == "config" or not (name in run_flags() or name.startswith("config.")):
                 raise ValueError(
@@ -157,7 +166,7 @@ def _warn_if_given(values: flags.FlagValues, name: str, reason: str) -> None:
         warnings.warn(f"--{name} has no effect here: {reason}.", stacklevel=2)
 
 
-def _warn_of_idle_flags(values: flags.FlagValues) -> None:
+def _warn_of_idle_flags(values: flags.FlagValues, benchmark: str) -> None:
     """Warns of each flag that is given, but that the other flags leave without an effect."""
     sources = values.dataset or []
     reads_benchmark = not sources and values.benchmark != "demo"
@@ -167,32 +176,12 @@ def _warn_of_idle_flags(values: flags.FlagValues) -> None:
         _warn_if_given(values, "data_dir", "it is for a benchmark's files, and for tfds:NAME")
     if ":" in values.method:
         _warn_if_given(values, "preset", "your own method has no presets")
-
-
-def _parse_settings(config: ConfigDict, argv: list[str], *, method: str) -> ConfigDict:
-    """Returns the config as `--config.*` and the flags that are short for them change it."""
-    values, settings, kept = run_flags(), flatten_settings(config), []
-    for argument in argv:
-        (name,), (flag, _, value) = flag_names([argument]) or [""], argument.partition("=")
-        prefix, _, setting = name.partition(".")
-        if prefix == "config" and setting not in settings:
-            raise ValueError(
-                f"Unknown setting {flag} for {method} on these tasks; choose from "
-                f"{', '.join(settings)}."
-            )
-        # The flags of ml_collections can set a number, but cannot set it to None.
-        if value == "None" and name.startswith(("config.method.", "config.network.")):
-            group, _, option = setting.partition(".")
-            config[group][option] = None
-        elif setting.removeprefix("protocol.") in PROTOCOL_FLAGS:
-            kept.append(re.sub(r"^-+(no)?[^=]+", rf"--\g<1>{name}", argument))
-        else:
-            kept.append(argument)
-    del values.config
-    config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=kept)
-    if stray := values(kept)[1:]:
-        raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
-    return values.config
+    elif values.preset != "tuned":
+        options = functools.partial(get_config, benchmark, values.method)
+        if options(preset=values.preset).method == options().method:
+            _warn_if_given(values, "preset", f"{values.method} has the same options by default")
+    if not values.workdir:
+        _warn_if_given(values, "workdir", "it is empty, so the default folder is used")
 
 
 def _data_reader(
@@ -237,7 +226,8 @@ def parse_run(arguments: Sequence[str], *, preset: str | None = None) -> Request
     config = get_config(
         benchmark, method, preset=preset or values.preset, scale=values.scale, network=network
     )
-    config = _parse_settings(config, argv, method=values.method)
+    own = ("network", "method") if isinstance(method, Factory) else ("network",)
+    config = parse_settings(config, argv, method=values.method, own=own)
     check_interval("checkpoint_interval", values.checkpoint_interval, "[0, inf]")
     if values.tensorboard:
         import_summary_writer()
@@ -260,7 +250,7 @@ def parse_run(arguments: Sequence[str], *, preset: str | None = None) -> Request
         local_path("--compilation_cache", cache)
     if preset is None:
         warn_of_repeats(argv)
-        _warn_of_idle_flags(values)
+        _warn_of_idle_flags(values, benchmark)
     return Request(
         config=config,
         preset=preset or values.preset,

@@ -1,7 +1,6 @@
 """Reads the file of `--config=FILE`, whose keys are the names of flags."""
 
 import json
-import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,6 +9,10 @@ from typing import Any
 import yaml
 
 from jaxcl._utils.checks import check_choice
+from jaxcl.cli.flag_sets import run_flags
+from jaxcl.cli.settings import WORDS, read_literal
+
+_SECTIONS = ("config", "config.method", "config.network", "config.protocol")
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -21,6 +24,10 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+class _Unquoted(str):
+    """YAML's text without quotes, which is read as it would be on the command line."""
+
+
 class _TextLoader(yaml.BaseLoader):
     """Leaves every value as text, for its flag to read. YAML would take 1.10 for 1.1."""
 
@@ -28,7 +35,9 @@ class _TextLoader(yaml.BaseLoader):
         return _unique(self.construct_pairs(node, deep=True))
 
     def construct_scalar(self, node: Any) -> Any:
-        return None if not node.style and node.value in ("", "~", "null") else node.value
+        if node.style:
+            return node.value
+        return None if node.value in ("", "~", "null", "Null", "NULL") else _Unquoted(node.value)
 
 
 _READERS = {
@@ -43,25 +52,29 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     for key, value in table.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
-        else:
+        elif value is not None or f"{prefix}{key}" not in _SECTIONS:
             yield f"{prefix}{key}", value
 
 
 def _as_literal(value: Any) -> str:
-    """Writes a list as a Python tuple. Text that is a number stays one, since YAML gives text."""
+    """Writes a value as Python does, with a list as a tuple."""
     if isinstance(value, list):
         return f"({''.join(f'{_as_literal(item)},' for item in value)})"
-    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?", value)
-    return value if is_number else repr(value)
+    if isinstance(value, _Unquoted) and isinstance(read_literal(value), int | float):
+        return value
+    if isinstance(value, _Unquoted | float):
+        return WORDS.get(str(value).lower(), repr(value))
+    return repr(value)
 
 
 def _as_texts(name: str, value: Any) -> list[str]:
     if name.startswith("config."):
-        return [_as_literal(value) if isinstance(value, list) else str(value)]
+        return [str(value) if isinstance(value, _Unquoted) else _as_literal(value)]
     if value is None or value == []:
         raise ValueError(f"{name} has no value. For its default, leave it out")
     if not isinstance(value, list):
-        return [str(value)]
+        is_switch = name in run_flags() and run_flags()[name].boolean
+        return [WORDS.get(str(value).lower(), str(value)) if is_switch else str(value)]
     if name not in ("dataset", "seeds"):
         raise ValueError(f"{name} takes one value, not a list")
     return list(map(str, value)) if name == "dataset" else [",".join(map(str, value))]

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,10 +28,14 @@ _HEADER = ("file", "index", "label", "probability")
 
 
 class _Inputs(NamedTuple):
-    """Examples for `TrainedModel.logits`, and the file of each with its index in that file."""
+    """Examples for `TrainedModel.logits`, and the file of each with its index in that file.
+
+    `array_file` is the file that held the examples, or None if they are a list of image files.
+    """
 
     examples: Any
     sources: Sequence[tuple[Path, int]]
+    array_file: Path | None = None
 
 
 def _read_array(path: Path, name: str | None) -> np.ndarray:
@@ -68,7 +73,8 @@ def _read_inputs(paths: Sequence[Path], array: str | None) -> Iterator[_Inputs]:
         if holds_arrays:
             for path in group:
                 examples = _read_array(path, array)
-                yield _Inputs(examples, [(path, i) for i in range(len(np.atleast_1d(examples)))])
+                count = len(np.atleast_1d(examples))
+                yield _Inputs(examples, [(path, index) for index in range(count)], path)
         else:
             files = [file for path in group for file in _image_files(path)]
             yield _Inputs(files, [(file, 0) for file in files])
@@ -82,9 +88,9 @@ def _rows(model: runs.TrainedModel, inputs: _Inputs, task: int | None) -> Iterat
     try:
         logits = model.logits(inputs.examples, task=task)
     except ValueError as error:
-        if isinstance(inputs.examples, list):
+        if inputs.array_file is None:
             raise
-        raise ValueError(f"{inputs.sources[0][0]}: {error}") from error
+        raise ValueError(f"{inputs.array_file}: {error}") from error
     classes = model.all_classes if task is None else model.classes[task]
     probabilities = scipy.special.softmax(logits.astype(np.float64), axis=1)
     for (path, index), row in zip(inputs.sources, probabilities, strict=True):
@@ -109,6 +115,11 @@ def predict(arguments: Sequence[str]) -> None:
 
     if values.task is not None:
         check_interval("--task", values.task, f"[1, {model.task_count}]")
+        if not model.uses_task:
+            warnings.warn(
+                "--task has no effect here: this model chooses among all classes without it.",
+                stacklevel=2,
+            )
     elif model.needs_task:
         raise ValueError(f"This model must be told the task. Give --task, 1 to {model.task_count}.")
     task = None if values.task is None else values.task - 1

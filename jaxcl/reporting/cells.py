@@ -19,6 +19,8 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    '"': r'\texttt{"}',
+    "`": r"\textasciigrave{}",
     "±": r"$\pm$",
     "×": r"$\times$",
 }
@@ -30,10 +32,16 @@ class Mean(NamedTuple):
     mean: float
     spread: float | None = None
     digits: int = 2
+    shows_small: bool = False  # Whether a value below 0.01 is written with an exponent.
 
     def __str__(self) -> str:
-        spread = "" if self.spread is None else f" ± {self.spread:.{self.digits}f}"
-        return f"{self.mean:z.{self.digits}f}{spread}"
+        return " ± ".join(
+            f"{value:.3e}"
+            if self.shows_small and 0 < abs(value) < 0.01
+            else f"{value:z.{self.digits}f}"
+            for value in (self.mean, self.spread)
+            if value is not None
+        )
 
 
 Cell = str | Mean | None
@@ -61,7 +69,8 @@ def markdown_text(cell: Cell) -> str:
 
 def latex_text(cell: Cell) -> str:
     """Returns a cell as LaTeX that shows it literally."""
-    return printable(cell).translate(str.maketrans(_LATEX))
+    text = printable(cell).translate(str.maketrans(_LATEX))
+    return re.sub(r"([-',])(?=\1)", r"\1{}", text)  # Such a pair would become a ligature.
 
 
 def spreadsheet_text(text: str) -> str:
@@ -98,20 +107,20 @@ class Table(NamedTuple):
         return markdown_table(header, rows)
 
     def csv(self) -> str:
-        """Returns CSV, with two columns for a `Mean`. Text that looks like a formula is quoted."""
+        """Returns CSV, with two columns for a `Mean`. Text is quoted, and is never a formula."""
 
-        def fields(cell: Cell, has_numbers: bool) -> list[str]:
+        def fields(cell: Cell, has_numbers: bool) -> list[str | float]:
             if isinstance(cell, Mean):
-                return ["" if value is None else f"{value:.6g}" for value in cell[:2]]
+                return ["" if value is None else float(f"{value:.6g}") for value in cell[:2]]
             text = "" if cell is None else printable(cell)
-            return [spreadsheet_text(text)] + [""] * has_numbers
+            return [spreadsheet_text(text), *[""] * has_numbers]
 
         kinds, file = self._has_numbers(), io.StringIO()
         names = (
             [name, f"{name} (sd)"][: 1 + kind]
             for name, kind in zip(self.header, kinds, strict=True)
         )
-        writer = csv.writer(file, lineterminator="\n")
+        writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(fields(name, False)[0] for pair in names for name in pair)
         writer.writerows([f for pair in map(fields, row, kinds) for f in pair] for row in self.rows)
         return file.getvalue()

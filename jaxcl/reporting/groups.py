@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcl._driver.config import flatten_settings, get_config, method_defaults
 from jaxcl._driver.factories import Factory
-from jaxcl._driver.results import FILE_NAME, read_results
+from jaxcl._driver.results import FILE_NAME, FROM_PYTHON, read_results
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.methods import METHODS
@@ -77,7 +77,9 @@ def _settings_as_text(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
-    """Returns the current settings of a preset, or {} if jaxcl lacks the benchmark."""
+    """Returns the current settings of a preset, or {} if the run is not of jaxcl's benchmarks."""
+    if run.get("data_source") == FROM_PYTHON:
+        return {}
     # The user's code is never imported here, so its options have no known defaults.
     unknown = Factory(str(run["method"]), lambda: None)
     method = run["method"] if run["method"] in METHODS else unknown
@@ -91,7 +93,8 @@ def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
 
 def _settings(run: Results) -> dict[str, str]:
     """Returns a run's settings, with defaults for the options that were added since it ran."""
-    options = method_defaults(run["method"]) | run["config"]["method"]
+    defaults = {} if run.get("data_source") == FROM_PYTHON else method_defaults(run["method"])
+    options = defaults | run["config"]["method"]
     network = {"run.network": str(run["network"])} if "network" in run else {}
     code = {f"{part}.{part} code": str(v) for part, v in run.get("code_checksum", {}).items()}
     return network | _settings_as_text({**run["config"], "method": options}) | code

@@ -28,7 +28,10 @@ def _score(key: str) -> Column:
         # A mean over only those seeds that have the score would not match the row's others.
         if any(run.get(key) is None for run in runs):
             return None
-        return mean_of((run[key] for run in runs), digits=2 if metric_of(runs) == "accuracy" else 4)
+        mean = mean_of(run[key] for run in runs)
+        if mean is None or metric_of(runs) == "accuracy":
+            return mean
+        return mean._replace(digits=4, shows_small=True)
 
     return column
 

@@ -79,11 +79,16 @@ def test_a_class_incremental_run_logs_predicts_and_learns_on(capsys):
     assert results["acc"] > 85
     assert (rows[7]["file"], rows[7]["index"]) == ("x.npy", "7")
     assert predicted("out", "a.npz", "--array=x_test")[7]["label"] == rows[7]["label"]
+    capsys.readouterr()
+    assert predicted("out", "x.npy", "--task=1") == rows
+    assert "--task has no effect here" in capsys.readouterr().err
     np.save("other.npy", FEATURES[:, :5])
+    np.save("empty.npy", FEATURES[:0])
     for arguments, cause in [
         ("out", "Name a run's folder and some files"),
         ("out a.npz", "with --array=NAME"),
         ("out x.npy other.npy", "other.npy: inputs has the shape (160, 5)"),
+        ("out empty.npy", "empty.npy: inputs must be numbers"),
         ("out x.npy gone.png", "no file or folder gone.png"),
         ("out mine.py", "mine.py is none of"),
         ("out x.npy --task=0", "--task must be a number in [1, 2]"),
@@ -289,6 +294,9 @@ def test_a_bad_config_file_is_named(name, text, cause, capsys):
         ("--dataset=a.npz --download", "--download has no effect"),
         ("--dataset=a.npz --data_dir=data", "--data_dir has no effect"),
         ("--method=mine:stay_close --preset=paper", "--preset has no effect"),
+        ("--method=finetune --preset=paper", "--preset has no effect"),
+        ("--method=gpm --preset=large", "--preset has no effect"),
+        ("--workdir=", "--workdir has no effect"),
     ],
 )
 def test_a_flag_without_effect_draws_a_warning(flags, message):
@@ -301,6 +309,46 @@ def test_the_flags_for_images_draw_a_warning_on_feature_vectors():
     request = parse_run([*CLASSES, NARROW, "--method=finetune", "--image_size=4"])
     with pytest.warns(UserWarning, match="--image_size has no effect here"):
         request.prepare(seed=0)
+
+
+@pytest.mark.parametrize("flags", ["--scenario=split", "--scenario=classes --method=er"])
+def test_allowing_the_id_draws_a_warning_where_that_changes_nothing(flags):
+    request = parse_run(["--dataset=a.npz", "--tasks=2", NARROW, "--allow_task_id", *flags.split()])
+    with pytest.warns(UserWarning, match="--allow_task_id has no effect here"):
+        request.prepare(seed=0)
+
+
+def test_a_network_that_uses_its_batchs_statistics_counts_as_having_the_id(capsys):
+    Path("mine.py").write_text(
+        "import flax.linen as nn\n"
+        "def net(): return nn.Sequential([nn.Dense(4), lambda x: nn.standardize(x, axis=0)])\n"
+    )
+    flags = [*CLASSES, "--epochs=1", "--method=finetune", "--network=mine:net"]
+    fails(f"run {' '.join(flags)}", "depend on the other examples in a batch", capsys)
+    results = run(*flags, "--allow_task_id")
+    assert (results["test_statistics"], results["needs_task_id"]) == ("batch", True)
+    assert "acc_without_task_id" in results
+
+
+def test_an_own_method_may_have_an_infinite_option_and_is_told_to_list_its_records(capsys):
+    Path("mine.py").write_text(
+        "import collections\n"
+        "from jaxcl import methods\n"
+        "Plan, limits = collections.namedtuple('Plan', 'old'), []\n"
+        "def limited(limit=1.0): return limits.append(limit) or methods.finetune()\n"
+        "def planned():\n"
+        "    return methods.Method(after_task=lambda k, s, p, t: s.replace(plan=Plan(p)))\n"
+    )
+    flags = [*CLASSES, NARROW, "--epochs=1"]
+    for _ in range(2):  # The second finds the first's results.
+        results = run(*flags, "--method=mine:limited", "--config.method.limit=inf")
+    assert results["config"]["method"] == {"limit": "Infinity"}
+    runs.load("out", method=sys.modules["mine"].limited)
+    assert sys.modules["mine"].limits == [np.inf] * 3
+    assert cli.main(["run", *flags, "--method=mine:planned"]) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith("jaxcl: A Plan cannot be saved")
+    assert "Method(records=(Plan,))" in message
 
 
 def test_outcomes_from_python_are_reported_with_their_metric():

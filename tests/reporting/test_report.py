@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxcl import cli
+from jaxcl import cli, methods, runs, training
 from jaxcl._driver.results import read_results
 from jaxcl.reporting.cells import Mean, Table
 from jaxcl.reporting.groups import find_results, sort_results
@@ -234,3 +234,25 @@ def test_an_own_network_shares_the_section_but_not_the_published_figure():
     (table,) = tables()
     published = {name: row["Published"] for name, row in table.items()}
     assert published == {"gpm": "93.91 / -3", "gpm (network=mine:net)": None}
+
+
+def save(folder, score, **about):
+    outcome = training.Outcome({}, methods.MethodState(), [[score]], 1, {"total": 1}, metric="mse")
+    schedule = training.Schedule(epochs=1, batch_size=1, learning_rate=0.1)
+    about = {"name": "gpm", "benchmark": "pmnist", "seed": 0, **about}
+    runs.save_results(folder, outcome, method=methods.finetune(), schedule=schedule, **about)
+
+
+def test_a_run_from_python_is_named_only_by_what_it_was_given():
+    save("a", 1.5e-5)
+    assert list(tables()[0]) == ["gpm"]
+    save("b", 0.25, options={"limit": float("inf")})
+    scores = {name: str(row["mse"]) for name, row in tables()[0].items()}
+    assert scores == {"gpm": "1.500e-05", "gpm (limit=Infinity)": "0.2500"}
+    with pytest.raises(ValueError, match="'activations' holds a lambda"):
+        save("c", 1.0, options={"activations": [lambda x: x]})
+
+
+def test_csv_quotes_text_and_latex_makes_no_ligatures():
+    assert Table(["a", "b"], [["007", Mean(1.5, 0.5)]]).csv().splitlines()[1] == '"007",1.5,0.5'
+    assert r'a-{}-b \texttt{"} c-d' in Table(["a"], [['a--b " c-d']]).latex()

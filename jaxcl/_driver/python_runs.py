@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxcl._driver.results import FILE_NAME, summarize, write_results
+from jaxcl._driver.results import FILE_NAME, FROM_PYTHON, as_json_data, summarize, write_results
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.files import local_path
 from jaxcl.methods.base import Method
-from jaxcl.training.loop import Outcome
+from jaxcl.training.outcome import Outcome
 from jaxcl.training.schedule import Schedule
 
 
@@ -43,6 +43,7 @@ def save_results(
 
     Raises:
         FileExistsError: If the folder has results already.
+        ValueError: If an option holds a lambda.
     """
     check_count("seed", seed, minimum=0)
     check_choice("evaluate_on", evaluate_on, ("test", "validation"))
@@ -50,16 +51,20 @@ def save_results(
     if (workdir / FILE_NAME).exists():
         raise FileExistsError(f"{workdir} holds results already. Choose another folder.")
     protocol = {field.name: getattr(schedule, field.name) for field in dataclasses.fields(schedule)}
+    config = {"protocol": {**protocol, "evaluate_on": evaluate_on}, "method": {**(options or {})}}
+    for option, value in config["method"].items():
+        if "<lambda>" in str(as_json_data(value)):
+            raise ValueError(
+                f"The option {option!r} holds a lambda, which the report cannot tell from another. "
+                "Give a named function, or text that describes it."
+            )
     identity = {
         "benchmark": benchmark,
         "method": name,
         "seed": seed,
-        "config": {
-            "protocol": {**protocol, "evaluate_on": evaluate_on},
-            "method": {**(options or {})},
-        },
+        "config": as_json_data(config),
         "scale": "custom",
-        "data_source": "given to learn_tasks",
+        "data_source": FROM_PYTHON,
         "unofficial_size": False,
         "data_checksum": "",
     }
