@@ -31,7 +31,9 @@ def _hidden(layout: Layout, nodes: Mapping[str, Any]) -> list[str]:
     return [leaf.path for leaf in layout.leaves if f"{leaf.path}/".startswith(absent)]
 
 
-def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> None:
+def warn_of_hidden_leaves(
+    layout: Layout, tree: PyTree, *, free: Selector, place: str = "inside jaxcl.constrain"
+) -> None:
     """Warns of used leaves that `optax.masked` or `multi_transform` sends past a projection."""
     nodes, leaves = leaves_by_path(tree, is_leaf=is_absent), layout.by_path
     masked = {path: node for path, node in nodes.items() if isinstance(node, optax.MaskedNode)}
@@ -40,8 +42,7 @@ def warn_of_hidden_leaves(layout: Layout, tree: PyTree, *, free: Selector) -> No
     if exposed := [p for p in _hidden(layout, undeclared) if leaves[p].policy != Policy.FREE]:
         warnings.warn(
             f"A mask hides {exposed} from this projection, so it does not protect them. Put the "
-            "masked optimizer inside jaxcl.constrain or, if something else holds them still, name "
-            "them in free=.",
+            f"masked optimizer {place} or, if something else holds them still, name them in free=.",
             stacklevel=3,
         )
 

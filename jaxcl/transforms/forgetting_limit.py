@@ -96,7 +96,7 @@ def limit_forgetting(
         # `optax.tree_map_params` calls `init` on a stand-in without leaves.
         if leaves_by_path(params):
             protected_leaves(curvature, params, free=free, frozen=frozen)  # Raises on a mismatch.
-            warn_of_hidden_leaves(curvature.layout, params, free=free)
+            warn_of_hidden_leaves(curvature.layout, params, free=free, place="before the limit")
             if not stateless:
                 parts = protected_leaves(curvature, params, free=free)
                 _warn_of_frozen_changes(frozen_changes(curvature, *parts))

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,7 +15,7 @@ from jaxcl._protection.curvature_collector import collect_curvature
 from jaxcl._protection.kl_limit import predicted_kl
 from jaxcl._protection.likelihoods import LIKELIHOODS
 from jaxcl._utils.checks import check_choice, check_count, check_interval
-from jaxcl._utils.eager import eager_check
+from jaxcl._utils.eager import array_module, eager_check
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.shuffling import permutation
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
@@ -25,6 +26,8 @@ from jaxcl.transforms.forgetting_limit import limit_forgetting
 
 # Rounding the parameters may leave a projected step this far above the limit.
 _ROUNDING = 1.05
+# A logit below this has been masked out of the softmax.
+_MASKED = -1e6
 
 
 class Budget(struct.PyTreeNode):
@@ -100,7 +103,9 @@ def kl_budget(
         if state.plan is None:
             return state
         curvature = state.plan.curvature.with_grown_tables(leaves_by_path(params))
-        return MethodState(plan=budget(curvature, task))
+        if likelihood == "categorical":
+            _warn_of_new_classes(state.memory, params, task)
+        return state.replace(plan=budget(curvature, task))
 
     def before_step(plan: Budget | None, variables: Variables, step: Step) -> tuple[PyTree, Step]:
         return plan and plan.advanced(step.batch.size, every=every), step
@@ -126,7 +131,8 @@ def kl_budget(
                 likelihood=likelihood,
                 diagonal=diagonal,
             )
-        return MethodState(plan=budget(_with_all_lookups(curvature, params, task), task))
+        plan = budget(_with_all_lookups(curvature, params, task), task)
+        return MethodState(_largest_label(state.memory, task), plan)
 
     def report(state: MethodState) -> Report:
         return Report(0, state.plan.curvature.nbytes if state.plan else 0, {})
@@ -175,6 +181,31 @@ def _warn_unless_classes(labels: Array) -> None:
             "The labels are neither classes nor probabilities, but kl_budget reads the outputs as "
             "the logits of a softmax, and would miss some changes. Pass likelihood='gaussian' for "
             "regression, or 'bernoulli' for independent labels.",
+            stacklevel=3,
+        )
+
+
+def _largest_label(before: Array | None, task: Task) -> Array | None:
+    """Returns the largest class of all tasks so far, if each example has one integer label."""
+    if task.labels.ndim != 1 or not jnp.issubdtype(task.labels.dtype, jnp.integer):
+        return before
+    xp = array_module(before, task.labels)
+    largest = xp.maximum(xp.max(xp.asarray(task.labels)), 0 if before is None else before)
+    return jax.device_put(largest.astype(np.int32))
+
+
+@eager_check
+def _warn_of_new_classes(largest: Array | None, params: PyTree, task: Task) -> None:
+    """Warns if a task brings new classes that compete with the old ones in one softmax."""
+    if largest is None or _largest_label(largest, task) == largest:
+        return
+    batch = task.take(np.arange(min(task.size, 2)))
+    logits = np.asarray(jax.jit(batch.apply_fn)(params, batch.inputs))
+    if logits[..., : int(largest) + 1].max() > _MASKED:
+        warnings.warn(
+            "This task brings new classes to the old tasks' head. Their probability on old inputs "
+            "was near zero, so the KL divergence of a softmax does not keep their logits from "
+            "overtaking the old ones. Pass likelihood='gaussian', and a max_kl of about 0.1.",
             stacklevel=3,
         )
 
