@@ -153,7 +153,7 @@ def empty_subspaces(
         max_rank: Fixes the size of every basis, as in `principal_subspaces`.
         layers: The only layers that will be collected, as in `collect_moments`.
     """
-    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, params = traceable_model(apply_fn, params, may_train=True)
     model = trace_batch(apply_fn, params, inputs).only(layers, params)
     return nothing_protected(model.layout, max_rank=max_rank)
 

@@ -39,15 +39,20 @@ def with_parameter_arrays(params: PyTree, arrays: PyTree) -> PyTree:
     return nnx.merge(nnx.graphdef(params), tree, copy=True) if _holds_nnx_module(params) else tree
 
 
-def traceable_model(apply_fn: ApplyFn, params: PyTree) -> tuple[ApplyFn, PyTree]:
-    """Returns the model as a function of `parameter_arrays(params)` and of `traceable_inputs`."""
+def traceable_model(
+    apply_fn: ApplyFn, params: PyTree, *, may_train: bool = False
+) -> tuple[ApplyFn, PyTree]:
+    """Returns the model as a function of `parameter_arrays(params)` and of `traceable_inputs`.
+
+    Unless it `may_train`, tracing it warns if it updates an NNX model's running statistics.
+    """
     graph = nnx.graphdef(params) if _holds_nnx_module(params) else None
 
     def traceable(arrays: PyTree, inputs: PyTree) -> PyTree:
         tree = restore_static_leaves(arrays)
         model = tree if graph is None else nnx.merge(graph, tree, copy=True)
         outputs = apply_fn(model, restore_static_leaves(inputs))
-        if graph is not None:
+        if graph is not None and not may_train:
             _warn_of_written_statistics(tree, model)
         return outputs
 

@@ -182,5 +182,6 @@ def test_batch_norm_in_training_mode_draws_a_warning(make):
     apply_fn, params, x = make(True)
     with pytest.raises(UserWarning, match="training mode"):
         jaxcl.collect_moments(apply_fn, params, [x])
+    jaxcl.empty_subspaces(apply_fn, params, x)  # It reads only shapes, so any mode will do.
     apply_fn, params, x = make(False)
     assert jaxcl.collect_moments(apply_fn, params, [x]).layers
