@@ -36,7 +36,7 @@ class LimitForgettingState(NamedTuple):
     Attributes:
         steps: The number of steps so far.
         curvature: The curvature, without the reference values of frozen parameters.
-        fingerprint: A checksum of it, which shows a state that is left from an earlier task.
+        fingerprint: A checksum of it, which shows a state that is stale or incomplete.
         last_params: The first row of each limited parameter, as it was before the last step.
         last_updates: The updates of those rows in that step.
         reversals: For how many steps in a row they have moved against their updates.
@@ -136,6 +136,7 @@ def limit_forgetting(
         is_stale = (tasks[0] < tasks[1]) | (
             (tasks[0] == tasks[1]) & (state.fingerprint != fingerprint)
         )
+        is_stale |= state.fingerprint != _fingerprint(held)  # A restore may have dropped a layer.
         is_misplaced = state.reversals >= _MAX_REVERSALS
         _check_use(is_stale, is_misplaced)
         return poison(updates, is_stale | is_misplaced), state
@@ -204,8 +205,9 @@ def _advance(
 def _check_use(is_stale: Array, is_misplaced: Array) -> None:
     if is_stale:
         raise ValueError(
-            "The optimizer's state was made with another curvature, such as an earlier task's. "
-            "Call optimizer.init(params) again for each task."
+            "The optimizer's state was made with another curvature, such as an earlier task's, or "
+            "was restored only in part. Make the optimizer from the curvature of all tasks so far, "
+            "and call optimizer.init(params) again for each task."
         )
     if is_misplaced:
         raise ValueError(
