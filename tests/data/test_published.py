@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -106,7 +107,7 @@ def test_the_source_has_no_remark_if_the_counts_are_official(tmp_path, monkeypat
     [
         ("mnist", "t10k-labels-idx1-ubyte.gz"),
         ("fashion_mnist", "train-images-idx3-ubyte.gz"),
-        ("notmnist", "Train/"),
+        ("notmnist", "notmnist.zip"),
         ("cifar10", "cifar-10-binary.tar.gz"),
         ("cifar100", "cifar-100-binary.tar.gz"),
         ("svhn", "test_32x32.mat"),
@@ -352,6 +353,68 @@ def test_notmnist_s_folders_give_every_pixel(tmp_path):
 
     shutil.rmtree(tmp_path / "notmnist/Test/B")
     assert "do not have the same class folders" in refusal("notmnist", tmp_path)
+
+
+def notmnist_pickles(protocol=4, **changes):
+    """The two files as their author's script writes them, and the examples in them."""
+    rng, files, parts = np.random.default_rng(0), {}, []
+    for split, count in (("train", 20), ("test", 10)):
+        images = rng.integers(0, 256, (count, 1, 32, 32), np.uint8)
+        labels = np.arange(count, dtype=np.uint8) % 10
+        content = {"features": images, "labels": labels, **changes}
+        files[f"notmnist_{split}.pkl"] = pickle.dumps(content, protocol)
+        parts.append(Examples(images[:, 0], labels))
+    return files, parts
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("folder_in_zip", [None, "", "notmnist/"])
+def test_the_published_split_of_notmnist_gives_every_pixel(tmp_path, protocol, folder_in_zip):
+    files, parts = notmnist_pickles(protocol)
+    (folder := tmp_path / "notmnist").mkdir()
+    if folder_in_zip is None:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+    else:
+        with zipfile.ZipFile(folder / "notmnist.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in files.items():
+                archive.writestr(folder_in_zip + name, content)
+                archive.writestr(f"__MACOSX/._{name}", b"copied on a Mac")
+    dataset = load_dataset("notmnist", tmp_path)
+    assert_holds(dataset, parts)
+    assert dataset.source.startswith("notMNIST split of 5-Datasets (20 training")
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_notmnist_s_pickles_run_nothing_and_wrong_ones_are_named(tmp_path):
+    cases = {
+        "it would run": {"features": MakesFolder(tmp_path / "ran")},
+        "uint8 arrays": {"features": np.zeros((20, 1, 32, 32))},
+        "not uint8 (n, 32, 32)": {"features": np.zeros((20, 1, 28, 28), np.uint8)},
+        "10 classes": {"labels": np.full(20, 10, np.uint8)},
+    }
+    for reason, changes in cases.items():
+        for name, content in notmnist_pickles(**changes)[0].items():
+            (tmp_path / name).write_bytes(content)
+        message = refusal("notmnist", tmp_path)
+        assert reason in message
+        assert "notmnist_train.pkl" in message
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_notmnist_archive_that_is_incomplete_or_a_web_page_is_named(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "notmnist.zip", "w") as archive:
+        archive.writestr("notmnist_train.pkl", b"")
+    assert "it lacks notmnist_test.pkl" in refusal("notmnist", tmp_path)
+    path.write_text("<!DOCTYPE html>")
+    assert f"Cannot read {path}: File is not a zip file" in refusal("notmnist", tmp_path)
 
 
 def test_notmnist_small_is_tested_on_the_last_tenth_of_each_letter(tmp_path):

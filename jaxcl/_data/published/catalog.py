@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcl._data.dataset import Examples, Spec
-from jaxcl._data.published import cifar, idx, image_folders, svhn
+from jaxcl._data.published import cifar, idx, image_folders, notmnist, svhn
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -37,15 +37,17 @@ class Entry(NamedTuple):
 
     Attributes:
         spec: The shapes and sizes that the data set must have.
-        formats: The formats in which it is published. Error messages ask for the first.
+        formats: The formats in which it is published, in the order in which they are looked for.
         aliases: Other names that its folder may have.
         tfds_name: Its name in the catalogue of tensorflow-datasets, if it is there.
+        asked_for: The index of the format that error messages ask for.
     """
 
     spec: Spec
     formats: tuple[Format, ...]
     aliases: tuple[str, ...]
     tfds_name: str | None = None
+    asked_for: int = 0
 
 
 def _archived(unpacked: Format, archive: str) -> Format:
@@ -84,8 +86,11 @@ CATALOG = {
             Format(
                 "small, a tenth held out", ("notMNIST_small/",), image_folders.read_notmnist_small
             ),
+            Format("split of 5-Datasets", notmnist.FILES, notmnist.read),
+            Format("split of 5-Datasets", ("notmnist.zip",), notmnist.read_archive),
         ),
         ("notMNIST",),
+        asked_for=-1,
     ),
     "cifar10": Entry(
         Spec("CIFAR-10", (32, 32, 3), 10, (50_000, 10_000)),

@@ -2,42 +2,16 @@
 
 import gzip
 import io
-import pickle
 import tarfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
+from jaxcl._data.published.pickles import load_dictionary
 
 _PIXELS = 3 * 32 * 32
-_ARRAY_NAMES = {
-    ("numpy", "dtype"),
-    ("numpy", "ndarray"),
-    ("numpy.core.multiarray", "_reconstruct"),
-    ("numpy._core.multiarray", "_reconstruct"),
-}
-
-
-class _Stub:
-    """Stands in for a NumPy object in a pickle, and only records its arguments and state."""
-
-    def __init__(self, *args: Any) -> None:
-        self.args = args
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    """An unpickler that runs no code, not even NumPy's, which can mistake bytes for pointers."""
-
-    def find_class(self, module: str, name: str) -> type:
-        if (module, name) not in _ARRAY_NAMES:
-            raise ValueError(f"it would run {module}.{name}, which no CIFAR file does")
-        return _Stub
 
 
 def _to_examples(pixels: np.ndarray, labels: np.ndarray, spec: Spec) -> Examples:
@@ -55,13 +29,9 @@ def _parse_binary(content: bytes, spec: Spec) -> Examples:
 
 def _parse_pickle(content: bytes, spec: Spec) -> Examples:
     """Parses a pickled batch without running any code that it names."""
-    batch = _Unpickler(io.BytesIO(content), encoding="bytes").load()
-    label_key = b"fine_labels" if spec.classes == 100 else b"labels"
-    if isinstance(batch, dict) and label_key in batch:
-        match batch.get(b"data"):
-            case _Stub(state=(_, shape, _Stub(args=("u1" | b"u1", *_)), fortran, bytes(data))):
-                pixels = np.frombuffer(data, np.uint8).reshape(shape, order="F" if fortran else "C")
-                return _to_examples(pixels, np.array(batch[label_key]), spec)
+    batch, label_key = load_dictionary(content), "fine_labels" if spec.classes == 100 else "labels"
+    if label_key in batch and isinstance(batch.get("data"), np.ndarray):
+        return _to_examples(batch["data"], np.array(batch[label_key]), spec)
     raise ValueError(f"it is not a batch of {spec.title}")
 
 

@@ -88,7 +88,7 @@ def _missing_files_message(name: str, data_dir: Path) -> str:
         # A lone train/ in `data_dir` could belong to any data set.
         if len(missing) < len(fmt.files) and (remotes or folder != data_dir):
             return f"{title} is incomplete. Put {', '.join(missing)} in {folder}{option}."
-    files = ", ".join([remote.name for remote in remotes] or entry.formats[0].files)
+    files = ", ".join([remote.name for remote in remotes] or entry.formats[entry.asked_for].files)
     message = f"{title} is not in {data_dir}. Put {files} in {data_dir / name}{option}."
     if entry.tfds_name:
         message += f" TFDS's {entry.tfds_name} can also be read, but preparing it needs TensorFlow."
