@@ -29,6 +29,7 @@ RUNS = {
         SGD,
     ),
     "adam_nscl": (methods.adam_nscl(energy=0.9), ADAM),
+    "adns": (methods.adns(first_factor=3.0, last_factor=2.0, tasks=3, head_epochs=2), ADAM),
     "lrfr": (methods.lrfr(energy=0.9), ADAM),
     "kl_budget": (methods.kl_budget(max_kl=0.002, every=4, batch_size=32), SGD),
     "sgp": (methods.sgp(energy=0.9), SGD),

@@ -31,6 +31,7 @@ def main() -> None:
         for prepare in (method.before_task, *method.later_stages):
             key, before_key, train_key, after_key = jax.random.split(key, 4)
             state = prepare(before_key, state, params, task)
+            params = method.start_params(state, params)  # Only AdNS changes them.
             plan, variables = state.plan, methods.Variables(params, extra=state.extra)
             opt_state = method.step.optimizer(optimizer).init(variables)
             for step_key in jax.random.split(train_key, 300):

@@ -15,7 +15,6 @@ from ml_collections import ConfigDict, config_dict
 from jaxcl._driver.factories import Factory
 from jaxcl._networks.custom import SUPPLIED
 from jaxcl._utils.checks import check_choice, option_values
-from jaxcl.benchmarks.definition import OPTIMIZER_DEFAULTS
 from jaxcl.benchmarks.presets import PRESETS, Settings
 from jaxcl.benchmarks.protocols import SCALES, find_benchmark
 from jaxcl.methods import METHODS
@@ -51,7 +50,7 @@ def get_config(
     check_choice("preset", preset, PRESETS)
     check_choice("scale", scale, SCALES)
     chosen = find_benchmark(benchmark)
-    settings = chosen.presets[preset].get(name_of(method), {})
+    settings = chosen.options(preset, scale, name_of(method))
     groups = {"protocol": chosen.protocol(scale, name_of(method), own_network=network is not None)}
     if network is not None:
         groups["network"] = network.options(supplied=SUPPLIED)
@@ -105,8 +104,7 @@ def default_workdir(
     The hash leaves out defaults, other than those that the benchmark states. So a command keeps
     its folder when jaxcl gains a setting.
     """
-    stated = find_benchmark(benchmark).full
-    unstated = {name: value for name, value in OPTIMIZER_DEFAULTS.items() if name not in stated}
+    unstated = find_benchmark(benchmark).defaults
     defaults = comparable({"protocol": unstated, "method": method_defaults(method), "network": {}})
     hashed = {
         group: {name: v for name, v in settings.items() if (name, v) not in defaults[group].items()}

@@ -21,6 +21,7 @@ from jaxcl._driver.notes import notes_of
 from jaxcl._driver.results import FILE_NAME, summarize
 from jaxcl._networks.custom import SUPPLIED, NetworkFactory
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.benchmarks.definition import chosen_datasets
 from jaxcl.benchmarks.protocols import find_benchmark
 from jaxcl.benchmarks.scenario import Stream
 from jaxcl.benchmarks.seeding import run_keys, split_protocol
@@ -128,6 +129,16 @@ def _has_unofficial_size(name: str, dataset: Dataset) -> bool:
     return name in CATALOG and counts != CATALOG[name].spec.counts
 
 
+def _load(name: str, data_dir: Path, *, download: bool, may_skip: bool) -> Dataset:
+    try:
+        return load_dataset(name, data_dir, download=download)
+    except FileNotFoundError as error:
+        if not may_skip:
+            raise
+        advice = f"To learn only the other data sets, add {name} to --config.protocol.without."
+        raise FileNotFoundError(f"{error} {advice}") from error
+
+
 def build_method(method: str | Factory, options: Mapping[str, Any]) -> Method:
     """Calls the factory of one of jaxcl's methods, or of the user's, with its options."""
     if isinstance(method, str):
@@ -185,8 +196,10 @@ def prepare_run(
         )
     factory = bind_network(network, config.to_dict())
 
-    names = definition.datasets[: settings.get("tasks")]
-    datasets = [load_dataset(each, data_dir, download=download) for each in names]
+    without = settings.get("without", "")
+    names = chosen_datasets(definition.datasets, tasks=settings.get("tasks"), without=without)
+    may_skip = "without" in settings
+    datasets = [_load(each, data_dir, download=download, may_skip=may_skip) for each in names]
     if read_user_data is not None:
         datasets = list(read_user_data())
     stream = definition.stream(keys, datasets, factory=factory, **settings)

@@ -90,7 +90,8 @@ def _converted(value: Any) -> Any:
 def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
     """Converts results of format 1, which states an unofficial size only in `data_source`."""
     benchmark, config = results["benchmark"], results["config"]
-    config["protocol"] = {**OPTIMIZER_DEFAULTS, **config["protocol"]}
+    optional = BENCHMARKS[benchmark].optional if benchmark in BENCHMARKS else {}
+    config["protocol"] = {**OPTIMIZER_DEFAULTS, **optional, **config["protocol"]}
     if "scale" not in results and benchmark in BENCHMARKS:
         results["scale"] = scale_of(benchmark, results["method"], ConfigDict(config))
     is_unofficial = "not the official" in results.get("data_source", "")

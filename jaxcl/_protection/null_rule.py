@@ -138,15 +138,16 @@ def null_spaces(
         check_decomposed(source, spectrum)
         if max_rank is not None:
             warn_if_capped(source, spectrum.needed, max_rank, stacklevel=4)
-        space = placed(leaf, _stored_basis(spectrum, max_rank), held_sharding(leaf, moment))
+        basis = stored_basis(spectrum.directions, spectrum.protected, max_rank=max_rank)
+        space = placed(leaf, basis, held_sharding(leaf, moment))
         for path in (path for path in sources if sources[path] == source):
             layers[path], ranks[path], released[path] = space, spectrum.rank, spectrum.released
-    warned = factor is not None and _warn_of_much_released(
+    warned = factor is not None and warn_of_much_released(
         released, f"factor={factor}", "the old inputs'", "Use a smaller factor, or energy= instead."
     )
     if previous is not None and not warned and energy > 1 - _MUCH_RELEASED:
         for part, whose in ((previous.moments, "the earlier tasks'"), (newest, "the new task's")):
-            _warn_of_much_released(
+            warn_of_much_released(
                 {
                     path: leaves[path].over_groups(share_outside)(*gathered((layers[path], moment)))
                     for path, moment in part.layers.items()
@@ -183,7 +184,7 @@ class Spectrum(NamedTuple):
     released: Array
 
 
-@functools.partial(quick_jit, static_argnames=("energy", "factor", "max_rank"))
+@functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
 def split_spectrum(
     gram: Array, *, energy: float, factor: float | None = None, max_rank: int | None = None
 ) -> Spectrum:
@@ -226,13 +227,15 @@ def _split_sketch(sketch: Sketch, *, energy: float, max_rank: int | None) -> tup
     return Spectrum(basis, needed, protected, jnp.sum(shares > 0), released), unseen
 
 
-def _stored_basis(split: Spectrum, max_rank: int | None) -> Subspace | Complement:
-    """Stores the protected space by its own basis, or by the null space's if that is thinner.
+def stored_basis(
+    directions: Array, protected: Array, *, max_rank: int | None = None
+) -> Subspace | Complement:
+    """Stores the first `protected` directions by their own basis, or by the others' if thinner.
 
     Which one is thinner depends on the values, so a basis of fixed shape is always the former.
     """
-    xp, (width, shown) = array_module(split), split.directions.shape[-2:]
-    directions, protected = xp.asarray(split.directions), xp.asarray(split.protected)
+    xp, (width, shown) = array_module(directions), directions.shape[-2:]
+    directions, protected = xp.asarray(directions), xp.asarray(protected)
 
     def leading(directions: Array, rank: Array, size: int | None = None) -> Subspace:
         size = size or bucket(int(np.max(rank)) or 1, shown)
@@ -240,14 +243,15 @@ def _stored_basis(split: Spectrum, max_rank: int | None) -> Subspace | Complemen
         basis = directions[..., :size] * (xp.arange(size) < xp.expand_dims(rank, (-2, -1)))
         return Subspace(jax.device_put(basis), jax.device_put(rank.astype(np.int32)))
 
-    if max_rank is not None or is_traced(split):
+    if max_rank is not None or is_traced(directions):
         return leading(directions, protected, min(max_rank or shown, width))
     if shown < width or np.max(protected) <= np.max(width - protected):
         return leading(directions, protected)
     return Complement(leading(directions[..., ::-1], width - protected))
 
 
-def _warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:
+def warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:
+    """Warns of layers with over a tenth of their energy released, and returns whether it did."""
     known = {p: np.max(s) for p, s in shares.items() if not is_traced(s)}
     if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
         warnings.warn(

@@ -13,6 +13,7 @@ from jaxcl._data.dataset import Dataset
 from jaxcl._networks.architectures import MLP
 from jaxcl._networks.custom import CustomNetwork, NetworkFactory, make_body
 from jaxcl._utils.checks import check_count
+from jaxcl.benchmarks.definition import chosen_datasets
 from jaxcl.benchmarks.permuted import build_permuted_stream
 from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
 from jaxcl.benchmarks.shared_head import (
@@ -95,6 +96,7 @@ class ImageStream:
         classes: The number of classes in a task.
         normalizations: The statistics by which each data set is normalised.
         total_classes: The number of classes in the data set, or None if each set is one task.
+        names: The names of the data sets, if each is one task.
         shuffles_classes: Whether the classes come in the order that NumPy's legacy generator draws
             from the run's seed, as in TRGP's code, and not in the order of their labels.
         augment: Whether training batches are cropped and flipped.
@@ -105,6 +107,7 @@ class ImageStream:
     classes: int
     normalizations: tuple[Normalization, ...]
     total_classes: int | None = None
+    names: tuple[str, ...] = ()
     shuffles_classes: bool = False
     augment: bool = False
     split_seed: int | None = None
@@ -115,16 +118,20 @@ class ImageStream:
         datasets: Sequence[Dataset],
         *,
         tasks: int,
+        without: str = "",
         factory: NetworkFactory = None,
         **settings: Any,
     ) -> Stream:
-        """Builds the stream. `settings` are the network's and the tasks'."""
-        most = self.total_classes // self.classes if self.total_classes else len(datasets)
+        """Builds the stream. `datasets` lacks those that `without` names, and so do the tasks."""
+        most = self.total_classes // self.classes if self.total_classes else len(self.names)
         if tasks > most:
             raise ValueError(f"tasks must be at most {most} here, got {tasks}.")
         if self.total_classes is None:
+            names = chosen_datasets(self.names, tasks=tasks, without=without)
+            pairs = zip(self.names, self.normalizations, strict=True)
+            norms = tuple(norm for name, norm in pairs if name in names)
+            tasks, datasets = len(names), datasets[: len(names)]
             groups = np.tile(np.arange(self.classes), (tasks, 1))
-            datasets, norms = datasets[:tasks], self.normalizations
         else:
             order = np.arange(self.total_classes)
             if self.shuffles_classes:
@@ -135,7 +142,7 @@ class ImageStream:
             TaskSpec(tuple(group.tolist()), dataset.input_form)
             for group, dataset in zip(groups, datasets, strict=True)
         )
-        shape = (*datasets[0].train.images.shape[1:3], 3)
+        shape = (*max(dataset.train.images.shape[1:3] for dataset in datasets), 3)
         network = _take_network(settings, self.network, factory, shape)(tasks, self.classes)
         scenario = Split(Classifier.for_tasks(network, norms, specs), specs, shape, self.augment)
         keys = keys if self.split_seed is None else keys._replace(seed=self.split_seed)

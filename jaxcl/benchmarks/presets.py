@@ -101,13 +101,16 @@ def _convolutional_presets(
     }
 
 
+# From the validation data of `cifar100_quick`. The ResNets take it over untuned.
+_KL_ON_IMAGES = {"max_kl": 0.05, "every": 20, "batch_size": 50}
+
 ALEXNET = _convolutional_presets(
     energy=0.97,
     energy_step=0.003,
     samples=(24, 100, 100, 125, 125),
     capacity=2000,
     lmsp={**_SMALL_LMSP, "rank": 16},
-    kl_budget={"max_kl": 0.05, "every": 20, "batch_size": 50},
+    kl_budget=_KL_ON_IMAGES,
     owm={"alpha": (1e-5, 1e-5, 1e-5, 1e-4, 1e-2), "annealing_epochs": 25, "max_norm": 10.0},
     units=tuple(_unit_group(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
 )
@@ -120,18 +123,27 @@ _RESNET_SAMPLES = (10,) * 9 + (50,) * 4 + (100,) * 7
 reduced_resnet = functools.partial(
     _convolutional_presets,
     samples=_RESNET_SAMPLES,
+    kl_budget=_KL_ON_IMAGES,
     units=tuple(_unit_group(f"{block}/conv1", f"{block}/norm1") for block in BLOCK_NAMES),
 )
 
 
-def pre_activation_resnet(*, factor: float, batch_size: int, shared_head: bool = False) -> Presets:
-    """Returns the settings from Adam-NSCL's and LRFR's code, for the pre-activation ResNet."""
-    null = {
-        "factor": factor,
-        "normalize": True,
-        "batch_mean": True,
-        "moment_batch_size": batch_size,
+def adns(*, factors: tuple[float, float], weight: float, head_epochs: int) -> Settings:
+    """Returns the options in which AdNS's authors' settings differ between benchmarks."""
+    return {
+        "first_factor": factors[0],
+        "last_factor": factors[1],
+        "distillation_weight": weight,
+        "head_epochs": head_epochs,
     }
+
+
+def pre_activation_resnet(
+    *, factor: float, batch_size: int, adns: Settings | None = None, shared_head: bool = False
+) -> Presets:
+    """Returns the settings from the null-space methods' code, for the pre-activation ResNet."""
+    covariance = {"normalize": True, "batch_mean": True, "moment_batch_size": batch_size}
+    null = {**covariance, "factor": factor}
     # A block's first norm follows the residual stream, so no single kernel feeds it.
     units = tuple(
         units
@@ -142,12 +154,15 @@ def pre_activation_resnet(*, factor: float, batch_size: int, shared_head: bool =
         )
     )
     # A shared head is one more layer to protect.
-    others = _convolutional_presets(samples=_RESNET_SAMPLES + (100,) * shared_head, units=units)
+    others = _convolutional_presets(
+        samples=_RESNET_SAMPLES + (100,) * shared_head, units=units, kl_budget=_KL_ON_IMAGES
+    )
     # No settings are published for the baselines here. Replay draws a batch of the training size,
     # and GEM half of one for each old task.
     replay = {"capacity": 2000, "batch_size": batch_size}
     shared: dict[str, Settings] = {
         "adam_nscl": {**null, "norm_layers": "ewc"},
+        "adns": {**covariance, "norm_layers": "ewc", "head_batch_size": batch_size, **(adns or {})},
         **dict.fromkeys(("agem", "mega", "er"), replay),
         "gem": {**replay, "batch_size": batch_size // 2},
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 
 from jaxcl._data.published.catalog import CATALOG
@@ -73,10 +74,27 @@ _CLASS_INCREMENTAL = {
 }
 
 
+def _adam_rates(first: float, later: float, head: float) -> Settings:
+    return {
+        "learning_rate": first,
+        "later_learning_rate": later,
+        "head_learning_rate": head,
+        "norm_learning_rate": head / 2,
+    }
+
+
 def _null_space(
-    dataset: str, *, tasks: int, batch_size: int, rate: float, factor: float
+    dataset: str,
+    *,
+    tasks: int,
+    batch_size: int,
+    rate: float,
+    factor: float,
+    adns: Settings,
+    adns_rates: Settings,
 ) -> Benchmark:
-    """Returns one of the three benchmarks of the null-space methods, Adam-NSCL and LRFR."""
+    """Returns one of the three benchmarks of the null-space methods, Adam-NSCL, AdNS and LRFR."""
+    small_adns_rates = {name: round(10 * value, 10) for name, value in adns_rates.items()}
     spec, is_cifar = CATALOG[dataset].spec, dataset == "cifar100"
     norm = Normalization((0.507, 0.487, 0.441), (0.267, 0.256, 0.276)) if is_cifar else _IMAGENET
     return Benchmark(
@@ -95,10 +113,7 @@ def _null_space(
             "batch_size": batch_size,
             "evaluation_batch_size": 100,
             "optimizer": "adam",
-            "learning_rate": rate,
-            "later_learning_rate": 5e-5,
-            "head_learning_rate": 1e-3,
-            "norm_learning_rate": 5e-4,
+            **_adam_rates(rate, 5e-5, 1e-3),
             "weight_decay": 5e-5,
             "milestones": (30, 60),
             "validation_share": 0.0,
@@ -109,17 +124,25 @@ def _null_space(
         small={
             "tasks": 5,
             "epochs": 8,
-            "learning_rate": 1e-3 if is_cifar else 5e-4,
-            "later_learning_rate": 5e-4,
-            "head_learning_rate": 1e-2,
-            "norm_learning_rate": 5e-3,
+            **_adam_rates(1e-3 if is_cifar else 5e-4, 5e-4, 1e-2),
             "milestones": (3, 6),
             "max_images": 0 if is_cifar else 1000,
             "width": 16,
         },
-        presets=presets.pre_activation_resnet(factor=factor, batch_size=batch_size),
+        presets=presets.pre_activation_resnet(
+            factor=factor,
+            batch_size=batch_size,
+            adns={**adns, "tasks": tasks, "head_learning_rate": adns_rates["head_learning_rate"]},
+        ),
         test_statistics="running",
-        by_method={"lrfr": {"shortcut": "plain"}},
+        by_method={"lrfr": {"shortcut": "plain"}, "adns": adns_rates},
+        small_by_method={"adns": small_adns_rates},
+        small_options={
+            "adns": {
+                "head_epochs": math.ceil(adns["head_epochs"] / 10),
+                "head_learning_rate": small_adns_rates["head_learning_rate"],
+            }
+        },
     )
 
 
@@ -180,10 +203,12 @@ BENCHMARKS: Mapping[str, Benchmark] = {
             network=ReducedResNet,
             classes=10,
             normalizations=tuple(_FIVE_DATASETS.values()),
+            names=tuple(_FIVE_DATASETS),
             split_seed=1,
         ),
         full={"tasks": 5, "epochs": 100, **_SGD_WITH_PLATEAU_DECAY},
         small={"epochs": 4, "max_images": 4000},
+        optional={"without": ""},
         presets=presets.reduced_resnet(energy=0.965, capacity=3000, sgp_alpha=10.0),
         by_method=_rates(ewc=0.03),
         test_statistics="batch",
@@ -204,10 +229,32 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         by_method=_rates(ewc=0.03),
         test_statistics="batch",
     ),
-    "cifar100_10": _null_space("cifar100", tasks=10, batch_size=32, rate=1e-4, factor=10.0),
-    "cifar100_20": _null_space("cifar100", tasks=20, batch_size=16, rate=1e-4, factor=30.0),
+    "cifar100_10": _null_space(
+        "cifar100",
+        tasks=10,
+        batch_size=32,
+        rate=1e-4,
+        factor=10.0,
+        adns=presets.adns(factors=(160.0, 150.0), weight=0.5, head_epochs=10),
+        adns_rates=_adam_rates(2e-4, 1e-4, 2e-3),
+    ),
+    "cifar100_20": _null_space(
+        "cifar100",
+        tasks=20,
+        batch_size=16,
+        rate=1e-4,
+        factor=30.0,
+        adns=presets.adns(factors=(180.0, 150.0), weight=1.0, head_epochs=15),
+        adns_rates=_adam_rates(1e-4, 5e-5, 1e-3),
+    ),
     "tiny_imagenet_25": _null_space(
-        "tiny_imagenet", tasks=25, batch_size=16, rate=5e-5, factor=10.0
+        "tiny_imagenet",
+        tasks=25,
+        batch_size=16,
+        rate=5e-5,
+        factor=10.0,
+        adns=presets.adns(factors=(20.0, 5.0), weight=0.8, head_epochs=15),
+        adns_rates=_adam_rates(1e-4, 1e-4, 2e-3),
     ),
     "split_mnist": Benchmark(
         summary="MNIST in five class-incremental tasks, on an MLP with one head and no task id.",

@@ -42,7 +42,7 @@ Continual learning without forgetting.
   jaxcl report DIR...        Compare the runs in folders, here and in a file.
   jaxcl list                 Show the benchmarks, the methods and their settings.
 
-Flags of `jaxcl run`, of which every command takes the first:
+Flags of `jaxcl run` (the other commands take --traceback too):
 {run}
 
 Any setting can be changed too, as in --config.method.rank=10 or --config.protocol.batch_size=20.

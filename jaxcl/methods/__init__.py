@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.null_space.adam_nscl import adam_nscl
+from jaxcl.methods.null_space.adns import adns
 from jaxcl.methods.null_space.lrfr import lrfr
 from jaxcl.methods.others.bounds import finetune, multitask, separate
 from jaxcl.methods.others.hat import hat
@@ -20,7 +21,7 @@ from jaxcl.methods.replay.er import er
 METHODS: Mapping[str, Callable[..., Method]] = {
     factory.__name__: factory
     for family in (
-        (lmsp, lrfr, gpm, sgp, trgp, cuber, adam_nscl),
+        (lmsp, lrfr, gpm, sgp, trgp, cuber, adam_nscl, adns),
         (kl_budget,),
         (owm, ewc, mas, hat),
         (gem, agem, mega, er),
@@ -39,6 +40,7 @@ __all__ = [
     "Task",
     "Variables",
     "adam_nscl",
+    "adns",
     "agem",
     "cuber",
     "er",

@@ -257,6 +257,8 @@ class Method(NamedTuple):
         report: `state -> Report`, the method's memory use and diagnostics.
         records: The dataclasses and named tuples that the method's state can contain. A
             checkpoint is rebuilt from these alone, and so can run no code.
+        start_params: `(state, params) -> params`, the parameters from which a stage trains, once
+            its hook has run. AdNS starts from a head that `before_task` has trained.
     """
 
     init: Callable[[PyTree, Task], MethodState] = lambda params, task: MethodState()
@@ -270,3 +272,4 @@ class Method(NamedTuple):
     is_joint: bool = False
     report: Callable[[MethodState], Report] = lambda state: Report(0, 0, {})
     records: tuple[type, ...] = ()
+    start_params: Callable[[MethodState, PyTree], PyTree] = lambda state, params: params

@@ -60,7 +60,8 @@ class Trainer:
                     if progress.tasks == stage == 0:
                         state = self.method.init(params, data.train)
                     state = hooks[stage](prepare_key, state, params, data.train)
-                    progress = progress._replace(state=jax.block_until_ready(state))
+                    params = self.method.start_params(jax.block_until_ready(state), params)
+                    progress = progress._replace(state=state, params=params)
             progress = self._train(train_key, progress, progress.position or Position(stage), data)
         with self.stopwatch.phase("boundary"):
             state = self.method.after_task(after_key, progress.state, progress.params, data.train)

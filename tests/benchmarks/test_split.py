@@ -103,6 +103,49 @@ def test_a_task_holds_its_own_classes_and_validation_is_held_out(data_dir):
         stream("mini_imagenet", data_dir, tasks=21)
 
 
+def five_datasets_run(data_dir, **protocol):
+    config = get_config("five_datasets", "finetune")
+    config.protocol.update({"width": 2, **protocol})
+    return prepare_run("five_datasets", "finetune", config, seed=0, data_dir=data_dir)
+
+
+def test_five_datasets_leaves_out_a_data_set_only_when_asked_and_records_it(data_dir, tmp_path):
+    for folder in data_dir.iterdir():
+        if folder.name != "svhn":
+            (tmp_path / folder.name).symlink_to(folder)
+    with pytest.raises(FileNotFoundError, match=r"add svhn to --config\.protocol\.without"):
+        five_datasets_run(tmp_path)
+    whole, run = five_datasets_run(data_dir), five_datasets_run(tmp_path, without="svhn")
+    assert run.identity["config"]["protocol"]["without"] == "svhn"
+    assert "SVHN" not in run.identity["data_source"]
+    for ours, index in zip(range(len(run.stream.tasks)), (0, 1, 3, 4), strict=True):
+        tasks = run.stream.tasks[ours]().evaluation, whole.stream.tasks[index]().evaluation
+        images = [sorted(map(np.ndarray.tobytes, task.inputs.images)) for task in tasks]
+        assert images[0] == images[1]
+        assert tasks[0].apply_fn.normalizations[ours] == tasks[1].apply_fn.normalizations[index]
+    config = get_config("five_datasets", "gpm")
+    config.protocol.without = "svhn"
+    assert scale_of("five_datasets", "gpm", config) == "custom"
+
+
+def test_without_takes_several_names_and_refuses_wrong_ones(data_dir):
+    run = five_datasets_run(data_dir, without="cifar10, fashion_mnist", tasks=4)
+    assert [make().train.inputs.images.shape[1:] for make in run.stream.tasks] == [(32, 32, 3)] * 2
+    with pytest.raises(ValueError, match="Unknown data set 'SVHN'; choose from cifar10, mnist"):
+        five_datasets_run(data_dir, without="SVHN")
+    with pytest.raises(ValueError, match="leaves none"):
+        five_datasets_run(data_dir, without="cifar10", tasks=1)
+
+
+def test_adns_has_its_authors_rates_and_ten_times_those_at_the_small_scale():
+    full, small = (get_config("cifar100_10", "adns", scale=scale) for scale in ("full", "small"))
+    for config, rate, epochs in ((full, 2e-4, 10), (small, 2e-3, 1)):
+        assert config.protocol.learning_rate == pytest.approx(rate)
+        assert config.protocol.head_learning_rate == pytest.approx(10 * rate)
+        assert config.method.head_learning_rate == config.protocol.head_learning_rate
+        assert (config.method.head_epochs, config.method.tasks) == (epochs, 10)
+
+
 def test_grey_digits_are_padded_with_black_and_repeated(data_dir):
     digits = np.asarray(
         stream("five_datasets", data_dir, network=Tiny, tasks=2)[1][1]().train.inputs.images

@@ -29,6 +29,8 @@ OPTIONS = {
     },
     "lmsp": {"anchors": 2, "rank": 3, "top_k": 3, "correlation_threshold": 0.05},
     "adam_nscl": {"energy": 0.9, "moment_batch_size": 12},
+    # Rounding would decide near the noise floor, and among unused inputs at a smaller fraction.
+    "adns": {"first_factor": 2e3, "last_factor": 1e3, "shared_fraction": 1.0, "head_epochs": 2},
     "lrfr": {"energy": 0.9, "moment_batch_size": 12},
 }
 TASKS = [make().train for make in resumable.stream(3)]
@@ -57,7 +59,8 @@ def learn(method, key, params, wrap=lambda hook: hook):
     for index, task in enumerate(TASKS):
         key = jax.random.fold_in(key, index)
         for hook in (method.before_task, *method.later_stages):
-            state, params = train(method.step, wrap(hook)(key, state, params, task), params, task)
+            state = wrap(hook)(key, state, params, task)
+            state, params = train(method.step, state, method.start_params(state, params), task)
             state = wrap(method.after_epoch)(key, state, params, task)
         state = wrap(method.after_task)(key, state, params, task)
     return [method.task_params(state, params, index) for index in range(len(TASKS))], state

@@ -20,6 +20,7 @@ PUBLIC_PARTS = {
     "cuber": ("collect_moments", "task_subspaces", *PROJECTION),
     "lmsp": ("collect_samples", "local_subspaces", *PROJECTION),
     "adam_nscl": NULL_SPACE,
+    "adns": (*NULL_SPACE, "project_gradients"),
     "lrfr": NULL_SPACE,
     "kl_budget": ("collect_curvature", "limit_forgetting"),
 }

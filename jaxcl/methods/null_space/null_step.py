@@ -1,4 +1,4 @@
-"""What Adam-NSCL and LRFR share: the null-space constraint, and the covariance behind it.
+"""What Adam-NSCL, AdNS and LRFR share: the null-space constraint, and the covariance behind it.
 
 Biases, norm scales and running statistics cannot be projected. They are called the unprojected
 parameters here, and the option `norm_layers` decides what happens to them.
@@ -16,6 +16,7 @@ from flax import struct
 from jax import Array
 
 from jaxcl._protection.accumulation import update_moments
+from jaxcl._protection.coverage import share_outside
 from jaxcl._protection.null_rule import NullSpaces, check_null_rule, null_spaces
 from jaxcl._protection.protected_spaces import Subspaces
 from jaxcl._protection.statistics import Moments
@@ -25,6 +26,7 @@ from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
 from jaxcl.methods.measuring import fold_batches
+from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.transforms import project_to_null_space
 
 
@@ -150,13 +152,35 @@ def finish_task(
         own = jax.tree.map(jnp.copy, unprojected_params(moments.layout, params))
     spectra = {
         "covariance_ranks": null.covariance_ranks,
-        "null_sizes": {path: space.width - space.rank for path, space in protected.layers.items()},
+        "null_sizes": _null_sizes(protected.layers),
         "energy_released": null.energy_released,
     }
     return MethodState(
         NullMemory(null, (*memory.tasks, NullTask(own, plan.masks, spectra))),
         NullPlan(protected, plan.importance, plan.anchors),
     )
+
+
+def with_layers(state: MethodState, layers: dict[str, Subspace | Complement]) -> MethodState:
+    """Replaces the subspaces that `finish_task` has just found, in the plan and in the records."""
+    null, (*earlier, last) = state.memory.null, state.memory.tasks
+    null = null.replace(protected=null.protected.replace(layers=layers))
+    # The energy that the rule released is not that of these subspaces.
+    released = {
+        path: leaf.over_groups(share_outside)(layers[path], null.moments.layers[path])
+        for path, leaf in null.protected.layout.layers.items()
+    }
+    spectra = {**last.spectra, "null_sizes": _null_sizes(layers), "energy_released": released}
+    return MethodState(
+        NullMemory(
+            null.replace(energy_released=released), (*earlier, last.replace(spectra=spectra))
+        ),
+        state.plan.replace(protected=state.plan.protected.replace(layers=layers)),
+    )
+
+
+def _null_sizes(layers: dict[str, Subspace | Complement]) -> dict[str, Array]:
+    return {path: space.width - space.rank for path, space in layers.items()}
 
 
 def _unfrozen(joint: Layout, newest: Layout, planned: Layout | None) -> Layout:
