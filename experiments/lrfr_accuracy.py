@@ -3,12 +3,11 @@
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import MAIN_COLUMNS
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LRFR_BENCHMARKS, SCORES
-from jaxcl.reporting.cells import Table
+from jaxcl.benchmarks.scores import LRFR_BENCHMARKS
 from jaxcl.reporting.figures import memory_figure, rank_figure
-from jaxcl.reporting.tables import Rows, is_as_published, results_table
+from jaxcl.reporting.tables import Rows, results_table
 
-_METHODS = ("finetune", "ewc", "mas", "gem", "agem", "mega", "owm", "gpm", "adam_nscl")
+_METHODS = ("finetune", "ewc", "mas", "gem", "agem", "mega", "owm", "gpm", "adam_nscl", "adns")
 ROWS = {
     **{name: Row(name) for name in _METHODS},
     # LRFR's network, norm layers and epochs, without its pruning.
@@ -21,14 +20,9 @@ ROWS = {
 
 
 def show(results: Rows) -> Shown:
-    """Returns the table and two figures. AdNS is only quoted, since its code was not available."""
-    table = results_table(results, MAIN_COLUMNS)
-    first = next(iter(results.values()))[0]
-    if "Published" in table.header and is_as_published(first):
-        quoted = {"Method": "adns", "Published": str(SCORES[first["benchmark"]]["adns"])}
-        table = Table(table.header, [*table.rows, [quoted.get(name) for name in table.header]])
+    """Returns the table and two figures."""
     return {
-        "lrfr_accuracy": table,
+        "lrfr_accuracy": results_table(results, MAIN_COLUMNS),
         "lrfr_memory": memory_figure(results),
         "lrfr_ranks": rank_figure(results),
     }
