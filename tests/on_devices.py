@@ -45,6 +45,33 @@ def anchors():
     assert not any("f32[7,24,3]" in line or "f32[8,24,3]" in line for line in loops)
 
 
+def shared_null_spaces():
+    """AdNS's hooks keep a weight split along its inputs, and shard its basis alike."""
+    method, start = methods.adns(head_epochs=1), {"head": init_params()["head"]}
+    inputs = normal(RNG, 2, 32, WIDTH) * 2.0 ** -np.arange(WIDTH, dtype=np.float32)
+
+    def loss_fn(logits, labels):
+        return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, 4)).mean()
+
+    def learn(apply_fn, params):
+        tasks = [methods.Task(apply_fn, loss_fn, rows, np.arange(32) % 4) for rows in inputs]
+        state = method.after_task(KEY, method.init(params, tasks[0]), params, tasks[0])
+        state = method.before_task(KEY, state, params, tasks[1])
+        params = method.start_params(state, params)
+        state = method.after_task(KEY, state, params, tasks[1])
+        return params["head"], state.plan.protected.layers["head"]
+
+    alone, space = learn(lambda params, rows: rows @ params["head"], start)
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",))):
+        head, shared = learn(
+            lambda params, rows: jnp.dot(rows, params["head"], out_sharding=PartitionSpec()),
+            jax.device_put(start, NamedSharding(mesh, PartitionSpec("data", None))),
+        )
+        assert head.sharding.spec[0] == jax.tree.leaves(shared)[0].sharding.spec[0] == "data"
+    np.testing.assert_allclose(head, alone, atol=1e-5)
+    assert int(shared.rank) == int(space.rank) > 0
+
+
 def moments():
     inputs = normal(RNG, 30, WIDTH)
     collected = on_one_and_on_all(lambda: jaxcl.collect_moments(mlp, init_params(), [inputs]))

@@ -38,6 +38,7 @@ def run(key: Array, tasks: list[methods.Task]) -> Array:
     for task in tasks:
         key, before_key, train_key, after_key = jax.random.split(key, 4)
         state = method.before_task(before_key, state, params, task)
+        params = method.start_params(state, params)
         state, params = train(train_key, state, params, task)
         state = method.after_task(after_key, state, params, task)
     return jnp.stack([t.loss(method.task_params(state, params, i)) for i, t in enumerate(tasks)])

@@ -385,6 +385,15 @@ def test_the_published_split_of_notmnist_gives_every_pixel(tmp_path, protocol, f
     assert dataset.source.startswith("notMNIST split of 5-Datasets (20 training")
 
 
+def test_a_converted_copy_of_notmnist_is_still_read_beside_the_published_archive(tmp_path):
+    (tmp_path / "notmnist").mkdir()
+    (tmp_path / "notmnist/notmnist.zip").touch()
+    (x_train, y_train), (x_test, y_test) = SMALL
+    arrays = {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
+    np.savez(tmp_path / "notmnist.npz", **arrays)
+    assert_holds(load_dataset("notmnist", tmp_path), SMALL)
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = path

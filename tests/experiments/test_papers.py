@@ -17,7 +17,11 @@ from jaxcl.methods import METHODS
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "experiments" / "results"
-PAPERS = sorted(path.stem for path in (ROOT / "experiments").glob("l*_*.py"))
+PAPERS = sorted(
+    path.stem
+    for path in (ROOT / "experiments").glob("*.py")
+    if "\nEXPERIMENT = " in path.read_text(encoding="utf-8")
+)
 
 
 def test_the_docs_tables_come_from_the_stored_runs_at_todays_settings():

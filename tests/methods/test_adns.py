@@ -94,6 +94,25 @@ def test_a_shared_space_that_releases_much_of_the_last_task_draws_a_warning():
         after(methods.adns(first_factor=1.0, last_factor=1.0), tasks)
 
 
+def test_the_newest_task_draws_that_warning_however_many_came_before():
+    def task(columns):
+        rows = normal(RNG, SIZE, WIDTH) * np.isin(np.arange(WIDTH), columns) / len(columns) ** 0.5
+        rows += 1e-3 * normal(RNG, SIZE, WIDTH)
+        return TASKS[0].replace(inputs=(rows, TASKS[0].inputs[1]))
+
+    method = methods.adns(shared_fraction=1.0)
+    state = after(method, [task([0])] * 9)
+    with pytest.warns(UserWarning, match="shared null space leaves much of the new task's"):
+        state = method.after_task(KEY, state, PARAMS, task(range(1, 11)))
+    assert method.report(state).diagnostics["energy_released"]["hidden"][-1] < 0.1
+
+
+def test_the_shared_space_stays_in_single_precision_under_x64():
+    with jax.enable_x64():
+        space = after(methods.adns(), TASKS[:2]).plan.protected.layers["hidden"]
+        assert space.basis.dtype == jnp.float32
+
+
 @pytest.mark.parametrize(("old", "new", "size"), [(10, 10, 9), (3, 4, 3), (1, 1, 0), (12, 0, 5)])
 def test_the_shared_space_has_nine_tenths_of_the_mean_dimension(old, new, size):
     spaces = (padded_subspace(orthonormal(RNG, WIDTH, WIDTH - null)) for null in (old, new))

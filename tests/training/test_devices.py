@@ -33,7 +33,7 @@ ON_CPU = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHON
 @pytest.mark.parametrize(
     "checks",
     [
-        "anchors moments batches sharded_parameters",
+        "anchors moments batches sharded_parameters shared_null_spaces",
         "whole_method:lmsp whole_method:cuber whole_method:lrfr",
         "batch_norm",
     ],

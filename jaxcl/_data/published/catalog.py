@@ -37,17 +37,18 @@ class Entry(NamedTuple):
 
     Attributes:
         spec: The shapes and sizes that the data set must have.
-        formats: The formats in which it is published, in the order in which they are looked for.
+        formats: The formats in which it is published. Error messages ask for the first.
         aliases: Other names that its folder may have.
         tfds_name: Its name in the catalogue of tensorflow-datasets, if it is there.
-        asked_for: The index of the format that error messages ask for.
+        last_formats: Formats that are read only if nothing else is found, so that a user's run
+            on a converted copy keeps its data. Error messages ask for the first of these instead.
     """
 
     spec: Spec
     formats: tuple[Format, ...]
     aliases: tuple[str, ...]
     tfds_name: str | None = None
-    asked_for: int = 0
+    last_formats: tuple[Format, ...] = ()
 
 
 def _archived(unpacked: Format, archive: str) -> Format:
@@ -86,11 +87,12 @@ CATALOG = {
             Format(
                 "small, a tenth held out", ("notMNIST_small/",), image_folders.read_notmnist_small
             ),
-            Format("split of 5-Datasets", notmnist.FILES, notmnist.read),
-            Format("split of 5-Datasets", ("notmnist.zip",), notmnist.read_archive),
         ),
         ("notMNIST",),
-        asked_for=-1,
+        last_formats=(
+            Format("split of 5-Datasets", ("notmnist.zip",), notmnist.read_archive),
+            Format("split of 5-Datasets", notmnist.FILES, notmnist.read, "notmnist"),
+        ),
     ),
     "cifar10": Entry(
         Spec("CIFAR-10", (32, 32, 3), 10, (50_000, 10_000)),

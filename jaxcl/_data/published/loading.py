@@ -51,7 +51,7 @@ def _candidates(name: str, data_dir: Path) -> Iterator[tuple[Format, Path]]:
     """Yields the formats and folders in which to look for a data set, in order of preference."""
     entry = CATALOG[name]
     archive = Format(".npz file", (f"{name}.npz",), npz.read)
-    for formats in (entry.formats, [archive]):
+    for formats in (entry.formats, [archive], entry.last_formats):
         for outer in (name, *entry.aliases, "."):
             for fmt in formats:
                 for folder in (data_dir / outer / fmt.folder, data_dir / outer):
@@ -66,6 +66,8 @@ def _read(name: str, data_dir: Path) -> Dataset | None:
     for fmt, folder in _candidates(name, data_dir):
         paths = [path for file in fmt.files if (path := fmt.find(folder, file))]
         if len(paths) == len(fmt.files):
+            if fmt in entry.last_formats and tfds.find(data_dir, entry.tfds_name or name):
+                break
             return Dataset(*fmt.read(paths, entry.spec), f"{entry.spec.title} {fmt.name}")
     if builder_dir := tfds.find(data_dir, entry.tfds_name or name):
         return tfds.read(builder_dir, entry.spec)
@@ -88,7 +90,9 @@ def _missing_files_message(name: str, data_dir: Path) -> str:
         # A lone train/ in `data_dir` could belong to any data set.
         if len(missing) < len(fmt.files) and (remotes or folder != data_dir):
             return f"{title} is incomplete. Put {', '.join(missing)} in {folder}{option}."
-    files = ", ".join([remote.name for remote in remotes] or entry.formats[entry.asked_for].files)
+    files = ", ".join(
+        [remote.name for remote in remotes] or (entry.last_formats or entry.formats)[0].files
+    )
     message = f"{title} is not in {data_dir}. Put {files} in {data_dir / name}{option}."
     if entry.tfds_name:
         message += f" TFDS's {entry.tfds_name} can also be read, but preparing it needs TensorFlow."

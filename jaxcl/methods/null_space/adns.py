@@ -16,14 +16,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxcl._protection.coverage import share_outside
 from jaxcl._protection.null_rule import NullSpaces, stored_basis, warn_of_much_released
+from jaxcl._protection.placement import held_sharding, placed
 from jaxcl._protection.protected_spaces import Subspaces, check_decomposed, warn_if_capped
 from jaxcl._tracing.model import trace_model
 from jaxcl._tracing.topology import output_layers
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.compiling import quick_jit
-from jaxcl._utils.devices import replicated, sharded
+from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.sharding import gathered
 from jaxcl.methods.base import Method, MethodState, Report, Step, Task, Variables
 from jaxcl.methods.measuring import fold_batches
 from jaxcl.methods.null_space import null_step
@@ -33,7 +36,7 @@ from jaxcl.subspaces.basis import Complement, Subspace, project_off
 from jaxcl.subspaces.linalg import divide_or_zero, eigh
 from jaxcl.transforms import project_gradients
 
-# The weight of the covariance in `shared_null_space`: small, but well above rounding errors.
+# The weight of the covariance in `shared_null_space`: small enough to decide only ties.
 _TIE_BREAK = 1e-3
 
 
@@ -129,19 +132,14 @@ def adns(
         return plan, step._replace(batch=batch)
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        finished, before = len(state.memory.tasks) + 1, state.plan.protected
+        finished, before = len(state.memory.tasks) + 1, state.memory.null
         factor = falling_factor(finished, first=first_factor, last=last_factor, tasks=tasks)
         state = with_factor(factor=factor).after_task(key, state, params, task)
         if before is None:
             return state
-        layers = _shared_layers(before, state.memory.null, shared_fraction, max_rank)
+        layers = _shared_layers(before.protected, state.memory.null, shared_fraction, max_rank)
         state = null_step.with_layers(state, layers)
-        warn_of_much_released(
-            state.memory.null.energy_released,
-            "AdNS's shared null space",
-            "the old inputs'",
-            "Use smaller factors or a smaller shared_fraction, or adam_nscl instead.",
-        )
+        _warn_if_released(before, state.memory.null)
         return state
 
     return base._replace(
@@ -168,12 +166,12 @@ def shared_null_space(
     With B and U the bases of those null spaces, they are the leading left singular vectors of
     [B, U], which are the leading eigenvectors of B Bᵀ + U Uᵀ. k is `fraction` of the mean number
     of columns of B and U, rounded down. Many of those eigenvalues are exactly 1 or 2. Among such
-    ties, the directions with the least energy in `covariance` (width, width) come first.
+    ties, directions with over about 1e-4 of the trace of `covariance` (width, width) come last.
 
     Returns:
         All eigenvectors (width, width) with those k last, and the number of the others.
     """
-    identity = jnp.eye(old.width)
+    identity = jnp.eye(old.width, dtype=covariance.dtype)
     closeness = project_off(old, identity) + project_off(new, identity)
     _, directions = eigh(closeness - _TIE_BREAK * divide_or_zero(covariance, jnp.trace(covariance)))
     # In floating point, 0.9 × 10 can fall below 9, so k is looked up in a table of exact values.
@@ -192,13 +190,31 @@ def _shared_layers(
         if path not in old.layers.keys() & layers.keys():
             continue
         leaf = new.protected.layout.layers[path]
-        directions, protected = leaf.over_groups(share)(old.layers[path], layers[path], moment.gram)
+        directions, protected = leaf.over_groups(share)(
+            *gathered((old.layers[path], layers[path], moment.gram))
+        )
         check_decomposed(path, directions)
         if max_rank is not None:
             warn_if_capped(path, protected, max_rank, stacklevel=4)
             protected = jnp.minimum(protected, max_rank)
-        layers[path] = stored_basis(directions, protected, max_rank=max_rank)
+        basis = stored_basis(directions, protected, max_rank=max_rank)
+        layers[path] = placed(leaf, basis, held_sharding(leaf, moment))
     return layers
+
+
+def _warn_if_released(before: NullSpaces, after: NullSpaces) -> None:
+    """Checks the newest task apart, since it gives up most and is a small part of the sum."""
+    newest = {}
+    for path, leaf in after.protected.layout.layers.items():
+        if path in before.protected.layers:
+            old, both = (null.moments.layers[path] for null in (before, after))
+            own = both.replace(gram=both.gram - old.gram)
+            space = after.protected.layers[path]
+            newest[path] = leaf.over_groups(share_outside)(*gathered((space, own)))
+    advice = "Use smaller factors or a smaller shared_fraction, or adam_nscl instead."
+    for shares, whose in ((after.energy_released, "the old inputs'"), (newest, "the new task's")):
+        if warn_of_much_released(shares, "AdNS's shared null space", whose, advice):
+            break
 
 
 def fit_head(
@@ -242,7 +258,7 @@ def _head_step(
     optimizer = optax.chain(projection, optax.sgd(learning_rate))
     gradients = jax.grad(sharded(batch).augmented(key).loss)(params)
     updates, _ = optimizer.update(gradients, optimizer.init(params), params)
-    return replicated(optax.apply_updates(params, updates))
+    return optax.apply_updates(params, updates)
 
 
 def distill(teacher: PyTree, batch: Task, *, weight: float, temperature: float) -> Task:
@@ -261,6 +277,7 @@ def distill(teacher: PyTree, batch: Task, *, weight: float, temperature: float) 
 
 
 def _start_params(state: MethodState, params: PyTree) -> PyTree:
+    """Returns the teacher, from which the task's one stage starts."""
     if not isinstance(state.plan, TeacherPlan):
         return params
     return jax.tree.map(jnp.copy, state.plan.teacher)  # The user's step may donate the weights.

@@ -24,6 +24,7 @@ from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
+from jaxcl._utils.sharding import gathered
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
 from jaxcl.methods.measuring import fold_batches
 from jaxcl.subspaces.basis import Complement, Subspace
@@ -167,7 +168,7 @@ def with_layers(state: MethodState, layers: dict[str, Subspace | Complement]) ->
     null = null.replace(protected=null.protected.replace(layers=layers))
     # The energy that the rule released is not that of these subspaces.
     released = {
-        path: leaf.over_groups(share_outside)(layers[path], null.moments.layers[path])
+        path: leaf.over_groups(share_outside)(*gathered((layers[path], null.moments.layers[path])))
         for path, leaf in null.protected.layout.layers.items()
     }
     spectra = {**last.spectra, "null_sizes": _null_sizes(layers), "energy_released": released}
