@@ -22,6 +22,8 @@ PROTOCOL = {"tasks": 20, "width": 8, "epochs": 3, "milestones": (2,), "batch_siz
 _MAX_RANK = 576
 # The slides' constraint C ΔW = 0, in place of the threshold relative to λ_min.
 _EXACT: Mapping[str, Any] = {"factor": None, "energy": 1.0}
+# The best of the six settings in `lrfr_sparsity`.
+_SPARSITY = 1e-3
 _SHOWN_TASKS = (1, 2, 5, 10, 20)
 
 
@@ -35,8 +37,10 @@ def reduced(name: str, protocol: Mapping[str, Any] = PROTOCOL, **settings: Any) 
 
 
 ROWS = {
-    **{name: reduced(name) for name in ("adam_nscl", "adns", "control", "lrfr")},
-    **{f"{name}-exact": reduced(name, **_EXACT) for name in ("control", "lrfr")},
+    **{name: reduced(name) for name in ("adam_nscl", "adns", "control")},
+    "lrfr": reduced("lrfr", sparsity=_SPARSITY),
+    "control-exact": reduced("control", **_EXACT),
+    "lrfr-exact": reduced("lrfr", sparsity=_SPARSITY, **_EXACT),
 }
 
 
