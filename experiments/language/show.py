@@ -59,6 +59,15 @@ def trade_off_table(methods: Methods) -> Table:
     return Table(["Method", "Rate and setting", "New loss", "Old loss", "Old KL", "MB"], rows)
 
 
+def headline_table(methods: Methods) -> Table:
+    """Returns the test scores of each method's run with the lowest loss on the new text."""
+    rows: list[list[Cell]] = [
+        [name, *_scores(min(runs, key=lambda results: results["test"]["new_loss"]))]
+        for name, runs in methods.items()
+    ]
+    return Table(["Method", "New loss", "Old loss", "Old KL"], rows)
+
+
 def trade_off_figure(methods: Methods) -> Figure:
     """Plots the new loss against the loss and against the KL divergence on old text."""
     figure = Figure(figsize=(11, 4.4), layout="constrained")
@@ -122,7 +131,11 @@ def show(model: str, methods: Methods) -> Shown:
     """Returns the tables and figures of one model's comparison."""
     if model == "smollm2":
         return {"table": sketch_table(methods)}
-    return {"table": trade_off_table(methods), "figure": trade_off_figure(methods)}
+    return {
+        "table": trade_off_table(methods),
+        "headline": headline_table(methods),
+        "figure": trade_off_figure(methods),
+    }
 
 
 def everything_in(workdir: Path) -> Iterator[tuple[str, Table | Figure | str | None]]:

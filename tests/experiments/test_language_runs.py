@@ -79,6 +79,14 @@ def test_the_table_and_the_figure_show_every_run(results):
     assert kl["Limit"] == results["Limit"][0]["test"]["old_kl"]
 
 
+def test_the_headline_has_each_methods_lowest_new_loss():
+    def run(new_loss, old_kl):
+        return {"test": {"new_loss": new_loss, "old_loss": 4.0, "old_kl": old_kl}}
+
+    (row,) = show.headline_table({"Plain": [run(2.5, 0.1), run(2.3, 0.4), run(2.4, 0.7)]}).rows
+    assert list(map(str, row)) == ["Plain", "2.300", "4.000", "0.400"]
+
+
 def test_the_scores_are_means_over_the_predicted_tokens(folder):
     pretrained = load_model(folder / "distilgpt2")
     changed = jax.tree.map(lambda weight: 1.5 * weight, pretrained)
