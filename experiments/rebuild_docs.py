@@ -21,7 +21,11 @@ from experiments import (
     lmsp_transfer,
     lrfr_accuracy,
     lrfr_curves,
+    lrfr_many_tasks,
     lrfr_pruning,
+    lrfr_sparsity,
+    quick_tuning,
+    small_benchmarks,
 )
 from experiments.comparison import MAIN_COLUMNS
 from experiments.language import show as language
@@ -41,9 +45,11 @@ _BLOCK = re.compile(r"<!-- (\S+/\S+) -->\n(?:(?!<!--).)*(<!-- end -->)?", re.S)
 _SOURCES = (
     ("pmnist", "full", (lmsp_accuracy, lmsp_transfer)),
     ("pmnist", "small", (lmsp_rank_anchors, lmsp_kernels, lmsp_regimes, lrfr_pruning)),
-    ("cifar100_quick", "full", (lmsp_accuracy,)),
+    ("cifar100_quick", "full", (lmsp_accuracy, quick_tuning)),
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
+    ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity)),
+    *((benchmark, "small", (small_benchmarks,)) for benchmark in small_benchmarks.BENCHMARKS),
 )
 _HEADLINE = ("finetune", "ewc", "er", "gpm", "kl_budget", "trgp", "lmsp", "separate")
 # {name: its file in docs/figures}

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -13,6 +14,7 @@ from experiments import command, lmsp_time, rebuild_docs
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks
 from jaxcl._driver.config import get_config
+from jaxcl._driver.results import read_results
 from jaxcl.methods import METHODS
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +32,21 @@ def test_the_docs_tables_come_from_the_stored_runs_at_todays_settings():
             assert path.read_text(encoding="utf-8") == content.decode()
         else:
             assert path.read_bytes()[:4] == content[:4] == b"\x89PNG"
+
+
+def test_every_stored_run_is_in_a_table_of_the_docs():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    # These two benchmarks' tables show all of their folders.
+    shown = {*STORED.glob("split_mnist-*/*"), *STORED.glob("own_domains-*/*")}
+    for benchmark, scale, modules in rebuild_docs._SOURCES:
+        for experiment in (module.EXPERIMENT for module in modules):
+            runs = Runs(benchmark=benchmark, scale=scale, seeds=experiment.seeds, root=STORED)
+            with mock.patch("experiments.rows.read_results", wraps=read_results) as read:
+                results = runs.of(experiment.rows(benchmark))
+            names = experiment.show(results) if results else ()
+            if any(f"<!-- {benchmark}-{scale}/{name} -->" in pages for name in names):
+                shown |= {call.args[0] for call in read.call_args_list}
+    assert {path.parent for path in STORED.glob("*/*/results.json")} == shown
 
 
 @pytest.mark.parametrize("name", PAPERS)
