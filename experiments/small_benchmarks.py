@@ -12,10 +12,13 @@ BENCHMARKS = ("five_datasets", "mini_imagenet", "cifar100_20", "tiny_imagenet_25
 
 
 def rows(benchmark: str) -> Mapping[str, Row]:
-    """Returns the three methods. 5-Datasets is run without SVHN, of which we have no copy."""
-    pair = ("trgp", "lmsp") if benchmark in LMSP_BENCHMARKS else ("adam_nscl", "lrfr")
-    protocol = {"without": "svhn"} if benchmark == "five_datasets" else {}
-    return {method: Row(method, protocol=protocol) for method in (*pair, "kl_budget")}
+    """Returns the methods to run. 5-Datasets is run without SVHN, of which we have no copy."""
+    if benchmark in LMSP_BENCHMARKS:
+        protocol = {"without": "svhn"} if benchmark == "five_datasets" else {}
+        return {name: Row(name, protocol=protocol) for name in ("trgp", "lmsp", "kl_budget")}
+    chosen = {name: Row(name) for name in ("adam_nscl", "lrfr", "kl_budget")}
+    # The limit of the other image benchmarks, which shows that a limit does not carry over.
+    return {**chosen, "kl_budget-loose": Row("kl_budget", settings={"max_kl": 0.05})}
 
 
 def show(results: Rows) -> Shown:

@@ -14,7 +14,11 @@ from jaxcl.reporting.figures import style_axes
 # {a series' name: its (predicted, measured) divergences}
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
-_TITLES = {"pmnist": "MLP on Permuted MNIST", "cifar100_quick": "AlexNet on CIFAR-100"}
+_TITLES = {
+    "pmnist": "MLP on Permuted MNIST",
+    "cifar100_quick": "AlexNet on CIFAR-100",
+    "cifar100_20": "ResNet-18 on CIFAR-100",
+}
 _OPTIONS = ("max_kl", "growth", "every", "rank", "diagonal")
 
 
@@ -35,13 +39,14 @@ def sweep_table(records: Sequence[Record]) -> Table:
 
     def row(record: Record) -> list[Cell]:
         ratios = [measured / predicted for predicted, measured in _binding(record)]
+        ends = sorted({min(ratios), max(ratios)}) if ratios else ()
         return [
             *(_option(record, name) for name in _OPTIONS),
             Mean(record["acc"]),
             Mean(record["bwt"]),
             Mean(record["loss"], digits=3),
             Mean(record["bytes"] / 1e6),
-            f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else None,
+            " to ".join(f"{ratio:.2f}" for ratio in ends) or None,
         ]
 
     header = [*_OPTIONS, "ACC", "BWT", "Loss", "MB", "Measured KL / limit"]

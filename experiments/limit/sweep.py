@@ -32,6 +32,7 @@ class Sweep(NamedTuple):
     protocol: Mapping[str, Any]
     shared: Mapping[str, Any]
     settings: Sequence[Mapping[str, Any]]
+    scale: str = "full"
 
 
 SWEEPS = {
@@ -52,6 +53,12 @@ SWEEPS = {
         {"tasks": 4, "validation_share": 0.2},
         {"max_kl": 0.03, "growth": 1.0, "every": 20, "samples": 2000, "batch_size": 50},
         ({}, {"max_kl": 0.1}, {"max_kl": 0.01}, {"max_kl": 0.08, "diagonal": ["*norm*"]}),
+    ),
+    "cifar100_20": Sweep(
+        {"tasks": 2, "validation_share": 0.2},
+        {"max_kl": 0.05, "growth": 1.0, "every": 20, "samples": 2000, "batch_size": 50},
+        ({}, {"max_kl": 0.005}, {"max_kl": 0.0005}),
+        scale="small",
     ),
 }
 
@@ -107,7 +114,7 @@ def run_sweep(benchmark: str, folder: Path, data_dir: Path) -> Iterator[Record]:
     wanted = [{**sweep.shared, **settings} for settings in sweep.settings]
     if not (missing := [options for options in wanted if options not in done]):
         return
-    config = get_config(benchmark, "finetune")
+    config = get_config(benchmark, "finetune", scale=sweep.scale)
     config.protocol.update({**sweep.protocol, "evaluate_on": "validation"})
     run = prepare_run(benchmark, "finetune", config, seed=SEED, data_dir=data_dir)
     start, data = Progress(run.stream.params), place(run.stream.tasks[0]())

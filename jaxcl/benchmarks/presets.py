@@ -101,7 +101,7 @@ def _convolutional_presets(
     }
 
 
-# From the validation data of `cifar100_quick`. The ResNets take it over untuned.
+# From the validation data of `cifar100_quick`. The reduced ResNet takes it over untuned.
 _KL_ON_IMAGES = {"max_kl": 0.05, "every": 20, "batch_size": 50}
 
 ALEXNET = _convolutional_presets(
@@ -153,9 +153,12 @@ def pre_activation_resnet(
             _unit_group(f"{block}/conv1", f"{block}/norm2"),
         )
     )
+    # This network's real divergence is about seven times the estimate, on the validation data of
+    # `cifar100_20`. AlexNet's limit would forget fifteen points in one task.
+    limit = {**_KL_ON_IMAGES, "max_kl": 0.005}
     # A shared head is one more layer to protect.
     others = _convolutional_presets(
-        samples=_RESNET_SAMPLES + (100,) * shared_head, units=units, kl_budget=_KL_ON_IMAGES
+        samples=_RESNET_SAMPLES + (100,) * shared_head, units=units, kl_budget=limit
     )
     # No settings are published for the baselines here. Replay draws a batch of the training size,
     # and GEM half of one for each old task.

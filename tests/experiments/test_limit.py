@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from experiments.limit import show, sweep
+from jaxcl._driver.config import get_config
+from jaxcl.benchmarks.scores import LRFR_BENCHMARKS
 
 STORED = Path(__file__).parents[2] / "experiments" / "results" / "limit"
 
@@ -22,9 +24,15 @@ def test_a_sweep_measures_each_task_and_repeats_no_run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sweep.SWEEPS)
 def test_the_stored_runs_are_those_of_the_sweep(name):
-    _, shared, settings = sweep.SWEEPS[name]
+    _, shared, settings, _ = sweep.SWEEPS[name]
     stored = [record["options"] for record in sweep.read_records(STORED, name)]
     assert stored == [{**shared, **own} for own in settings]
+
+
+@pytest.mark.parametrize("benchmark", LRFR_BENCHMARKS)
+def test_the_resnets_limit_is_the_best_on_validation_data(benchmark):
+    best = max(sweep.read_records(STORED, "cifar100_20"), key=lambda record: record["acc"])
+    assert get_config(benchmark, "kl_budget").method.max_kl == best["options"]["max_kl"]
 
 
 def test_only_tasks_that_end_on_their_limit_are_compared_with_it():
