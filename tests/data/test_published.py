@@ -448,6 +448,18 @@ def test_mini_imagenet_takes_500_and_100_images_by_name_and_resizes_them(tmp_pat
     assert test.labels.tolist() == [0] + [1] * 100
 
 
+@pytest.mark.parametrize("held_out", ["val", "test"])
+def test_mini_imagenet_keeps_a_split_of_the_same_classes(tmp_path, held_out):
+    for label in range(2):
+        for split, name, shade in (("train", "b", 10), ("train", "c", 20), (held_out, "a", 30)):
+            path = tmp_path / "mini_imagenet" / split / wnid(label) / f"{name}.png"
+            save_image(path, flat(shade + label, (5, 9, 3)))
+    train, test, *_ = load_dataset("mini_imagenet", tmp_path)
+    assert train.images[:, 0, 0, 0].tolist() == [10, 20, 11, 21]
+    assert test.images[:, 0, 0, 0].tolist() == [30, 31]
+    assert (train.labels.tolist(), test.labels.tolist()) == ([0, 0, 1, 1], [0, 1])
+
+
 def test_mini_imagenet_s_few_shot_splits_are_joined(tmp_path):
     for split, label in (("train", 2), ("val", 0), ("test", 1)):
         for index in range(2):
@@ -464,10 +476,11 @@ def test_mini_imagenet_s_few_shot_splits_are_joined(tmp_path):
         (["mini_imagenet/images/1.png"], ValueError, "needs a folder for each"),
         (["mini_imagenet/a/1.png", "mini_imagenet/b/1.png"], ValueError, "one to test on"),
         (
-            ["mini_imagenet/train/a/1.png", "mini_imagenet/val/b/1.png"],
-            FileNotFoundError,
-            "no JPEG",
+            [f"mini_imagenet/{path}/1.png" for path in ("train/a", "train/b", "val/c", "val/d")],
+            ValueError,
+            "do not have the same class folders",
         ),
+        (["mini_imagenet/x/a/1.png", "mini_imagenet/y/b/1.png"], FileNotFoundError, "no JPEG"),
         ([f"mini_imagenet/{x}/a/1.png" for x in ("train", "val", "test")], ValueError, "several"),
     ],
 )

@@ -83,7 +83,7 @@ CATALOG = {
         # Its publisher gives no split. These are the counts of the 5-Datasets benchmark.
         Spec("notMNIST", (28, 28), 10, (16_853, 1_873)),
         (
-            Format("image folders", ("Train/", "Test/"), image_folders.read_notmnist, "notMNIST"),
+            Format("image folders", ("Train/", "Test/"), image_folders.read_two_splits, "notMNIST"),
             Format(
                 "small, a tenth held out", ("notMNIST_small/",), image_folders.read_notmnist_small
             ),

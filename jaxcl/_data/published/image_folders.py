@@ -94,12 +94,17 @@ def _hold_out(
     return _decode_classes(train, spec, resize=resize), _decode_classes(test, spec, resize=resize)
 
 
-def read_notmnist(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads a training and a test folder, each with one folder per letter."""
+def read_two_splits(
+    paths: Sequence[Path], spec: Spec, *, resize: bool = False
+) -> tuple[Examples, Examples]:
+    """Reads a training and a test folder, each with one folder per class."""
     train, test = (_files_by_class(path, spec) for path in paths)
     if train.keys() != test.keys():
         raise ValueError(f"{paths[0]} and {paths[1]} do not have the same class folders.")
-    return _decode_classes([*train.values()], spec), _decode_classes([*test.values()], spec)
+    return (
+        _decode_classes([*train.values()], spec, resize=resize),
+        _decode_classes([*test.values()], spec, resize=resize),
+    )
 
 
 def read_notmnist_small(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
@@ -121,8 +126,15 @@ def find_mini_imagenet(folder: Path, name: str) -> Path | None:
 
 
 def read_mini_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
-    """Reads up to 600 images of each class, and holds out the last sixth for testing."""
+    """Reads up to 600 images of each class, and holds out the last sixth for testing.
+
+    A copy that already has a training and a test folder for the same classes keeps that split.
+    """
     (folder,) = paths
+    names = {path.name for path in _subfolders(folder)}
+    for test in ("test", "val"):
+        if names == {"train", test}:
+            return read_two_splits([folder / "train", folder / test], spec, resize=True)
     classes = [images[:_MINI_IMAGES_PER_CLASS] for images in _files_by_class(folder, spec).values()]
     return _hold_out(classes, spec, one_in=6, resize=True)
 
