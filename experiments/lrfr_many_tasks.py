@@ -22,7 +22,7 @@ PROTOCOL = {"tasks": 20, "width": 8, "epochs": 3, "milestones": (2,), "batch_siz
 _MAX_RANK = 576
 # The slides' constraint C ΔW = 0, in place of the threshold relative to λ_min.
 _EXACT: Mapping[str, Any] = {"factor": None, "energy": 1.0}
-# The best of the six settings in `lrfr_sparsity`.
+# The best for the ranking by norm scales in `lrfr_sparsity`.
 _SPARSITY = 1e-3
 _SHOWN_TASKS = (1, 2, 5, 10, 20)
 
