@@ -42,7 +42,9 @@ def rows(benchmark: str) -> Mapping[str, Row]:
         slow = {"learning_rate": 0.01}
         chosen |= {f"{name}-slow": Row(name, protocol=slow) for name in ("multitask", "agem", "er")}
         chosen["owm-loose"] = Row("owm", settings={"alpha": (10.0,)})
-    elif benchmark not in ("cifar100_split", "cifar100_quick"):
+    elif benchmark == "cifar100_quick":
+        chosen["gpm-paper"] = Row("gpm", "paper")
+    elif benchmark != "cifar100_split":
         del chosen["hat"]
     return chosen
 

@@ -116,6 +116,22 @@ ALEXNET = _convolutional_presets(
 )
 
 
+def _tuned_to(presets: Presets, **changes: Settings) -> Presets:
+    """Returns the presets with some methods' options changed, except in the preset "paper"."""
+    return {
+        preset: {
+            method: options if preset == "paper" else {**options, **changes.get(method, {})}
+            for method, options in settings.items()
+        }
+        for preset, settings in presets.items()
+    }
+
+
+# The choices of `experiments.quick_tuning`. For TRGP it chooses the authors' settings.
+QUICK_ALEXNET = _tuned_to(
+    ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0}, lmsp={"scaling_rate": 4.0}
+)
+
 USER_SPLIT = _convolutional_presets(samples=128, units=(), batch_size=16)
 # The examples to sample for each layer. A block's shortcut follows its two convolutions.
 _RESNET_SAMPLES = (10,) * 9 + (50,) * 4 + (100,) * 7

@@ -195,6 +195,7 @@ BENCHMARKS: Mapping[str, Benchmark] = {
             "batch_size": 50,
         },
         small={"tasks": 3, "epochs": 2},
+        presets=presets.QUICK_ALEXNET,
     ),
     "five_datasets": Benchmark(
         summary="CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, on a reduced ResNet-18.",

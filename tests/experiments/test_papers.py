@@ -10,10 +10,10 @@ from unittest import mock
 import jax
 import pytest
 
-from experiments import command, lmsp_time, rebuild_docs
+from experiments import command, lmsp_time, quick_tuning, rebuild_docs
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks
-from jaxcl._driver.config import get_config
+from jaxcl._driver.config import as_json, get_config
 from jaxcl._driver.results import read_results
 from jaxcl.methods import METHODS
 
@@ -32,6 +32,17 @@ def test_the_docs_tables_come_from_the_stored_runs_at_todays_settings():
             assert path.read_text(encoding="utf-8") == content.decode()
         else:
             assert path.read_bytes()[:4] == content[:4] == b"\x89PNG"
+
+
+def test_the_quick_presets_are_the_settings_that_validation_chose():
+    seeds = quick_tuning.EXPERIMENT.seeds
+    runs = Runs(benchmark="cifar100_quick", scale="full", seeds=seeds, root=STORED)
+    results = runs.of(quick_tuning.ROWS)
+    best = quick_tuning.chosen(results)
+    assert results.keys() == quick_tuning.ROWS.keys()
+    for method, name in best.items():
+        preset = as_json(get_config("cifar100_quick", method))
+        assert preset["method"] == results[name][0]["config"]["method"]
 
 
 def test_every_stored_run_is_in_a_table_of_the_docs():
