@@ -9,7 +9,6 @@ from experiments.command import Experiment, Shown, run
 from experiments.comparison import with_column
 from experiments.limit.sweep import SEED, SWEEPS
 from experiments.rows import Row
-from jaxcl.metrics import average_accuracy, backward_transfer
 from jaxcl.reporting.tables import Rows, results_table
 
 _PROTOCOL = {**SWEEPS["cifar100_quick"].protocol, "evaluate_on": "validation"}
@@ -42,14 +41,12 @@ ROWS = dict(_row(method, settings) for method in _SETTINGS for settings in _SETT
 
 def chosen(results: Rows) -> dict[str, str]:
     """Returns each method's row with the highest BWT, among those that tie for its highest ACC."""
-    scores = {name: runs[0]["accuracy"] for name, runs in results.items()}
+    scores = {name: runs[0] for name, runs in results.items()}
     best = {}
     for method in {ROWS[name].method for name in results}:
-        acc = {
-            name: average_accuracy(scores[name]) for name in results if ROWS[name].method == method
-        }
+        acc = {name: scores[name]["acc"] for name in results if ROWS[name].method == method}
         tied = [name for name in acc if acc[name] >= max(acc.values()) - _TIE]
-        best[method] = max(tied, key=lambda name: backward_transfer(scores[name]))
+        best[method] = max(tied, key=lambda name: scores[name]["bwt"])
     return best
 
 
