@@ -15,7 +15,8 @@ from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import accuracy_matrix, results_table
 
 STORED = Path(__file__).parents[2] / "experiments" / "results"
-GPM = json.loads((STORED / "pmnist-gpm-0aadb332/seed2/results.json").read_text())
+# In format 1, whose reader works out the scale and the data's size from what the tests edit.
+GPM = json.loads(Path(__file__).with_name("gpm_format_1.json").read_text())
 FORMAT_2 = Path(__file__).parents[1] / "stored" / "results_v2"
 NAME = r"=<script>&|_$\frac{%#~^[*" + "\x1b"
 
