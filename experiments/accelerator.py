@@ -20,11 +20,11 @@ from experiments.speed import show
 from experiments.speed.bases import time_widths
 from experiments.speed.cases import CASES
 from experiments.speed.steps import time_case
-from jaxcl._driver.config import get_config
-from jaxcl._driver.preparation import prepare_run
-from jaxcl._driver.results import describe_environment
 from jaxcl._utils.files import write_text
 from jaxcl.reporting.cells import markdown_table
+from jaxcl.runs.preparation import prepare_run
+from jaxcl.runs.results import describe_environment
+from jaxcl.runs.settings import get_config
 
 # The default tolerance of `jaxcl.testing.assert_outputs_unchanged`.
 _TOLERANCE = 1e-4

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 
 from experiments.command import Shown
-from jaxcl.benchmarks.scores import Score
+from jaxcl.benchmarks.published_scores import Score
 from jaxcl.reporting.cells import Cell, Mean, Table
 from jaxcl.reporting.figures import style_axes
 from jaxcl.reporting.tables import Rows, results_table

@@ -8,7 +8,7 @@ import numpy as np
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import MAIN_COLUMNS
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS
 from jaxcl.reporting.cells import Table
 from jaxcl.reporting.figures import accuracy_figure, memory_figure
 from jaxcl.reporting.tables import Results, Rows, results_table

@@ -4,7 +4,7 @@ from experiments.command import Experiment, Shown, run
 from experiments.comparison import ablation, beside_the_paper
 from experiments.published import ABLATIONS
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS
 from jaxcl.reporting.tables import Rows
 
 _PUBLISHED = {

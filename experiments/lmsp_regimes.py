@@ -3,7 +3,7 @@
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import ablation
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS
 from jaxcl.reporting.figures import regimes_figure
 from jaxcl.reporting.tables import Rows
 

@@ -7,7 +7,7 @@ from experiments.command import Experiment, Shown, run
 from experiments.comparison import column_figure, with_column
 from experiments.published import RELATIVE_TIME
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS
 from jaxcl.reporting.cells import Mean, Table, mean_of
 from jaxcl.reporting.tables import Results, Rows
 

@@ -5,7 +5,7 @@ from experiments.comparison import column_figure, with_column
 from experiments.published import FORWARD_TRANSFER
 from experiments.rows import Row
 from jaxcl import metrics
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS
 from jaxcl.reporting.cells import Mean, Table, mean_of
 from jaxcl.reporting.tables import Rows, is_as_published
 

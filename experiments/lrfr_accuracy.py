@@ -3,7 +3,7 @@
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import MAIN_COLUMNS
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LRFR_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.reporting.figures import memory_figure, rank_figure
 from jaxcl.reporting.tables import Rows, results_table
 

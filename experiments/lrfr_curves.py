@@ -2,7 +2,7 @@
 
 from experiments import lrfr_accuracy
 from experiments.command import Experiment, Shown, run
-from jaxcl.benchmarks.scores import LRFR_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.reporting.cells import Table, mean_of
 from jaxcl.reporting.figures import accuracy_figure
 from jaxcl.reporting.tables import Rows

@@ -3,7 +3,7 @@
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import ablation
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LRFR_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.reporting.cells import mean_of
 from jaxcl.reporting.tables import Results, Rows
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS, Score, by_benchmark
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS, Score, by_benchmark
 
 # The paper's Table 3: the gain over GPM on each task when it is learnt.
 FORWARD_TRANSFER: Mapping[str, Mapping[str, float]] = by_benchmark(

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxcl._driver.config import as_json, default_workdir, get_config
-from jaxcl._driver.preparation import check_same_run, prepare_run
-from jaxcl._driver.results import FILE_NAME, read_results
 from jaxcl.cli.execution import finish_run
 from jaxcl.reporting.tables import Results, Rows
+from jaxcl.runs.preparation import check_same_run, prepare_run
+from jaxcl.runs.results import FILE_NAME, read_results
+from jaxcl.runs.settings import as_json, default_workdir, get_config
 
 
 class Row(NamedTuple):

@@ -14,7 +14,7 @@ from flax import nnx
 
 import jaxcl
 from experiments.language.llama import Llama
-from jaxcl._protection.placement import layer_sharding
+from jaxcl._protection.collect.sharding import layer_sharding
 from jaxcl.reporting.cells import markdown_table
 
 LLAMA_8B = {

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import MAIN_COLUMNS
 from experiments.rows import Row
-from jaxcl.benchmarks.scores import LMSP_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LMSP_BENCHMARKS
 from jaxcl.reporting.tables import Rows, results_table
 
 BENCHMARKS = ("five_datasets", "mini_imagenet", "cifar100_20", "tiny_imagenet_25")

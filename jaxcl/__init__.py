@@ -1,29 +1,29 @@
 """Continual learning without forgetting for JAX."""
 
 from jaxcl import methods, metrics, subspaces, testing, transforms
-from jaxcl._protection.accumulation import update_moments, update_samples
-from jaxcl._protection.collectors import collect_moments, collect_samples
-from jaxcl._protection.curvature import Curvature
-from jaxcl._protection.curvature_collector import collect_curvature
-from jaxcl._protection.diagnostics import Diagnosis, diagnose
-from jaxcl._protection.drift import Drift, drift
-from jaxcl._protection.extension import extend_protection
-from jaxcl._protection.kl_limit import predicted_kl, project_params
-from jaxcl._protection.merging import merge
-from jaxcl._protection.null_rule import NullSpaces, null_spaces
-from jaxcl._protection.overview import summary
-from jaxcl._protection.protected_spaces import Subspaces, empty_subspaces
-from jaxcl._protection.rules import (
+from jaxcl._protection.collect.accumulation import update_moments, update_samples
+from jaxcl._protection.collect.collectors import collect_moments, collect_samples
+from jaxcl._protection.collect.statistics import Moments, Samples
+from jaxcl._protection.extension.changed_models import extend_protection
+from jaxcl._protection.files import load, save
+from jaxcl._protection.inspection.diagnostics import Diagnosis, diagnose
+from jaxcl._protection.inspection.drift import Drift, drift
+from jaxcl._protection.inspection.summary import summary
+from jaxcl._protection.limit.collector import collect_curvature
+from jaxcl._protection.limit.curvature import Curvature
+from jaxcl._protection.limit.estimate import predicted_kl, project_params
+from jaxcl._protection.projection.merging import merge
+from jaxcl._protection.projection.null_rule import NullSpaces, null_spaces
+from jaxcl._protection.projection.rules import (
     LocalSpaces,
     local_subspaces,
     principal_subspaces,
     task_subspaces,
 )
-from jaxcl._protection.saving import load, save
-from jaxcl._protection.statistics import Moments, Samples
+from jaxcl._protection.projection.spaces import Subspaces, empty_subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
-from jaxcl.transforms.forgetting_limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
+from jaxcl.transforms.limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.replace import replace_subspaces
 from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceState

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._protection.batch_loop import collect
-from jaxcl._protection.diagnostics import diagnose
-from jaxcl._protection.likelihoods import LIKELIHOODS, real_predictions, with_predictions
-from jaxcl._protection.null_rule import NullSpaces
-from jaxcl._protection.policies import Selector
-from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.collect.batch_loop import collect
+from jaxcl._protection.inspection.diagnostics import diagnose
+from jaxcl._protection.limit.likelihoods import LIKELIHOODS, real_predictions, with_predictions
+from jaxcl._protection.overrides import Selector
+from jaxcl._protection.projection.null_rule import NullSpaces
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn, follow_masks
 from jaxcl._tracing.program import trace_program

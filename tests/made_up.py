@@ -8,9 +8,9 @@ import scipy.io
 from PIL import Image
 
 from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._scenarios.scenario import Normalization
 from jaxcl.benchmarks.paper_streams import ImageStream
-from jaxcl.benchmarks.scenario import Normalization
-from jaxcl.benchmarks.seeding import run_keys
+from jaxcl.benchmarks.streams import run_keys
 
 # The shape of an image, and the number of classes.
 SIZES = {

@@ -16,7 +16,7 @@ from jaxcl.methods import Step, Variables
 from jaxcl.subspaces import linalg
 from jaxcl.training import epochs
 from jaxcl.training.optimizers import Rates
-from jaxcl.transforms import references
+from jaxcl.transforms import reference_gradients
 from tests import resumable
 from tests.common import KEY, WIDTH, equations, init_params, make_task, mlp, normal
 from tests.methods.test_pure import OPTIONS, TASKS, build
@@ -92,9 +92,9 @@ def test_gems_solver_of_fixed_length_finds_the_minimum(tasks, spread):
     rng = np.random.default_rng(tasks)
     old = normal(rng, 30) + spread * normal(rng, tasks, 30)
     quadratic, linear = old @ old.T + 1e-3 * np.eye(tasks, dtype="f"), -30 * normal(rng, tasks)
-    solve = jax.make_jaxpr(references._minimize_by_pivoting)(quadratic, linear, 0.5)
+    solve = jax.make_jaxpr(reference_gradients._minimize_by_pivoting)(quadratic, linear, 0.5)
     assert "while" not in {equation.primitive.name for equation in equations(solve.jaxpr)}
-    found = np.asarray(references._minimize_by_pivoting(quadratic, linear, 0.5), float)
+    found = np.asarray(reference_gradients._minimize_by_pivoting(quadratic, linear, 0.5), float)
     root = np.linalg.cholesky(quadratic.astype(float))
     best = scipy.optimize.lsq_linear(
         root.T, -np.linalg.solve(root, linear), (0.5, np.inf), "bvls"

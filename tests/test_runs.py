@@ -15,9 +15,9 @@ import pytest
 from PIL import Image
 
 from jaxcl import cli, runs
-from jaxcl._driver.notes import SCENARIO_RECORDS
-from jaxcl._driver.preparation import Run
-from jaxcl._driver.results import read_results
+from jaxcl.runs.preparation import Run
+from jaxcl.runs.results import read_results
+from jaxcl.runs.stored_scenario import SCENARIO_RECORDS
 from jaxcl.training.checkpoints.encoding import decode, encode
 from jaxcl.training.checkpoints.folder import locked
 

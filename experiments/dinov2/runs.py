@@ -13,8 +13,8 @@ import jaxcl
 from experiments.dinov2.loop import Config, learn_tasks
 from experiments.dinov2.model import Dinov2, load_backbone
 from experiments.dinov2.tasks import load_tasks
-from jaxcl._driver.results import describe_environment
 from jaxcl._utils.files import write_text
+from jaxcl.runs.results import describe_environment
 
 Results = dict[str, Any]
 

@@ -21,9 +21,9 @@ from experiments.language.pretrained import Model, load_model, load_tokenizer
 from experiments.language.settings import Limit, Projection, Protocol, Run
 from experiments.language.texts import TEXTS, sample_batches
 from experiments.language.training import fine_tune, make_evaluation
-from jaxcl._driver.results import describe_environment
 from jaxcl._utils.files import write_text
 from jaxcl._utils.pytrees import tree_nbytes
+from jaxcl.runs.results import describe_environment
 
 Results = dict[str, Any]
 PRETRAINED = "Pretrained"

@@ -19,9 +19,9 @@ from experiments.language.runs import Results, Trainer
 from experiments.language.settings import Protocol, Run
 from experiments.language.show import timing_table
 from experiments.language.training import Training, make_step
-from jaxcl._driver.results import describe_environment
 from jaxcl._utils.files import write_text
 from jaxcl.cli.jax_setup import caching_in
+from jaxcl.runs.results import describe_environment
 
 _CHECKPOINTS = flags.DEFINE_string(
     "checkpoints", "checkpoints", "The folder that holds distilgpt2/ and smollm2/."

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 import jaxcl
-from jaxcl._driver.config import get_config
-from jaxcl._driver.preparation import Run, prepare_run
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods import Task
 from jaxcl.metrics import average_accuracy, backward_transfer
+from jaxcl.runs.preparation import Run, prepare_run
+from jaxcl.runs.settings import get_config
 from jaxcl.training.evaluation import evaluate
 from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress

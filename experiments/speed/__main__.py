@@ -21,8 +21,8 @@ from experiments.speed.cases import CASES
 from experiments.speed.show import TABLES, bases_figure
 from experiments.speed.steps import time_case
 from experiments.speed.tasks import time_tasks
-from jaxcl._driver.results import describe_environment
 from jaxcl._utils.files import write_text
+from jaxcl.runs.results import describe_environment
 
 _PARTS = flags.DEFINE_list("parts", list(TABLES), "What to measure.")
 _CASES = flags.DEFINE_list("cases", list(CASES), "The steps to time.")

@@ -14,14 +14,14 @@ import numpy as np
 from jaxcl import Subspaces, empty_subspaces
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._driver.config import get_config
 from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.seeding import run_keys, split_protocol
+from jaxcl.benchmarks.streams import run_keys, split_protocol
 from jaxcl.methods import METHODS, Method, MethodState, Task
 from jaxcl.methods.null_space.null_step import NullPlan
 from jaxcl.methods.projection.step import Constraint, identity_scalings
+from jaxcl.runs.settings import get_config
 from jaxcl.subspaces.basis import Complement, Subspace, shrink_to_bucket, widen
 from jaxcl.training import Schedule, TaskData, learn_tasks
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from jaxcl._driver.config import get_config
-from jaxcl._driver.preparation import prepare_run
+from jaxcl.runs.preparation import prepare_run
+from jaxcl.runs.settings import get_config
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.progress import Progress
 

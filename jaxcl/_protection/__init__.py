@@ -1,1 +1,1 @@
-"""What protects old tasks: how it is collected, chosen by a rule, saved and inspected."""
+"""Computes what protects a model's old tasks, for the optax transformations to apply."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._protection.curvature import Curvature, diagonal_paths
+from jaxcl._protection.limit.curvature import Curvature, diagonal_paths
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.pytrees import leaves_by_path
 from jaxcl.subspaces.kronecker import Factor, Kronecker

@@ -3,7 +3,7 @@
 from jaxcl._data.dataset import Dataset
 from jaxcl._data.user.reading import make_dataset, read_dataset
 from jaxcl._networks.convolution import convolve
-from jaxcl.benchmarks.scenario import Stream
-from jaxcl.benchmarks.seeding import make_stream
+from jaxcl._scenarios.scenario import Stream
+from jaxcl.benchmarks.streams import make_stream
 
 __all__ = ["Dataset", "Stream", "convolve", "make_dataset", "make_stream", "read_dataset"]

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+from jaxcl._scenarios.scenario import Stream
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks.presets import Presets, Settings
-from jaxcl.benchmarks.scenario import Stream
 
 # Every protocol has these settings, with these values unless it states others.
 OPTIMIZER_DEFAULTS: Settings = {"optimizer": "sgd", "weight_decay": 0.0}

@@ -12,17 +12,17 @@ import numpy as np
 from jaxcl._data.dataset import Dataset
 from jaxcl._networks.architectures import MLP
 from jaxcl._networks.custom import CustomNetwork, NetworkFactory, make_body
-from jaxcl._utils.checks import check_count
-from jaxcl.benchmarks.definition import chosen_datasets
-from jaxcl.benchmarks.permuted import build_permuted_stream
-from jaxcl.benchmarks.scenario import Keys, Normalization, Stream, TaskSpec
-from jaxcl.benchmarks.shared_head import (
+from jaxcl._scenarios.permuted import build_permuted_stream
+from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec
+from jaxcl._scenarios.shared_head import (
     SharedClassifier,
     build_class_stream,
     group_classes,
     head_size,
 )
-from jaxcl.benchmarks.split import Classifier, Split, build_split_stream, split_by_class
+from jaxcl._scenarios.split import Classifier, Split, build_split_stream, split_by_class
+from jaxcl._utils.checks import check_count
+from jaxcl.benchmarks.definition import chosen_datasets
 
 MNIST_NORMALIZATION = Normalization((0.1307,), (0.3081,))
 

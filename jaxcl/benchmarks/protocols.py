@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._networks.architectures import AlexNet, MLPWithHeads, PreActivationResNet, ReducedResNet
+from jaxcl._scenarios.scenario import Normalization
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks import presets
 from jaxcl.benchmarks.definition import Benchmark
@@ -17,7 +18,6 @@ from jaxcl.benchmarks.paper_streams import (
     permuted_stream,
 )
 from jaxcl.benchmarks.presets import Settings
-from jaxcl.benchmarks.scenario import Normalization
 from jaxcl.benchmarks.user_protocols import USER_BENCHMARKS
 
 SCALES = ("full", "small")

@@ -1,13 +1,13 @@
 """Defines the training settings of each scenario for the user's own data."""
 
-from jaxcl.benchmarks import presets
-from jaxcl.benchmarks.definition import Benchmark
-from jaxcl.benchmarks.user_streams import (
+from jaxcl._scenarios.builders import (
     user_class_stream,
     user_domain_stream,
     user_permuted_stream,
     user_split_stream,
 )
+from jaxcl.benchmarks import presets
+from jaxcl.benchmarks.definition import Benchmark
 
 # There is no patience: the newest task's validation loss is lowest where old ones are forgotten.
 _SHARED_HEAD = {

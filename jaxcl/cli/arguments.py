@@ -11,14 +11,11 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from jaxcl._data.dataset import Dataset
-from jaxcl._driver.config import get_config
-from jaxcl._driver.factories import Factory, import_factory
-from jaxcl._driver.preparation import Run, prepare_run
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.files import local_path
 from jaxcl.benchmarks import read_dataset
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
-from jaxcl.benchmarks.seeding import check_seed
+from jaxcl.benchmarks.streams import check_seed
 from jaxcl.cli.config_files import read_config_file
 from jaxcl.cli.flag_sets import (
     common_flags,
@@ -30,9 +27,12 @@ from jaxcl.cli.flag_sets import (
     warn_of_repeats,
 )
 from jaxcl.cli.jax_setup import Cluster, default_cache
-from jaxcl.cli.logs import import_summary_writer
 from jaxcl.cli.settings import parse_settings
 from jaxcl.reporting.documents import FORMATS, Format
+from jaxcl.runs.factories import Factory, import_factory
+from jaxcl.runs.logs import import_summary_writer
+from jaxcl.runs.preparation import Run, prepare_run
+from jaxcl.runs.settings import get_config
 
 # {a flag: the flags of an earlier file that it overrides besides itself}
 _REPLACES = {

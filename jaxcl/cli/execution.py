@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from jaxcl._driver.preparation import Run, check_same_run
-from jaxcl._driver.results import FILE_NAME, read_results, write_results
-from jaxcl.cli.logs import open_logs
 from jaxcl.reporting.cells import printable
+from jaxcl.runs.logs import open_logs
+from jaxcl.runs.preparation import Run, check_same_run
+from jaxcl.runs.results import FILE_NAME, read_results, write_results
 from jaxcl.training.checkpoints.comparison import AnotherRunError
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
 from jaxcl.training.events import EpochEnd, Event

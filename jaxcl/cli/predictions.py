@@ -17,12 +17,12 @@ from jaxcl._data.dataset import reading
 from jaxcl._data.image_files import SUFFIXES, is_image
 from jaxcl._data.user.listing import list_files, warn_of_unread
 from jaxcl._data.user.reading import refuse_table
-from jaxcl._driver.factories import import_factory
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.files import write_text
 from jaxcl.cli.flag_sets import expand, predict_flags, warn_of_repeats
 from jaxcl.reporting.cells import spreadsheet_text
+from jaxcl.runs.factories import import_factory
 
 _HEADER = ("file", "index", "label", "probability")
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict, config_flags
 
-from jaxcl._driver.config import flatten_settings
 from jaxcl.cli.flag_sets import PROTOCOL_FLAGS, flag_names, run_flags
+from jaxcl.runs.settings import flatten_settings
 
 # Words that Python would take for text, and so for true, with the literals that they stand for.
 WORDS = {

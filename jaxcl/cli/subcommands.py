@@ -16,8 +16,6 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 import jaxcl
-from jaxcl._driver.config import get_config
-from jaxcl._driver.results import FILE_NAME
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
@@ -31,6 +29,8 @@ from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import Results, accuracy_matrix, results_table
+from jaxcl.runs.results import FILE_NAME
+from jaxcl.runs.settings import get_config
 from jaxcl.training.processes import is_first_process
 
 _USAGE = """\

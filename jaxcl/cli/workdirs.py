@@ -5,13 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-from jaxcl._driver.config import default_workdir
-from jaxcl._driver.preparation import Run, settings_of
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.cli.arguments import Request
 from jaxcl.cli.execution import finish_run, holds_run
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.tables import Results
+from jaxcl.runs.preparation import Run, settings_of
+from jaxcl.runs.settings import default_workdir
 from jaxcl.training.checkpoints.comparison import AnotherRunError
 from jaxcl.training.processes import agreed, is_first_process
 

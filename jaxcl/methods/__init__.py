@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping
 
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
+from jaxcl.methods.controls import finetune, multitask, separate
+from jaxcl.methods.masking.hat import hat
 from jaxcl.methods.null_space.adam_nscl import adam_nscl
 from jaxcl.methods.null_space.adns import adns
 from jaxcl.methods.null_space.lrfr import lrfr
-from jaxcl.methods.others.bounds import finetune, multitask, separate
-from jaxcl.methods.others.hat import hat
-from jaxcl.methods.others.importance import ewc, mas
-from jaxcl.methods.others.kl_budget import kl_budget
-from jaxcl.methods.others.owm import owm
 from jaxcl.methods.projection.gpm import gpm, sgp
 from jaxcl.methods.projection.lmsp import lmsp
+from jaxcl.methods.projection.owm import owm
 from jaxcl.methods.projection.trgp import cuber, trgp
+from jaxcl.methods.regularization.importance import ewc, mas
+from jaxcl.methods.regularization.kl_budget import kl_budget
 from jaxcl.methods.replay.episodic import agem, gem, mega
 from jaxcl.methods.replay.er import er
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcl._driver.config import flatten_settings, get_config, method_defaults
-from jaxcl._driver.factories import Factory
-from jaxcl._driver.results import FILE_NAME, FROM_PYTHON, read_results
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES
 from jaxcl.methods import METHODS
 from jaxcl.reporting.tables import Results, Rows, is_as_published, metric_of, results_table
+from jaxcl.runs.factories import Factory
+from jaxcl.runs.results import FILE_NAME, FROM_PYTHON, read_results
+from jaxcl.runs.settings import flatten_settings, get_config, method_defaults
 
 T = TypeVar("T")
 

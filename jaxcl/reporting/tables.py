@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from jaxcl.benchmarks.scores import SCORES, Score
+from jaxcl.benchmarks.published_scores import SCORES, Score
 from jaxcl.reporting.cells import Cell, Table, mean_of
 
 Results = Mapping[str, Any]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
+from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._utils.selectors import Selector
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.transforms.gradient_projection import project_gradients

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._protection.adapter_checks import check_adapters
-from jaxcl._protection.placement import weight_shardings
-from jaxcl._protection.policies import (
+from jaxcl._protection.collect.sharding import weight_shardings
+from jaxcl._protection.extension.adapter_warnings import check_adapters
+from jaxcl._protection.overrides import (
     resolve_policies,
     warn_of_hidden_leaves,
 )
-from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
+from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, matching_paths, selected
-from jaxcl.transforms.checksums import checksums, fingerprints
+from jaxcl.transforms.fingerprints import checksums, fingerprints
 from jaxcl.transforms.state import (
     ProjectGradientsState,
     ProjectionState,

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._protection.null_rule import NullSpaces
-from jaxcl._protection.policies import resolve_policies
-from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.overrides import resolve_policies
+from jaxcl._protection.projection.null_rule import NullSpaces
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves

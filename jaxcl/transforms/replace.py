@@ -10,14 +10,14 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxcl._protection.null_rule import NullSpaces
-from jaxcl._protection.placement import held_sharding, placed
-from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
+from jaxcl._protection.collect.sharding import held_sharding, placed
+from jaxcl._protection.projection.null_rule import NullSpaces
+from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
-from jaxcl.transforms.checksums import fingerprints
+from jaxcl.transforms.fingerprints import fingerprints
 from jaxcl.transforms.gradient_projection import ConstrainState
 from jaxcl.transforms.state import (
     DECLARED_FROZEN,

@@ -10,12 +10,12 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._protection.placement import Shardings, layer_sharding, placed
-from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.collect.sharding import Shardings, layer_sharding, placed
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.transforms.checksums import fingerprints
+from jaxcl.transforms.fingerprints import fingerprints
 
 DECLARED_FROZEN = "is named in frozen="
 

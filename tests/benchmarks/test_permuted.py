@@ -8,14 +8,14 @@ import jaxcl
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._driver.config import default_workdir, get_config, scale_of
-from jaxcl._driver.preparation import prepare_run
+from jaxcl._scenarios.scenario import Keys
 from jaxcl.benchmarks.paper_streams import permuted_stream
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
-from jaxcl.benchmarks.scenario import Keys
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
+from jaxcl.runs.preparation import prepare_run
+from jaxcl.runs.settings import default_workdir, get_config, scale_of
 from tests.common import KEY
 from tests.made_up import write_dataset
 

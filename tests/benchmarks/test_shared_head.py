@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from jaxcl import methods
-from jaxcl._driver.config import get_config
-from jaxcl._driver.preparation import prepare_run
+from jaxcl._scenarios.holdout import split_rows
 from jaxcl.benchmarks import make_dataset, make_stream
-from jaxcl.benchmarks.holdout import split_rows
+from jaxcl.runs.preparation import prepare_run
+from jaxcl.runs.settings import get_config
 from jaxcl.training import Schedule, learn_tasks
 from tests.common import KEY
 from tests.made_up import write_dataset

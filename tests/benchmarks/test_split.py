@@ -12,16 +12,16 @@ import pytest
 
 from jaxcl import methods
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._driver.config import get_config, scale_of
-from jaxcl._driver.preparation import prepare_run
 from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
 from jaxcl._networks.layers import Conv, Heads, Norm, cross_entropy
+from jaxcl._scenarios.scenario import Keys
+from jaxcl._scenarios.split import Batch, Classifier, crop_and_flip
 from jaxcl.benchmarks.paper_streams import ImageStream
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.scenario import Keys
-from jaxcl.benchmarks.split import Batch, Classifier, crop_and_flip
-from jaxcl.methods.measuring import Probe, task_layout
+from jaxcl.methods.task_statistics import Probe, task_layout
+from jaxcl.runs.preparation import prepare_run
+from jaxcl.runs.settings import get_config, scale_of
 from jaxcl.training import Schedule, learn_tasks
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from jaxcl import cli
-from jaxcl._driver.preparation import Run
-from jaxcl.benchmarks import permuted
+from jaxcl._scenarios import permuted
 from jaxcl.cli import subcommands, workdirs
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
+from jaxcl.runs.preparation import Run
 from tests.made_up import write_dataset
 
 SHORT = ["run", "--method=gpm", "--tasks=2", "--epochs=1", "--workdir=out"]

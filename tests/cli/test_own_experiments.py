@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from jaxcl import cli, methods, runs, training
-from jaxcl._driver.results import read_results
 from jaxcl.benchmarks import make_dataset, make_stream
 from jaxcl.cli.arguments import parse_run
+from jaxcl.runs.results import read_results
 from tests import own_code
 from tests.common import KEY
 from tests.made_up import save_image

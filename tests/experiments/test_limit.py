@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from experiments.limit import show, sweep
-from jaxcl._driver.config import get_config
-from jaxcl.benchmarks.scores import LRFR_BENCHMARKS
+from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
+from jaxcl.runs.settings import get_config
 
 STORED = Path(__file__).parents[2] / "experiments" / "results" / "limit"
 

@@ -13,9 +13,9 @@ import pytest
 from experiments import command, lmsp_time, quick_tuning, rebuild_docs
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks
-from jaxcl._driver.config import as_json, get_config
-from jaxcl._driver.results import read_results
 from jaxcl.methods import METHODS
+from jaxcl.runs.results import read_results
+from jaxcl.runs.settings import as_json, get_config
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "experiments" / "results"

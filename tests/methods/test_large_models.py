@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from jaxcl import methods
-from jaxcl.methods import measuring
+from jaxcl.methods import task_statistics
 from tests.common import KEY, equations, normal
 
 RNG = np.random.default_rng(0)
@@ -32,7 +32,7 @@ TOKENS = RNG.integers(100, size=(12, 5))
 def measure(apply_fn):
     # A new function, so that no trace with another part size is reused.
     task = methods.Task(lambda p, x: apply_fn(p, x), loss_fn, TOKENS, TOKENS)
-    probe = measuring.Probe.draw(KEY, task, 12)
+    probe = task_statistics.Probe.draw(KEY, task, 12)
     return lambda p: (probe.moments(p), probe.samples(p), probe.gradients(p))
 
 
@@ -43,7 +43,7 @@ def most_examples_with_logits(function):
 
 def test_a_sample_in_parts_gives_what_it_gives_whole(monkeypatch):
     whole = measure(language_model)(PARAMS)
-    monkeypatch.setattr(measuring, "_PART_BYTES", 10_000)
+    monkeypatch.setattr(task_statistics, "_PART_BYTES", 10_000)
     in_parts = measure(language_model)
     chex.assert_trees_all_close(in_parts(PARAMS), whole, atol=1e-4, rtol=1e-5)
     assert most_examples_with_logits(in_parts) <= 3
@@ -53,7 +53,7 @@ def test_a_model_with_batch_statistics_sees_its_sample_whole(monkeypatch):
     def normalized(params, tokens):
         return jax.nn.standardize(language_model(params, tokens), axis=0)
 
-    monkeypatch.setattr(measuring, "_PART_BYTES", 10_000)
+    monkeypatch.setattr(task_statistics, "_PART_BYTES", 10_000)
     assert most_examples_with_logits(measure(normalized)) == 12
 
 

@@ -3,7 +3,9 @@
 `python -m tests.release.short_runs FILE` records them.
 """
 
+import json
 import sys
+from pathlib import Path
 
 import optax
 
@@ -11,7 +13,6 @@ from jaxcl import methods
 from tests import resumable
 from tests.common import init_params
 from tests.methods.test_contract import learn, setting
-from tests.release.surface import write_one_entry_a_line
 
 NETWORKS = ("mlp", "conv")
 
@@ -33,6 +34,16 @@ def short_run(name, network):
         "regimes": report.diagnostics.get("regimes"),
         "distances": [float(optax.tree.norm(optax.tree.sub(params, start))) for params in served],
     }
+
+
+def write_one_entry_a_line(path, sections):
+    def lines(entries):
+        pairs = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        return "{\n" + ",\n".join(pairs) + "\n }"
+
+    body = ",\n".join(f" {json.dumps(name)}: {lines(part)}" for name, part in sections.items())
+    with Path(path).open("x", encoding="utf-8") as file:
+        file.write("{\n" + body + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from jaxcl import cli, methods, runs, training
-from jaxcl._driver.results import read_results
 from jaxcl.reporting.cells import Mean, Table
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import accuracy_matrix, results_table
+from jaxcl.runs.results import read_results
 
 STORED = Path(__file__).parents[2] / "experiments" / "results"
 # In format 1, whose reader works out the scale and the data's size from what the tests edit.

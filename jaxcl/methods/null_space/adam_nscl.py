@@ -13,10 +13,10 @@ from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, replace_leaves
 from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
-from jaxcl.methods.measuring import fold_batches, task_layout
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
-from jaxcl.methods.others.importance import weighted_distance
+from jaxcl.methods.regularization.importance import weighted_distance
+from jaxcl.methods.task_statistics import fold_batches, task_layout
 
 
 def adam_nscl(

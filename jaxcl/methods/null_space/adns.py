@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._protection.coverage import share_outside
-from jaxcl._protection.null_rule import NullSpaces, stored_basis, warn_of_much_released
-from jaxcl._protection.placement import held_sharding, placed
-from jaxcl._protection.protected_spaces import Subspaces, check_decomposed, warn_if_capped
+from jaxcl._protection.collect.sharding import held_sharding, placed
+from jaxcl._protection.projection.coverage import share_outside
+from jaxcl._protection.projection.null_rule import NullSpaces, stored_basis, warn_of_much_released
+from jaxcl._protection.projection.spaces import Subspaces, check_decomposed, warn_if_capped
 from jaxcl._tracing.model import trace_model
 from jaxcl._tracing.topology import output_layers
 from jaxcl._utils.checks import check_count, check_interval
@@ -28,10 +28,10 @@ from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.sharding import gathered
 from jaxcl.methods.base import Method, MethodState, Report, Step, Task, Variables
-from jaxcl.methods.measuring import fold_batches
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.adam_nscl import adam_nscl
 from jaxcl.methods.null_space.null_step import NullPlan
+from jaxcl.methods.task_statistics import fold_batches
 from jaxcl.subspaces.basis import Complement, Subspace, project_off
 from jaxcl.subspaces.linalg import divide_or_zero, eigh
 from jaxcl.transforms import project_gradients

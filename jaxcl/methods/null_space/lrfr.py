@@ -7,7 +7,7 @@ Stability and Plasticity in Continual Learning". With w_j the weights of unit j,
     in stage 2   L(W), with w_j = 0 for the units whose norm after stage 1 is small.
 
 Every step of both stages obeys C ΔW = 0, where C = Σ F Fᵀ is the covariance of the old tasks' layer
-inputs F. `null_step.py` has that constraint, and `_protection/null_rule.py` finds C's null space.
+inputs F. `null_step.py` has that constraint, and `_protection/projection/null_rule.py` finds C's null space.
 """
 
 import functools
@@ -28,10 +28,10 @@ from jaxcl._utils.eager import array_module, is_among_largest
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
-from jaxcl.methods.measuring import task_layout
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
 from jaxcl.methods.null_space.units import Units, find_units
+from jaxcl.methods.task_statistics import task_layout
 
 
 def lrfr(

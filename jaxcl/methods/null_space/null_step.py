@@ -15,18 +15,18 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._protection.accumulation import update_moments
-from jaxcl._protection.coverage import share_outside
-from jaxcl._protection.null_rule import NullSpaces, check_null_rule, null_spaces
-from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._protection.statistics import Moments
+from jaxcl._protection.collect.accumulation import update_moments
+from jaxcl._protection.collect.statistics import Moments
+from jaxcl._protection.projection.coverage import share_outside
+from jaxcl._protection.projection.null_rule import NullSpaces, check_null_rule, null_spaces
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl._utils.sharding import gathered
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
-from jaxcl.methods.measuring import fold_batches
+from jaxcl.methods.task_statistics import fold_batches
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.transforms import project_to_null_space
 

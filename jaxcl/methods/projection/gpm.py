@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces, check_max_rank, nothing_protected
-from jaxcl._protection.rules import check_energy, principal_subspaces
-from jaxcl._protection.statistics import Moments
+from jaxcl._protection.collect.statistics import Moments
+from jaxcl._protection.projection.rules import check_energy, principal_subspaces
+from jaxcl._protection.projection.spaces import Subspaces, check_max_rank, nothing_protected
 from jaxcl._utils.checks import PerLayer, check_count, check_interval, check_layers, option_values
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.methods.base import Method, MethodState, Report, Task
-from jaxcl.methods.measuring import Probe, task_layout, with_task_lookups
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
+from jaxcl.methods.task_statistics import Probe, task_layout, with_task_lookups
 from jaxcl.subspaces.linalg import divide_or_zero, matmul
 
 

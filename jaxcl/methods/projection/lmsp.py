@@ -4,7 +4,7 @@ From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Sp
 Line and equation numbers are the paper's, and docs/lmsp.md says where we depart from it. The parts:
 
     subspaces/local_models.py   Section 4.1: anchors, kernels, AltMin, Eqs. 3 and 4.
-    _protection/rules.py        `local_subspaces`, which fits them in every layer.
+    _protection/projection/rules.py        `local_subspaces`, which fits them in every layer.
     regimes.py                  Sections 4.2 and 4.3: Definitions 3 to 5, and the three regimes.
     step.py                     Eqs. 5 to 7, the training step.
 """
@@ -16,13 +16,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._protection.rules import local_subspaces
+from jaxcl._protection.projection.rules import local_subspaces
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_layers
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
-from jaxcl.methods.measuring import Probe, with_task_lookups
 from jaxcl.methods.projection import regimes
 from jaxcl.methods.projection.accounting import report_memory
 from jaxcl.methods.projection.records import (
@@ -36,6 +35,7 @@ from jaxcl.methods.projection.records import (
     init_memory,
 )
 from jaxcl.methods.projection.step import CONSTRAINED_STEP
+from jaxcl.methods.task_statistics import Probe, with_task_lookups
 from jaxcl.subspaces.basis import Subspace, strongest
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.subspaces.local_models import LocalFit, reconstruction_error

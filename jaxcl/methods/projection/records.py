@@ -10,14 +10,14 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.eager import array_module, first_indices, is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import MethodState, Task
-from jaxcl.methods.measuring import task_layout
 from jaxcl.methods.projection.step import Constraint, Release
+from jaxcl.methods.task_statistics import task_layout
 from jaxcl.subspaces.basis import Subspace, bucket, contain, take_columns
 
 

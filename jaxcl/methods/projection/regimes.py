@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._protection.protected_spaces import check_decomposed, check_max_rank
-from jaxcl._protection.rules import check_cut
+from jaxcl._protection.projection.rules import check_cut
+from jaxcl._protection.projection.spaces import check_decomposed, check_max_rank
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_interval, check_layers
 from jaxcl._utils.compiling import quick_jit

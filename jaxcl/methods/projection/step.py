@@ -16,7 +16,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves

@@ -6,13 +6,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._protection.protected_spaces import nothing_protected
-from jaxcl._protection.rules import task_subspaces
+from jaxcl._protection.projection.rules import task_subspaces
+from jaxcl._protection.projection.spaces import nothing_protected
 from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
-from jaxcl.methods.measuring import Probe, with_task_lookups
 from jaxcl.methods.projection import regimes
 from jaxcl.methods.projection.accounting import report_memory
 from jaxcl.methods.projection.gpm import rising_energy
@@ -25,6 +24,7 @@ from jaxcl.methods.projection.records import (
     init_memory,
 )
 from jaxcl.methods.projection.step import CONSTRAINED_STEP
+from jaxcl.methods.task_statistics import Probe, with_task_lookups
 from jaxcl.subspaces.basis import widen
 
 

@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._protection.null_rule import NullSpaces
-from jaxcl._protection.protected_spaces import Subspaces
-from jaxcl._protection.statistics import Moments
+from jaxcl._protection.collect.statistics import Moments
+from jaxcl._protection.projection.null_rule import NullSpaces
+from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.files import local_path
 from jaxcl._utils.memory import check_fits

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxcl._protection.policies import resolve_policies
+from jaxcl._protection.overrides import resolve_policies
 from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.sites import Site

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._protection.protected_spaces import Subspaces, check_subspaces
+from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._utils.checks import check_count, check_type
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, StepRule, Task, Variables

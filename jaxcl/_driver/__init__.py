@@ -1,1 +1,0 @@
-"""Describes one run of the command: its settings, its identity and its results."""

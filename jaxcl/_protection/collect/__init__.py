@@ -1,0 +1,1 @@
+"""Collects statistics of each layer's inputs from a task's batches."""

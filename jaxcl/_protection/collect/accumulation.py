@@ -1,0 +1,152 @@
+"""The pure functions that add one batch to a task's moments or samples."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcl._protection.collect.sharding import (
+    Shardings,
+    check_statistics_fit,
+    layer_sharding,
+    placed,
+    weight_shardings,
+)
+from jaxcl._protection.collect.statistics import Moments, Reservoir, Samples, layer_keys
+from jaxcl._tracing.layer_inputs import LayerInputs, read_layer_inputs
+from jaxcl._tracing.layout import Leaf
+from jaxcl._tracing.model import ApplyFn
+from jaxcl._tracing.padding import MaskFn
+from jaxcl._tracing.traceable import parameter_arrays
+from jaxcl._utils.checks import PerLayer, check_count, check_layers
+from jaxcl._utils.devices import replicated
+from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.selectors import Selector
+from jaxcl.subspaces.energy import Moment, accumulate
+from jaxcl.subspaces.row_norms import NORM_BINS, norm_histogram, unit_rows
+from jaxcl.subspaces.sketch import Sketch, add_to_sketch
+
+
+def update_moments(
+    moments: Moments | None,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    input_mask: MaskFn | None = None,
+    batch_mean: bool = False,
+    max_examples: PerLayer[int] | None = None,
+    layers: Selector = None,
+    sketch_rank: PerLayer[int] | None = None,
+    normalize: bool = False,
+) -> Moments:
+    """Adds one batch to `moments`, which may be None. This is the step of `collect_moments`."""
+    batch = read_layer_inputs(
+        apply_fn,
+        params,
+        inputs,
+        input_mask=input_mask,
+        max_examples=max_examples,
+        batch_mean=batch_mean,
+        layers=layers,
+    )
+    shardings = weight_shardings(parameter_arrays(params))
+    return add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
+
+
+def add_batch(
+    moments: Moments | None,
+    batch: LayerInputs,
+    shardings: Shardings,
+    *,
+    sketch_rank: PerLayer[int] | None,
+    normalize: bool,
+) -> Moments:
+    """Adds the layers' inputs on one batch to `moments`, sharded like the given weights."""
+    layout = batch.model.layout
+    columns = {path: leaf.width for path, leaf in layout.layers.items()}
+    if sketch_rank is not None:
+        check_layers(check_count, "sketch_rank", sketch_rank)
+        ranks = layout.per_layer("sketch_rank", sketch_rank)
+        columns = {path: min(width, ranks[path]) for path, width in columns.items()}
+
+    def identify(path: str) -> Hashable:
+        return batch.signature(path), columns[path]
+
+    advice = (
+        "Keep a sketch of each layer with sketch_rank=256 or less, collect fewer layers with "
+        "layers= (which freezes the others), or shard the weights."
+    )
+    check_statistics_fit(layout, identify, columns=columns, shardings=shardings, advice=advice)
+
+    def measure(leaf: Leaf) -> Moment | Sketch:
+        rank = columns[leaf.path]
+        zero: Moment | Sketch = (
+            Sketch.zero(leaf.width, rank, stack=leaf.stack)
+            if rank < leaf.width
+            else Moment.zero(leaf.width, stack=leaf.stack)
+        )
+        zero = zero.replace(norms=jnp.zeros((*leaf.stack, NORM_BINS), jnp.float32))
+        moment = batch.fold(leaf.path, functools.partial(_add_rows, normalize=normalize), zero)
+        return placed(leaf, replicated(moment), layer_sharding(leaf, shardings.get(leaf.path)))
+
+    new = Moments.of(layout, replicated(batch.lookups()), identify, measure)
+    new = new.replace(is_normalized=normalize)
+    return new if moments is None else moments.joined(new)
+
+
+def _add_rows(
+    moment: Moment | Sketch, rows: Array, is_real: Array, *, normalize: bool
+) -> Moment | Sketch:
+    assert moment.norms is not None
+    rows = unit_rows(rows) if normalize else rows
+    new = add_to_sketch(moment, rows) if isinstance(moment, Sketch) else accumulate(moment, rows)
+    return new.replace(
+        count=moment.count + jnp.sum(is_real), norms=moment.norms + norm_histogram(rows)
+    )
+
+
+def update_samples(
+    key: Array,
+    samples: Samples | None,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    max_samples: int | None = 300,
+    input_mask: MaskFn | None = None,
+    max_examples: PerLayer[int] | None = None,
+    layers: Selector = None,
+    normalize: bool = False,
+) -> Samples:
+    """Adds one batch to `samples`, which may be None. This is the step of `collect_samples`."""
+    if max_samples is not None:
+        check_count("max_samples", max_samples)
+    batch = read_layer_inputs(
+        apply_fn, params, inputs, input_mask=input_mask, max_examples=max_examples, layers=layers
+    )
+    keys = layer_keys(key, batch.model.layout)
+
+    def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:
+        (key, draw_key), kept = jax.random.split(state[0]), state[1]
+        # Without a limit all rows get the same priority, and so keep their order.
+        draws = jnp.zeros(is_real.shape, jnp.float32)
+        if max_samples is not None:
+            draws = jax.random.uniform(draw_key, is_real.shape, jnp.float32)
+        draws = jnp.where(is_real, draws, -1)
+        # A bad row always wins its place, so that it is reported and not sampled away.
+        draws = jnp.where(jnp.all(jnp.isfinite(rows), axis=1), draws, 2)
+        return key, kept.joined(
+            Reservoir(unit_rows(rows) if normalize else rows, draws), len(kept.priorities)
+        )
+
+    def draw(leaf: Leaf) -> Reservoir:
+        count = batch.row_count(leaf.path)
+        shape = (*leaf.stack, min(count, max_samples or count))
+        empty = Reservoir(jnp.zeros((*shape, leaf.width), "float32"), -jnp.ones(shape, "float32"))
+        return batch.fold(leaf.path, add, (keys[leaf.path], empty))[1]
+
+    new = replicated(Samples.of(batch.model.layout, batch.lookups(), batch.signature, draw))
+    return new if samples is None else samples.joined(new, max_samples=max_samples)

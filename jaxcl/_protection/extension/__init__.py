@@ -1,0 +1,1 @@
+"""Carries protection over to a model that has changed."""

@@ -1,0 +1,1 @@
+"""Shows how well a model is protected."""

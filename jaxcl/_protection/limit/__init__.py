@@ -1,0 +1,1 @@
+"""Estimates how far a change of the parameters moves the old predictions."""

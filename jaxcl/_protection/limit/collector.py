@@ -1,0 +1,224 @@
+"""Streams a task's batches through a model, and estimates the Fisher matrix of its predictions."""
+
+import functools
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl._protection.collect.batch_loop import collect
+from jaxcl._protection.limit.curvature import Curvature, checksum, diagonal_paths, join_uses
+from jaxcl._protection.limit.fisher_sums import FisherSums, Moments, add_by_path, measure_batch
+from jaxcl._protection.limit.likelihoods import LIKELIHOODS, with_predictions
+from jaxcl._tracing.layer_inputs import read_layer_inputs
+from jaxcl._tracing.layout import Policy
+from jaxcl._tracing.model import NOT_COLLECTED, ApplyFn
+from jaxcl._tracing.padding import MaskFn
+from jaxcl._tracing.traceable import traceable_model
+from jaxcl._utils.checks import check_choice, check_count, check_type, some_of
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import eager_check, is_finite
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl._utils.selectors import Selector, selected
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task, moment_trace
+from jaxcl.subspaces.linalg import divide_or_zero
+
+# A trace below this share of the largest comes from a factor of the model that is nearly zero.
+_BLIND = 1e-8
+# Beside an eigenvalue with this share of the trace, most others are below float32's noise.
+_DOMINANT = 1 - 1e-4
+
+
+def collect_curvature(
+    key: Array,
+    apply_fn: ApplyFn,
+    params: PyTree,
+    batches: Iterable[PyTree],
+    *,
+    rank: int | None = 64,
+    previous: Curvature | None = None,
+    likelihood: str = "categorical",
+    input_mask: MaskFn | None = None,
+    layers: Selector = None,
+    diagonal: Selector = None,
+) -> Curvature:
+    """Estimates how the model's predictions on a task depend on its parameters. It needs no labels.
+
+    To second order, a change Δθ moves the predictions by a KL divergence of ½ ΔθᵀFΔθ, with F the
+    Fisher matrix. For each layer F is taken to be A ⊗ B, as in K-FAC (Martens and Grosse, 2015). A
+    is the mean of xxᵀ over the layer's input rows. B is the sum of δδᵀ over the gradients at its
+    outputs, divided by the number of predictions. Memory does not grow with the data.
+
+    The rows of an embedding that the task reads are frozen, and so are tied embeddings, biases and
+    norm scales. Parameters that reach no output, such as a new head, are free.
+
+    Args:
+        key: The random key for the gradients, which are drawn from the model's own predictions.
+        apply_fn: The model in evaluation mode, as any differentiable JAX function
+            `apply_fn(params, inputs)`. It returns logits (..., classes), or a tree of them.
+        params: Its parameters, in the tree that the optimizer will see. They are copied, and become
+            the reference from which changes are measured.
+        batches: An iterable of `inputs` from the task to protect. Each is any pytree.
+        rank: How many eigenvectors each factor keeps. All other directions share the mean of their
+            eigenvalues, and collecting holds at most 4 · `rank` columns of each. None keeps all.
+        previous: The curvature of the earlier tasks. The result then models the sum of all tasks'
+            divergences, measured from `params`.
+        likelihood: "categorical" for the logits of a softmax, "bernoulli" for independent logits,
+            or "gaussian" for means with unit variance.
+        input_mask: Leaves out padding, as in `collect_moments`, from the predictions too.
+        layers: The only layers and embeddings to collect: globs on "/"-joined paths, or an
+            optax-style mask. The others are frozen, and cost no memory.
+        diagonal: Parameters that get a diagonal Fisher matrix instead, given in the same way. It
+            lets biases, norm scales and embeddings train. Each batch gives one sample of it, so
+            use dozens of batches.
+
+    Raises:
+        ValueError: If there is no data, or the inputs or gradients of a layer are not finite.
+    """
+    if rank is not None:
+        check_count("rank", rank)
+    if previous is not None:
+        check_type("previous", previous, Curvature, "collect_curvature")
+    check_choice("likelihood", likelihood, LIKELIHOODS)
+    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, weights = with_predictions(apply_fn, likelihood), leaves_by_path(params)
+    floats = {p: w for p, w in weights.items() if jnp.issubdtype(w.dtype, jnp.inexact)}
+    measure = functools.partial(
+        measure_batch,
+        likelihood=likelihood,
+        rank=rank,
+        diagonal=selected("diagonal", diagonal, params) & floats.keys(),
+    )
+
+    def update(
+        key: Array, index: int, sums: FisherSums | None, params: PyTree, inputs: PyTree
+    ) -> FisherSums:
+        batch = read_layer_inputs(apply_fn, params, inputs, input_mask=input_mask, layers=layers)
+        new = measure(jax.random.fold_in(key, index), batch, params, inputs)
+        return new if sums is None else sums.joined(new)
+
+    sums, _ = collect(update, key, apply_fn, params, batches, input_mask=input_mask)
+    traces, diagonals, blind = _estimate(sums)
+    _check_estimates(traces | diagonals, blind)
+    if likelihood == "categorical":
+        _warn_of_probabilities(sums.are_probabilities)
+
+    old = previous or Curvature({}, {}, {}, {}, {}, {}, sums.depth, jnp.int32(0), sums.layout)
+    layout = join_uses(old.layout, sums.layout)
+    factors = {path: old.layers[path] for path in layout.layers if path in old.layers}
+    for path in layout.layers.keys() & sums.layers.keys():
+        parts = gathered((factors.get(path), sums.layers[path], traces[path]))
+        factors[path] = _add_layer(*parts, rank=rank)
+    _warn_of_dominant_inputs(
+        {p: (factors[p].inputs, a.count) for p, (a, _) in sums.layers.items() if p in factors}
+    )
+    used = [leaf for leaf in layout.leaves if leaf.policy != Policy.FREE and leaf.path in floats]
+    left_out = {leaf.path for leaf in used if leaf.reason == NOT_COLLECTED}
+    _check_all_present([*old.reference, *old.checksums], floats)
+    _warn_of_late_parameters({leaf.path for leaf in used} - old.layout.by_path.keys())
+    return Curvature(
+        layers=factors,
+        diagonals=add_by_path(diagonal_paths(layout), old.diagonals, diagonals),
+        # A task whose curvature was missed stays unprotected by what later tasks show.
+        blind=add_by_path([*factors, *diagonal_paths(layout)], old.blind, blind),
+        lookups=add_by_path(
+            layout.tables, old.lookups, {path: count > 0 for path, count in sums.lookups.items()}
+        ),
+        # A copy, in case the user's step donates the weights.
+        reference={u.path: jnp.copy(floats[u.path]) for u in used if u.path not in left_out},
+        checksums={path: checksum(floats[path]) for path in left_out},
+        depth=jnp.maximum(old.depth, sums.depth),
+        task_count=old.task_count + 1,
+        layout=layout,
+    )
+
+
+@quick_jit
+def _estimate(sums: FisherSums) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+    """Returns the layers' traces, the diagonal Fisher matrices, and where either is blind."""
+    traces = {
+        path: divide_or_zero(moment_trace(a), a.count) * moment_trace(b) / sums.predictions
+        for path, (a, b) in sums.layers.items()
+    }
+    # One more sample, of the mean, keeps an entry that is small by chance from being left free.
+    diagonals = {
+        path: (total + total.mean(-1 if total.ndim else (), keepdims=True) / sums.batches)
+        * (sums.batches / (sums.batches + 1) / sums.predictions)
+        for path, total in sums.squares.items()
+    }
+    totals = traces | {path: jnp.sum(values) for path, values in diagonals.items()}
+    floor = _BLIND * jnp.max(jnp.array([0.0, *map(jnp.max, totals.values())]))
+    # A group that the task does not use, such as another task's head in a stack, stays free.
+    is_used = {path: inputs.count > 0 for path, (inputs, _) in sums.layers.items()}
+    blind = {path: (total <= floor) & is_used.get(path, True) for path, total in totals.items()}
+    return traces, diagonals, blind
+
+
+@functools.partial(quick_jit, static_argnames="rank")
+def _add_layer(
+    old: Kronecker | None, moments: Moments, trace: Array, *, rank: int | None
+) -> Kronecker:
+    add = functools.partial(add_task, rank=rank)
+    return (jax.vmap(add) if trace.ndim else add)(old, *moments, trace)
+
+
+@eager_check
+def _check_estimates(estimates: Mapping[str, Array], blind: Mapping[str, Array]) -> None:
+    if bad := [path for path, values in estimates.items() if not is_finite(values)]:
+        raise ValueError(
+            f"The inputs or gradients of {some_of(bad)} are NaN, infinite or too large for float32."
+        )
+    if unseen := [path for path, flags in blind.items() if np.any(flags)]:
+        warnings.warn(
+            f"The predictions show no curvature for {some_of(unseen)}, so the limit could not "
+            "bound a change there, and those parameters are frozen. This happens next to a factor "
+            "that is zero, as in a new adapter. jaxcl.summary shows what can still train.",
+            stacklevel=4,
+        )
+
+
+@eager_check
+def _warn_of_probabilities(are_probabilities: Array) -> None:
+    if are_probabilities:
+        warnings.warn(
+            "An output of apply_fn looks like probabilities. Read as logits, they would hide most "
+            "of the forgetting. Return the logits, before the softmax.",
+            stacklevel=4,
+        )
+
+
+@eager_check
+def _warn_of_dominant_inputs(layers: Mapping[str, tuple[Factor, Array]]) -> None:
+    def is_dominated(inputs: Factor, rows: Array) -> bool:
+        is_one = (np.asarray(inputs.values)[..., 0] > _DOMINANT) & (np.asarray(rows) > 1)
+        return inputs.vectors.shape[-2] > 1 and bool(is_one.any())
+
+    if paths := [path for path, parts in layers.items() if is_dominated(*parts)]:
+        warnings.warn(
+            f"One direction holds nearly all the energy of the inputs of {some_of(paths)}. Float32 "
+            "may have lost the others, which the limit would then leave free. Standardise the "
+            "inputs, and check the result with jaxcl.testing.measure_kl.",
+            stacklevel=4,
+        )
+
+
+def _warn_of_late_parameters(paths: Collection[str]) -> None:
+    if paths:
+        warnings.warn(
+            f"{some_of(sorted(paths))} did not exist when the earlier tasks were collected, so the "
+            "limit does not protect those tasks from them. That is safe only if their outputs do "
+            "not depend on them, as with a new head, and not with an adapter.",
+            stacklevel=3,
+        )
+
+
+def _check_all_present(paths: Iterable[str], weights: Mapping[str, Array]) -> None:
+    if missing := [path for path in paths if path not in weights]:
+        raise ValueError(
+            f"The earlier tasks use {some_of(missing)}, which params lacks. Pass all parameters, "
+            "including the earlier tasks' heads."
+        )

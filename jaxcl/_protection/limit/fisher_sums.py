@@ -1,0 +1,191 @@
+"""The sums from which a task's Fisher matrix is estimated, and how one batch adds to them."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxcl._protection.limit.curvature import DIAGONAL, diagonal_paths, join_uses
+from jaxcl._protection.limit.likelihoods import LIKELIHOODS, real_predictions
+from jaxcl._tracing.layer_inputs import LayerInputs
+from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.model import TracedModel
+from jaxcl._tracing.output_gradients import OutputGradients, read_output_gradients
+from jaxcl._tracing.sites import Site
+from jaxcl._utils.devices import replicated
+from jaxcl._utils.memory import check_fits
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.subspaces.energy import Moment, accumulate
+from jaxcl.subspaces.kronecker import moment_trace
+from jaxcl.subspaces.linalg import divide_or_zero
+from jaxcl.subspaces.sketch import Sketch, add_to_sketch
+
+# A sketch finds its leading eigenvectors well only if it has several columns for each.
+_OVERSAMPLING = 4
+# The sums, the next batch's, the eigenvectors and the workspace of `eigh`.
+_WORKING_COPIES = 4
+_TIED = "is both looked up and multiplied, as a tied embedding is"
+
+Moments = tuple[Moment | Sketch, Moment | Sketch]
+
+
+class FisherSums(struct.PyTreeNode):
+    """Sums over the batches of one task.
+
+    Attributes:
+        layers: {path: (Σ xxᵀ, Σ δδᵀ)}, of each layer's inputs and of its outputs' gradients.
+        squares: {path: Σ g²}, of each batch's gradient, for the diagonal Fisher matrices.
+        lookups: {path: (rows,)}, how often each row of an embedding was read.
+        predictions: The number of predictions, which are examples or tokens.
+        batches: The number of batches.
+        are_probabilities: Whether an output has always looked like the result of a softmax.
+        depth: The number of times that the task applies a layer.
+        layout: The policy of every parameter.
+    """
+
+    layers: dict[str, Moments]
+    squares: dict[str, Array]
+    lookups: dict[str, Array]
+    predictions: Array
+    batches: Array
+    are_probabilities: Array
+    depth: Array
+    layout: Layout = struct.field(pytree_node=False)
+
+    def joined(self, other: Self) -> Self:
+        """Returns the sums over both sets of batches."""
+        layout = join_uses(self.layout, other.layout)
+        return self.replace(
+            layers=add_by_path(layout.layers, self.layers, other.layers),
+            squares=add_by_path(diagonal_paths(layout), self.squares, other.squares),
+            lookups=add_by_path(layout.tables, self.lookups, other.lookups),
+            predictions=self.predictions + other.predictions,
+            batches=self.batches + other.batches,
+            are_probabilities=self.are_probabilities & other.are_probabilities,
+            depth=jnp.maximum(self.depth, other.depth),
+            layout=layout,
+        )
+
+
+def add_by_path(paths: Collection[str], *parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds up the entries that the parts have for each path. Flags add as a logical or."""
+
+    def add(first: Array, *others: Array) -> Array:
+        return sum(others, first)
+
+    return {p: jax.tree.map(add, *(part[p] for part in parts if p in part)) for p in paths}
+
+
+def _with_forms(model: TracedModel, diagonal: Collection[str]) -> TracedModel:
+    """Marks the parameters with a diagonal Fisher matrix, and freezes other tied embeddings."""
+
+    def with_form(leaf: Leaf) -> Leaf:
+        if leaf.path in diagonal and leaf.policy != Policy.FREE:
+            return Leaf(leaf.path, leaf.shape, Policy.PROJECTED, DIAGONAL)
+        # The Fisher matrices of its two uses have no eigenvectors in common.
+        is_tied = leaf.input_axes is not None and leaf.lookup_axis is not None
+        return leaf.frozen(_TIED) if is_tied else leaf
+
+    layout = Layout(tuple(map(with_form, model.layout.leaves)))
+    return dataclasses.replace(
+        model,
+        layout=layout,
+        sites={path: model.sites[path] for path in layout.layers},
+        lookups=[lookup for lookup in model.lookups if lookup.leaf.path in layout.tables],
+    )
+
+
+def _depth(sites: Sequence[Site]) -> int:
+    """Counts how often a weight is applied. The effects of its uses add up, as layers' do."""
+    return sum(math.prod(site.operand.loop_shape) for site in sites)
+
+
+def _columns(size: int, rank: int | None) -> int:
+    return size if rank is None else min(size, _OVERSAMPLING * rank)
+
+
+def _check_memory(layout: Layout, rank: int | None) -> None:
+    numbers = sum(
+        leaf.groups * size * _columns(size, rank)
+        for leaf in layout.layers.values()
+        for size in (leaf.width, leaf.outputs)
+    )
+    check_fits(
+        f"The Kronecker factors of {len(layout.layers)} layer(s), with rank={rank},",
+        _WORKING_COPIES * 4 * numbers,
+        on_device=True,
+        advice="Pass a lower rank, or fewer layers with layers=, which freezes the others.",
+    )
+
+
+def _layer_moments(
+    leaf: Leaf, batch: LayerInputs, gradients: OutputGradients, rank: int | None
+) -> Moments:
+    def zero(size: int) -> Moment | Sketch:
+        if (columns := _columns(size, rank)) < size:
+            return Sketch.zero(size, columns, stack=leaf.stack)
+        return Moment.zero(size, stack=leaf.stack)
+
+    def add(moment: Any, rows: Array) -> Any:
+        return (add_to_sketch if isinstance(moment, Sketch) else accumulate)(moment, rows)
+
+    def add_inputs(moment: Any, rows: Array, is_real: Array) -> Any:
+        return add(moment, rows).replace(count=moment.count + jnp.sum(is_real, dtype=jnp.float32))
+
+    inputs = batch.fold(leaf.path, add_inputs, zero(leaf.width))
+    outputs = gradients.fold(leaf.path, add, zero(leaf.outputs))
+    if leaf.path not in gradients.weights:
+        return inputs, outputs.replace(count=inputs.count)
+    # The scores of different predictions are independent, so GᵀG has the mean Σ ‖x‖² δδᵀ.
+    scale = divide_or_zero(inputs.count, moment_trace(inputs))
+    outputs = jax.tree.map(lambda total: (total.T * scale).T, outputs)
+    return inputs, outputs.replace(count=jnp.minimum(inputs.count, leaf.width))
+
+
+def _looks_like_probabilities(outputs: Array) -> Array:
+    return jnp.all(outputs >= 0) & jnp.all(jnp.abs(jnp.sum(outputs, axis=-1) - 1) < 1e-2)
+
+
+def measure_batch(
+    key: Array,
+    batch: LayerInputs,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    likelihood: str,
+    rank: int | None,
+    diagonal: Collection[str],
+) -> FisherSums:
+    """Returns the sums of one batch, which was read from a model `with_predictions`."""
+    model = _with_forms(batch.model, diagonal)
+    batch, layout = dataclasses.replace(batch, model=model), model.layout
+    _check_memory(layout, rank)
+    masks, diagonal = real_predictions(model.program, batch.masks), diagonal_paths(layout)
+
+    def scores(outputs: list[Array]) -> list[Array]:
+        def score(key: Array, output: Array, is_real: Array) -> Array:
+            signs = jax.random.rademacher(key, output.shape, jnp.float32)
+            return jnp.where(is_real[..., None], LIKELIHOODS[likelihood].score(output, signs), 0)
+
+        return list(map(score, jax.random.split(key, len(outputs)), outputs, masks))
+
+    outputs, gradients = read_output_gradients(model, params, inputs, scores, others=diagonal)
+    sums = FisherSums(
+        layers={
+            p: _layer_moments(leaf, batch, gradients, rank) for p, leaf in layout.layers.items()
+        },
+        squares={},
+        lookups=batch.lookups(),
+        predictions=sum((jnp.sum(mask, dtype=jnp.float32) for mask in masks), jnp.float32(0)),
+        batches=jnp.float32(1),
+        are_probabilities=jnp.any(jnp.stack(list(map(_looks_like_probabilities, outputs)))),
+        depth=jnp.int32(sum(map(_depth, model.sites.values())) + len(diagonal)),
+        layout=layout,
+    )
+    squares = {path: jnp.square(gradients.weights[path].astype(jnp.float32)) for path in diagonal}
+    return replicated(sums).replace(squares=squares)

@@ -1,0 +1,1 @@
+"""Chooses the subspaces that a projection protects."""

@@ -1,0 +1,127 @@
+"""Warns when a rule protects less of a layer's inputs than its options seem to promise."""
+
+import warnings
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl._protection.collect.statistics import Moments, Reservoir, Samples
+from jaxcl._protection.projection.spaces import Subspaces
+from jaxcl._tracing.layout import Leaf
+from jaxcl._utils.checks import some_of
+from jaxcl._utils.eager import eager_check
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.basis import Complement, Subspace, project_off
+from jaxcl.subspaces.energy import Moment, energy_kept
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
+from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm, unit_rows
+from jaxcl.subspaces.sketch import UNSEEN_BY_ROUND_OFF, Sketch, sketch_factor
+
+# Rows are uneven if their mean energy is this many times their median.
+_UNEVEN = 4.0
+# The share of a typical row's energy that may then be left out without a warning.
+_MUCH_LEFT_OUT = 0.25
+
+
+@jax.jit
+def share_outside(protected: Subspace | Complement, moment: Moment | Sketch) -> Array:
+    """Returns the share of a group's energy outside a subspace. From a sketch, a lower bound."""
+    if isinstance(moment, Sketch):
+        return jnp.sum(jnp.square(project_off(protected, sketch_factor(moment))))
+    return divide_or_zero(jnp.trace(project_off(protected, moment.gram)), jnp.trace(moment.gram))
+
+
+def most_left_out(leaf: Leaf, space: Subspace | Complement, moment: Moment | Sketch) -> np.ndarray:
+    """Returns each group's `share_outside`, with all that a sketch does not show counted in."""
+    space, moment = gathered((space, moment))
+    share = leaf.over_groups(share_outside)(space, moment)
+    if isinstance(moment, Sketch):
+        share += _unseen(leaf, moment)
+    return np.asarray(share, float)
+
+
+def _unseen(leaf: Leaf, sketch: Sketch) -> np.ndarray:
+    """Returns `unseen_share` with its round-off, which next to a huge row may be all the others."""
+    factor = np.asarray(leaf.over_groups(sketch_factor)(gathered(sketch)), float)
+    return np.maximum(1 - np.sum(factor**2, axis=(-2, -1)), 0) * (total_energy(sketch) > 0)
+
+
+def misses_directions(leaf: Leaf, moment: Moment | Sketch | None) -> bool:
+    """Returns whether a sketch fails to show a noticeable part of the typical row."""
+    if not isinstance(moment, Sketch):
+        return False
+    total = bulk = total_energy(moment)
+    if moment.norms is not None:
+        histogram = np.asarray(moment.norms, float)
+        bulk = np.minimum(total, _UNEVEN * histogram.sum(axis=-1) * typical_squared_norm(histogram))
+    return bool(np.any(_unseen(leaf, moment) * total > UNSEEN_BY_ROUND_OFF * bulk))
+
+
+def total_energy(moment: Moment | Sketch) -> np.ndarray:
+    """Returns ‖X‖² of each group, in float64."""
+    if isinstance(moment, Sketch):
+        return np.asarray(moment.trace, float)
+    return np.einsum("...ii->...", np.asarray(gathered(moment.gram)), dtype=float)
+
+
+@eager_check
+def warn_of_small_sketches(unseen: Mapping[str, Array], energies: Mapping[str, float]) -> None:
+    """Warns of the layers whose sketch misses more of the energy than the rule may leave out."""
+    shown = {path: 1 - float(np.max(share)) for path, share in unseen.items()}
+    if short := {path: share for path, share in shown.items() if share < energies[path] - 1e-6}:
+        worst = min(short, key=short.__getitem__)
+        warnings.warn(
+            f"The sketches of {len(short)} layer(s) are too small to reach the energy: that of "
+            f"{worst!r} shows {short[worst]:.1%}, for energy={float(energies[worst]):g}. All that "
+            "they show is protected. To protect more, collect with a larger sketch_rank.",
+            stacklevel=4,
+        )
+
+
+@eager_check
+def warn_of_uncovered_rows(subspaces: Subspaces, statistics: Moments | Samples) -> None:
+    """Warns of the layers in which large rows or underflow may leave typical rows unprotected."""
+    leaves, sources = subspaces.layout.layers, statistics.sources
+    is_exposed = _are_samples_exposed if isinstance(statistics, Samples) else _is_moment_exposed
+    exposed = [
+        path
+        for path in leaves
+        if path in sources
+        and is_exposed(leaves[path], subspaces.layers[path], statistics.distinct[sources[path]])
+    ]
+    if exposed:
+        warnings.warn(
+            f"Typical inputs of {some_of(exposed)} may be largely unprotected: a few rows hold "
+            "most of the energy, or the others are too small to square in float32. Collect "
+            "with normalize=True, which gives every row the same weight.",
+            stacklevel=4,
+        )
+
+
+def _is_moment_exposed(leaf: Leaf, space: Subspace | Complement, moment: Moment | Sketch) -> bool:
+    """Compares the energy left out with what all rows would hold if each were the median one."""
+    if moment.norms is None:
+        return False
+    histogram, total = np.asarray(moment.norms, float), total_energy(moment)
+    count, median = histogram.sum(axis=-1), typical_squared_norm(histogram)
+    has_room = (count > 0) & (np.asarray(space.rank) < space.width)
+    if np.any(has_room & (median < UNDERFLOW)):
+        return True
+    if not np.any(is_uneven := has_room & (total > _UNEVEN * count * median)):
+        return False
+    left_out = np.maximum(most_left_out(leaf, space, moment), GRAM_NOISE_FLOOR) * total
+    return bool(np.any(is_uneven & (left_out > _MUCH_LEFT_OUT * count * median)))
+
+
+def _are_samples_exposed(leaf: Leaf, space: Subspace, reservoir: Reservoir) -> bool:
+    rows = np.asarray(reservoir.rows)
+    norms = np.einsum("...i,...i", rows, rows, dtype=float)
+    if not (norms := norms[norms > 0]).size:
+        return False
+    if np.median(norms) > max(norms.mean() / _UNEVEN, UNDERFLOW):
+        return False
+    weighted, equal = (energy_kept(gathered(space), x) for x in (rows, unit_rows(reservoir.rows)))
+    return bool(equal < weighted - _MUCH_LEFT_OUT)

@@ -1,0 +1,264 @@
+"""Finds the null space of the input covariance of all tasks so far, for Adam-NSCL and LRFR."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxcl._protection.collect.sharding import held_sharding, placed
+from jaxcl._protection.collect.statistics import Moments
+from jaxcl._protection.projection.coverage import (
+    share_outside,
+    warn_of_small_sketches,
+    warn_of_uncovered_rows,
+)
+from jaxcl._protection.projection.spaces import (
+    Subspaces,
+    check_decomposed,
+    check_max_rank,
+    check_subspaces,
+    warn_if_capped,
+    warn_of_full_layers,
+)
+from jaxcl._utils.checks import check_interval, check_type
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import array_module, is_traced
+from jaxcl._utils.pytrees import tree_nbytes
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.basis import Complement, Subspace, bucket, extend
+from jaxcl.subspaces.energy import Moment, count_needed
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh
+from jaxcl.subspaces.sketch import Sketch, factor_spectrum, sketch_factor, unseen_share
+
+DEFAULT_ENERGY = 0.99
+_MUCH_RELEASED = 0.1
+
+
+class NullSpaces(struct.PyTreeNode):
+    """The input directions in which each layer may still change, from `null_spaces`.
+
+    Attributes:
+        protected: All other directions, in the form that an optimizer's state holds.
+        moments: The moments of all tasks so far.
+        covariance_ranks: {path: ()}, the rank of each covariance, down to the float32 floor.
+        energy_released: {path: ()}, the share of each covariance's trace in its null space.
+    """
+
+    protected: Subspaces
+    moments: Moments
+    covariance_ranks: dict[str, Array]
+    energy_released: dict[str, Array]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The dimension of each layer's null space in the order of use, summed over its groups."""
+        leaves, ranks = self.protected.layout.layers, self.protected.ranks
+        return {path: leaf.groups * leaf.width - ranks[path] for path, leaf in leaves.items()}
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the moments, from which all else follows."""
+        return tree_nbytes(self.moments)
+
+
+def protected_part(name: str, spaces: Subspaces | NullSpaces) -> Subspaces:
+    """Returns what subspaces or null spaces protect, and raises for any other value."""
+    protected = spaces.protected if isinstance(spaces, NullSpaces) else spaces
+    check_subspaces(name, protected)
+    return protected
+
+
+def check_null_rule(energy: float | None, factor: float | None, max_rank: int | None) -> None:
+    """Raises unless at most one of the two rules is asked for, and all numbers are valid."""
+    check_max_rank(max_rank)
+    if energy is not None and factor is not None:
+        raise ValueError("Give energy or factor, not both: they are two rules.")
+    if energy is not None:
+        check_interval("energy", energy, "(0, 1]")
+    if factor is not None:
+        check_interval("factor", factor, "[1, inf)")
+
+
+def null_spaces(
+    moments: Moments,
+    *,
+    previous: NullSpaces | None = None,
+    energy: float | None = None,
+    factor: float | None = None,
+    max_rank: int | None = None,
+    warn_if_full: bool = True,
+) -> NullSpaces:
+    """Finds the input directions that all tasks so far hardly use, which is Adam-NSCL's rule.
+
+    They are the weakest eigenvectors of each layer's covariance C = Σ XᵀX, summed over the tasks.
+    Inputs that were always zero are null outright, and either rule below applies to the spectrum of
+    the rest. Embeddings are treated as in `principal_subspaces`. From Wang et al., "Training
+    Networks in Null Space of Feature Covariance for Continual Learning" (CVPR 2021).
+
+    Args:
+        moments: The new task's moments, from `collect_moments`.
+        previous: The null spaces of earlier tasks, whose moments are added.
+        energy: Frees the directions that hold at most 1 − `energy` of the trace. By default 0.99.
+        factor: The papers' rule instead: frees those with λ ≤ factor · max(λ_min, float32 floor).
+            On whitened inputs that is all of them, so releasing over a tenth draws a warning.
+        max_rank: Protects at most this many directions of a layer, in a basis of that fixed size.
+            A layer that needs more draws a warning. By default ranks are padded to a few sizes.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
+
+    Returns:
+        Null spaces for the new task and all of `previous`. A task counts by its inputs' summed
+        energy, and one that the others drown out draws a warning.
+    """
+    check_type("moments", moments, Moments, "collect_moments")
+    check_null_rule(energy, factor, max_rank)
+    tasks, newest = jnp.ones((), jnp.int32), moments
+    # Only the new task's rows are checked by their norms, so the sum does not keep them.
+    moments = moments.replace(
+        distinct={p: m.replace(norms=None) for p, m in moments.distinct.items()}
+    )
+    if previous is not None:
+        check_type("previous", previous, NullSpaces, "null_spaces")
+        moments, tasks = previous.moments.joined(moments), previous.protected.task_count + 1
+    moments.check_finite()
+    energy = energy or DEFAULT_ENERGY
+    split = functools.partial(split_spectrum, energy=energy, factor=factor, max_rank=max_rank)
+    split_sketched = functools.partial(_split_sketch, energy=energy, max_rank=max_rank)
+    leaves, sources = moments.layout.layers, moments.sources
+    layers: dict[str, Subspace | Complement] = {}
+    ranks, released, unseen = {}, {}, {}
+    for source, moment in moments.distinct.items():
+        leaf = leaves[source]
+        if isinstance(moment, Moment):
+            spectrum = leaf.over_groups(split)(gathered(moment.gram))
+        elif factor is None:
+            spectrum, unseen[source] = leaf.over_groups(split_sketched)(gathered(moment))
+        else:
+            raise ValueError("factor= needs the smallest eigenvalue, which a sketch does not show.")
+        check_decomposed(source, spectrum)
+        if max_rank is not None:
+            warn_if_capped(source, spectrum.needed, max_rank, stacklevel=4)
+        basis = stored_basis(spectrum.directions, spectrum.protected, max_rank=max_rank)
+        space = placed(leaf, basis, held_sharding(leaf, moment))
+        for path in (path for path in sources if sources[path] == source):
+            layers[path], ranks[path], released[path] = space, spectrum.rank, spectrum.released
+    warned = factor is not None and warn_of_much_released(
+        released, f"factor={factor}", "the old inputs'", "Use a smaller factor, or energy= instead."
+    )
+    if previous is not None and not warned and energy > 1 - _MUCH_RELEASED:
+        for part, whose in ((previous.moments, "the earlier tasks'"), (newest, "the new task's")):
+            warn_of_much_released(
+                {
+                    path: leaves[path].over_groups(share_outside)(*gathered((layers[path], moment)))
+                    for path, moment in part.layers.items()
+                    if path in layers
+                },
+                "Summing covariances of very different sizes",
+                whose,
+                "Collect alike numbers of examples from all tasks, or protect more.",
+            )
+    lookups = {path: counts > 0 for path, counts in moments.lookups.items()}
+    protected = Subspaces(layers, lookups, moments.layout, tasks)
+    if warn_if_full:
+        warn_of_full_layers(previous.protected if previous else None, protected)
+    warn_of_small_sketches(unseen, dict.fromkeys(unseen, energy))
+    warn_of_uncovered_rows(protected, newest)
+    return NullSpaces(protected, moments, ranks, released)
+
+
+class Spectrum(NamedTuple):
+    """A covariance's eigenvectors, split into those that are protected and those that are null.
+
+    Attributes:
+        directions: (width, width), strongest first. From a sketch, only as many as its rank.
+        needed: How many of them the rule would protect.
+        protected: How many are protected, which is at most `max_rank`.
+        rank: How many lie above the noise floor.
+        released: The share of the trace that lies in the null space.
+    """
+
+    directions: Array
+    needed: Array
+    protected: Array
+    rank: Array
+    released: Array
+
+
+@functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
+def split_spectrum(
+    gram: Array, *, energy: float, factor: float | None = None, max_rank: int | None = None
+) -> Spectrum:
+    """Finds the null space of XᵀX (width, width), given at any scale.
+
+    Inputs that were always zero are null outright. Of the other directions, the weakest that hold
+    at most 1 − `energy` of the trace are null; or, given a `factor`, those with
+    λ ≤ factor · max(λ_min, noise floor). On a singular matrix λ_min alone would be round-off.
+    """
+    diagonal = jnp.diag(gram)
+    is_dead = diagonal == 0
+    # An eigenvalue of −1 keeps an input that was always zero from mixing with the weak directions.
+    values, directions = eigh(divide_or_zero(gram, jnp.max(diagonal)) - jnp.diag(is_dead))
+    is_live = jnp.arange(len(values)) < jnp.sum(~is_dead)
+    floor = GRAM_NOISE_FLOOR * jnp.maximum(values[0], 0)
+    signal = jnp.where(values > floor, values, 0)
+    # Summing from the small end keeps the comparison exact at energy = 1.
+    tails = jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
+    if factor is None:
+        is_protected = tails > 1 - energy
+    else:
+        weakest = jnp.min(values, where=is_live, initial=jnp.inf)
+        is_protected = values > factor * jnp.maximum(weakest, floor)
+    needed = jnp.sum(is_protected)
+    is_protected &= jnp.arange(len(values)) < (max_rank or len(values))
+    released = jnp.max(tails, where=~is_protected, initial=0)
+    return Spectrum(directions, needed, jnp.sum(is_protected), jnp.sum(signal > 0), released)
+
+
+@functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
+def _split_sketch(sketch: Sketch, *, energy: float, max_rank: int | None) -> tuple[Spectrum, Array]:
+    """Splits the directions that a sketch shows, and returns the share that it does not show."""
+    nothing = Subspace.empty(len(sketch.product))
+    factor = sketch_factor(sketch)
+    (shares, directions), unseen = factor_spectrum(nothing, factor), unseen_share(factor)
+    needed = count_needed(shares, jnp.minimum(energy + unseen, 1))
+    protected = jnp.minimum(needed, max_rank or needed)
+    released = unseen + jnp.sum(shares, where=jnp.arange(len(shares)) >= protected)
+    basis = extend(nothing, directions, protected).basis
+    return Spectrum(basis, needed, protected, jnp.sum(shares > 0), released), unseen
+
+
+def stored_basis(
+    directions: Array, protected: Array, *, max_rank: int | None = None
+) -> Subspace | Complement:
+    """Stores the first `protected` directions by their own basis, or by the others' if thinner.
+
+    Which one is thinner depends on the values, so a basis of fixed shape is always the former.
+    """
+    xp, (width, shown) = array_module(directions), directions.shape[-2:]
+    directions, protected = xp.asarray(directions), xp.asarray(protected)
+
+    def leading(directions: Array, rank: Array, size: int | None = None) -> Subspace:
+        size = size or bucket(int(np.max(rank)) or 1, shown)
+        directions = xp.pad(directions, [(0, 0)] * (rank.ndim + 1) + [(0, max(0, size - shown))])
+        basis = directions[..., :size] * (xp.arange(size) < xp.expand_dims(rank, (-2, -1)))
+        return Subspace(jax.device_put(basis), jax.device_put(rank.astype(np.int32)))
+
+    if max_rank is not None or is_traced(directions):
+        return leading(directions, protected, min(max_rank or shown, width))
+    if shown < width or np.max(protected) <= np.max(width - protected):
+        return leading(directions, protected)
+    return Complement(leading(directions[..., ::-1], width - protected))
+
+
+def warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:
+    """Warns of layers with over a tenth of their energy released, and returns whether it did."""
+    known = {p: np.max(s) for p, s in shares.items() if not is_traced(s)}
+    if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
+        warnings.warn(
+            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}", stacklevel=3
+        )
+    return bool(much)

@@ -1,0 +1,275 @@
+"""The rules that decide, layer by layer, which input directions are protected."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcl._protection.collect.statistics import Moments, Samples, layer_keys
+from jaxcl._protection.projection.coverage import warn_of_small_sketches, warn_of_uncovered_rows
+from jaxcl._protection.projection.spaces import Subspaces, grow_subspaces
+from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_type
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import array_module, eager_check, is_traced
+from jaxcl._utils.sharding import gathered
+from jaxcl.subspaces.basis import WIDE_CAPACITY, Subspace, resize, shrink_to_bucket, union, widen
+from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
+from jaxcl.subspaces.local_models import LocalFit, LocalModel, fit_local_models, local_bases
+from jaxcl.subspaces.sketch import Sketch, cover_sketch, pick_from_sketch
+
+_LOW_COVERAGE = 0.5
+
+
+@eager_check
+def check_energy(energy: PerLayer[float]) -> None:
+    """Raises unless every share of the energy is in (0, 1]."""
+    check_layers(check_interval, "energy", energy, "(0, 1]")
+
+
+def check_cut(cut: float) -> None:
+    """Raises unless `cut` is above round-off, and keeps a direction that one space holds alone."""
+    check_interval("cut", cut, "[0.01, 0.99]")
+
+
+def principal_subspaces(
+    moments: Moments,
+    *,
+    energy: PerLayer[float] = 0.97,
+    previous: Subspaces | None = None,
+    max_rank: int | None = None,
+    warn_if_full: bool = True,
+) -> Subspaces:
+    """Protects the principal directions of each layer's inputs, which is GPM's rule.
+
+    For inputs X, it adds the fewest directions to the basis U with which ‖XU‖² ≥ energy · ‖X‖². Of
+    an embedding, every row that was read is protected. From Saha et al., "Gradient Projection
+    Memory for Continual Learning" (ICLR 2021).
+
+    Args:
+        moments: The new task's moments, from `collect_moments`.
+        energy: The share to keep, in (0, 1]: one number, one for each layer in the order that the
+            model uses them, or {glob: share}. At 1.0 every direction is kept whose singular value
+            is above about 8e-4 of the largest, below which float32 moments are round-off. A sketch
+            that is too small to reach the share draws a warning.
+        previous: The subspaces of earlier tasks.
+        max_rank: Fixes every basis at this many columns, so that a training step compiles once.
+            A layer that needs more draws a warning. By default ranks are padded to a few sizes.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
+
+    Returns:
+        Subspaces that cover the new task and all of `previous`.
+    """
+    energies, leaves = _layer_energies(moments, energy), moments.layout.layers
+    sources, layers, unseen = moments.sources, moments.layers, {}
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        moment, over_groups = gathered(layers[path]), leaves[path].over_groups
+        if isinstance(moment, Sketch):
+            cover_shown = functools.partial(cover_sketch, energy=energies[path])
+            new, unseen[path] = over_groups(cover_shown)(shrink_to_bucket(old), moment)
+            return new
+        cover = functools.partial(cover_energy, energy=energies[path])
+        return over_groups(cover)(_padded_for_energy_rule(old), moment.gram)
+
+    grown = grow_subspaces(
+        previous,
+        moments.layout,
+        moments.lookups,
+        grow,
+        identify=lambda path: (sources[path], id(energies[path])),
+        max_rank=max_rank,
+        warn_if_full=warn_if_full,
+        placed_like=layers,
+    )
+    warn_of_small_sketches(unseen, energies)
+    warn_of_uncovered_rows(grown, moments)
+    return grown
+
+
+def _padded_for_energy_rule(old: Subspace) -> Subspace:
+    """Pads a basis so that all tasks share compiled code, or drops an empty one to save work."""
+    is_wide_and_empty = old.width > WIDE_CAPACITY and not is_traced(old) and not np.any(old.rank)
+    return resize(old, capacity=0) if is_wide_and_empty or not old.capacity else widen(old)
+
+
+def task_subspaces(
+    moments: Moments,
+    *,
+    energy: PerLayer[float] = 0.97,
+    previous: Subspaces | None = None,
+    max_rank: int | None = None,
+    warn_if_full: bool = True,
+) -> tuple[Subspaces, dict[str, Array]]:
+    """Picks a basis for the new task from both old and new directions, which is TRGP's rule.
+
+    The directions that hold most of the task's energy form its basis, and the new ones among them
+    are added to what is protected. The arguments are as in `principal_subspaces`. From Lin et al.,
+    "TRGP: Trust Region Gradient Projection for Continual Learning" (ICLR 2022).
+
+    Returns:
+        Subspaces that cover the new task and all of `previous`, and for each layer a mask (width,)
+        of the basis columns that belong to the task. Layers with groups follow GPM's rule, and
+        have no mask.
+    """
+    energies, layers, masks, unseen = _layer_energies(moments, energy), moments.layers, {}, {}
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        moment, share = gathered(layers[path]), energies[path]
+        leaf, old = moments.layout.layers[path], _padded_for_energy_rule(old)
+        if isinstance(moment, Sketch):
+            if leaf.stack:
+                cover = functools.partial(cover_sketch, energy=share)
+                new, unseen[path] = jax.vmap(cover)(old, moment)
+                return new
+            new, mask, unseen[path] = pick_from_sketch(old, moment, energy=share)
+        elif leaf.stack:
+            return jax.vmap(functools.partial(cover_energy, energy=share))(old, moment.gram)
+        else:
+            new, mask = pick_task_columns(old, moment.gram, energy=share)
+        is_kept = np.arange(new.width) < (max_rank or new.width)
+        masks[path] = jax.device_put(array_module(mask).logical_and(mask, is_kept))
+        return new
+
+    grown = grow_subspaces(
+        previous,
+        moments.layout,
+        moments.lookups,
+        grow,
+        max_rank=max_rank,
+        warn_if_full=warn_if_full,
+        placed_like=layers,
+    )
+    warn_of_small_sketches(unseen, energies)
+    warn_of_uncovered_rows(grown, moments)
+    return grown, masks
+
+
+def _layer_energies(moments: Moments, energy: PerLayer[float]) -> dict[str, float]:
+    """Checks the arguments of an energy rule, and returns the share for each layer."""
+    check_type("moments", moments, Moments, "collect_moments")
+    check_energy(energy)
+    moments.check_finite()
+    return moments.layout.per_layer("energy", energy)
+
+
+class LocalSpaces(NamedTuple):
+    """The local spaces of one layer and task, from `local_subspaces`.
+
+    Attributes:
+        bases: S, (anchors, width, rank). Each has orthonormal or zero columns.
+        models: The local low-rank models from which the bases come, stacked likewise.
+        energy_kept: The share of the samples' squared norm that is protected afterwards.
+    """
+
+    bases: Array
+    models: LocalModel
+    energy_kept: Array
+
+
+@functools.partial(quick_jit, static_argnames="fit")
+def _add_local_spaces(
+    key: Array, old: Subspace, rows: Array, *, fit: LocalFit, cut: float
+) -> tuple[Subspace, LocalSpaces]:
+    """Fits the local spaces of one layer's inputs (n, width), and adds their union to `old`."""
+    models = fit_local_models(key, rows.T, fit=fit)
+    bases = local_bases(models)
+    new = union(old, bases, cut=cut)
+    return new, LocalSpaces(bases, models, energy_kept(new, rows))
+
+
+@eager_check
+def _warn_of_low_coverage(path: str, shares: Array, fit: LocalFit) -> None:
+    if (share := np.mean(np.asarray(shares))) < _LOW_COVERAGE:
+        warnings.warn(
+            f"The local spaces protect only {share:.0%} of the input energy of layer {path!r}. "
+            f"Raise bandwidth={fit.bandwidth} (a compact kernel needs about 1.5 or more), "
+            f"anchors={fit.anchors} or rank={fit.rank}.",
+            stacklevel=6,
+        )
+
+
+def local_subspaces(
+    key: Array,
+    samples: Samples,
+    *,
+    anchors: int = LocalFit.anchors,
+    rank: int = LocalFit.rank,
+    previous: Subspaces | None = None,
+    max_rank: int | None = None,
+    cut: float = 0.25,
+    kernel: str = LocalFit.kernel,
+    bandwidth: float = LocalFit.bandwidth,
+    distance: str = LocalFit.distance,
+    anchor_rule: str = LocalFit.anchor_rule,
+    sweeps: int = LocalFit.sweeps,
+    ridge: float = LocalFit.ridge,
+    warn_if_full: bool = True,
+    return_local_spaces: bool = False,
+) -> Any:
+    """Protects the union of local low-rank spaces of each layer's inputs, which is LMSP's rule.
+
+    From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
+    Projection", Section 4.1. Embeddings are treated as in `principal_subspaces`.
+
+    Args:
+        key: The random key that draws the anchors.
+        samples: The new task's samples, from `collect_samples`.
+        anchors: The number of local spaces in each layer.
+        rank: The rank of each local space.
+        previous: The subspaces of earlier tasks.
+        max_rank: Fixes the size of every basis, as in `principal_subspaces`.
+        cut: The singular value of the stacked local bases above which a direction is protected,
+            in [0.01, 0.99]. A direction that one space holds alone has the value 1.
+        kernel: One of the paper's seven kernels. This option and the rest are those of
+            `jaxcl.subspaces.LocalFit`.
+        bandwidth: The kernel's bandwidth.
+        distance: "angular" or "euclidean".
+        anchor_rule: "random" or "kmeans".
+        sweeps: The number of AltMin sweeps.
+        ridge: AltMin's ridge weight.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
+        return_local_spaces: Whether to return the spaces themselves too. Layers that read the
+            same input are then fitted separately.
+
+    Returns:
+        Subspaces that cover the new task and all of `previous`. With `return_local_spaces`, a pair
+        of those and {path: `LocalSpaces`} for the layers without groups.
+    """
+    check_type("samples", samples, Samples, "collect_samples")
+    check_cut(cut)
+    samples.check_finite()
+    fit = LocalFit(
+        anchors=anchors,
+        rank=rank,
+        kernel=kernel,
+        bandwidth=bandwidth,
+        distance=distance,
+        anchor_rule=anchor_rule,
+        sweeps=sweeps,
+        ridge=ridge,
+    )
+    keys, leaves, rows = layer_keys(key, samples.layout), samples.layout.layers, samples.layers
+    local_spaces = {}
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        add = functools.partial(_add_local_spaces, fit=fit, cut=cut)
+        new, found = leaves[path].over_groups(add)(keys[path], widen(old), rows[path])
+        _warn_of_low_coverage(path, found.energy_kept, fit)
+        if return_local_spaces and not leaves[path].stack:
+            local_spaces[path] = found
+        return new
+
+    subspaces = grow_subspaces(
+        previous,
+        samples.layout,
+        samples.lookups,
+        grow,
+        identify=lambda path: path if return_local_spaces else samples.sources[path],
+        max_rank=max_rank,
+        warn_if_full=warn_if_full,
+    )
+    warn_of_uncovered_rows(subspaces, samples)
+    return (subspaces, local_spaces) if return_local_spaces else subspaces

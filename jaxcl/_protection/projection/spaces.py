@@ -1,0 +1,273 @@
+"""The protected subspaces of a whole model, and how a task is added to them."""
+
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxcl._protection.collect.batch_loop import trace_batch
+from jaxcl._protection.collect.sharding import held_sharding, placed
+from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.model import ApplyFn, join_layouts
+from jaxcl._tracing.traceable import traceable_model
+from jaxcl._utils.checks import check_count, check_type, some_of
+from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
+from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.selectors import Selector
+from jaxcl._utils.sharding import gathered, with_auto_axes
+from jaxcl.subspaces.basis import (
+    Complement,
+    Subspace,
+    as_subspace,
+    project_off,
+    resize,
+    shrink_to_bucket,
+    span,
+    widen,
+)
+
+NO_ROOM_ADVICE = (
+    "To go on learning there, use a wider layer, or learn a scaling with jaxcl.methods.lmsp. If "
+    "the layer is an adapter, add a fresh one with jaxcl.extend_protection. A lower energy, or "
+    "fewer anchors and a lower rank, would also leave room, but let old outputs move more."
+)
+
+
+class Subspaces(struct.PyTreeNode):
+    """The input directions and embedding rows that old tasks use, for every layer of a model.
+
+    Attributes:
+        layers: {path: `Subspace`}, for each parameter that multiplies an input. Within
+            `NullSpaces`, some are a `Complement`.
+        lookups: {path: (rows,)}, True for the rows of an embedding that the old tasks read.
+        layout: The policy of every parameter.
+        task_count: (), int32, the number of tasks that are covered.
+    """
+
+    layers: dict[str, Any]
+    lookups: dict[str, Array]
+    layout: Layout = struct.field(pytree_node=False)
+    task_count: Array
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        """The protected rank of each layer in the order of use, summed over its groups."""
+        return {path: int(np.asarray(self.layers[path].rank).sum()) for path in self.layout.layers}
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The input width of each layer, summed over its groups, which is its largest rank."""
+        return {path: leaf.groups * leaf.width for path, leaf in self.layout.layers.items()}
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the bases without their padding, and of the embeddings' masks."""
+        return sum(self.leaf_nbytes(leaf.path) for leaf in self.layout.leaves)
+
+    def leaf_nbytes(self, path: str) -> int:
+        """Returns one parameter's part of `nbytes`."""
+        size = self.lookups[path].nbytes if path in self.lookups else 0
+        if space := self.layers.get(path):
+            stored = space.free if isinstance(space, Complement) else space
+            size += stored.basis.itemsize * stored.width * int(np.asarray(stored.rank).sum())
+        return size
+
+    def project(self, leaf: Leaf, update: Array) -> Array:
+        """Returns the part of one parameter's update that leaves old outputs as they are."""
+
+        def project(update: Array, space: Subspace | Complement, is_read: Array) -> Array:
+            kept = jnp.zeros_like(update) if leaf.policy == Policy.FROZEN else update
+            if leaf.input_axes is not None:
+                kept = leaf.from_matrix(project_off(space, leaf.to_matrix(kept))).astype(kept.dtype)
+            if leaf.lookup_axis is not None:
+                used = jax.lax.broadcast_in_dim(is_read, leaf.shape, [leaf.lookup_axis])
+                kept = jnp.where(used, 0, kept)
+            return leaf.free_where_new(update, kept)
+
+        protection = self.layers.get(leaf.path), self.lookups.get(leaf.path)
+        return with_auto_axes(project, update, *protection, like=update)
+
+    def freezing(self, paths: Collection[str], reason: str) -> "Subspaces":
+        """Returns the subspaces with these parameters frozen, and without their bases."""
+        leaves = self.layout.leaves
+        layout = Layout(tuple(x.frozen(reason) if x.path in paths else x for x in leaves))
+        layers = {path: self.layers[path] for path in layout.layers}
+        lookups = {path: self.lookups[path] for path in layout.tables}
+        return Subspaces(layers, lookups, layout, self.task_count)
+
+
+def check_subspaces(name: str, value: Any) -> None:
+    """Raises unless `value` is `Subspaces`."""
+    check_type(name, value, Subspaces, "principal_subspaces or local_subspaces")
+
+
+def check_max_rank(max_rank: int | None) -> None:
+    """Raises unless `max_rank` is None or a positive integer."""
+    if max_rank is not None:
+        check_count("max_rank", max_rank)
+
+
+@eager_check
+def check_decomposed(path: str, result: PyTree) -> None:
+    """Raises if a decomposition has failed in a layer, which JAX reports by returning NaN."""
+    if not all(map(is_finite, jax.tree.leaves(result))):
+        raise FloatingPointError(
+            f"A matrix decomposition failed in layer {path!r}, so it cannot be protected. Repeat "
+            "the call on another device, as under jax.default_device(jax.devices('cpu')[0])."
+        )
+
+
+@eager_check
+def warn_if_capped(path: str, rank: Array, max_rank: int, *, stacklevel: int = 6) -> None:
+    """Warns if a layer needs a larger rank than `max_rank` allows."""
+    if (needed := np.max(np.asarray(rank))) > max_rank:
+        warnings.warn(
+            f"Layer {path!r} needs rank {needed}, but max_rank={max_rank}: the weakest of the "
+            "directions that it needs are not protected.",
+            stacklevel=stacklevel,
+        )
+
+
+def empty_subspaces(
+    apply_fn: ApplyFn,
+    params: PyTree,
+    inputs: PyTree,
+    *,
+    max_rank: int | None = None,
+    layers: Selector = None,
+) -> Subspaces:
+    """Returns subspaces that protect nothing, for the optimizer of the first task.
+
+    Every update passes them. They reserve the place in the optimizer's state that
+    `replace_subspaces` fills later.
+
+    Args:
+        apply_fn: The model, as in `collect_moments`.
+        params: Its parameters.
+        inputs: One batch. Only its shapes are used.
+        max_rank: Fixes the size of every basis, as in `principal_subspaces`.
+        layers: The only layers that will be collected, as in `collect_moments`.
+    """
+    apply_fn, params = traceable_model(apply_fn, params, may_train=True)
+    model = trace_batch(apply_fn, params, inputs).only(layers, params)
+    return nothing_protected(model.layout, max_rank=max_rank)
+
+
+def nothing_protected(layout: Layout, *, max_rank: int | None = None) -> Subspaces:
+    """Returns the subspaces of no task."""
+    lookups = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
+    empty = grow_subspaces(None, layout, lookups, lambda path, old: old, max_rank=max_rank)
+    return empty.replace(task_count=jnp.zeros_like(empty.task_count))
+
+
+def grow_subspaces(
+    previous: Subspaces | None,
+    layout: Layout,
+    lookups: Mapping[str, Array],
+    grow: Callable[[str, Subspace], Subspace],
+    *,
+    identify: Callable[[str], Hashable] = lambda path: path,
+    max_rank: int | None = None,
+    warn_if_full: bool = False,
+    placed_like: Mapping[str, PyTree] | None = None,
+) -> Subspaces:
+    """Adds a task to the `previous` subspaces, by a rule that extends one layer at a time.
+
+    Args:
+        previous: What protects earlier tasks, if there are any.
+        layout: How the new task uses the parameters.
+        lookups: How often it reads each row of its embeddings.
+        grow: `grow(path, subspace)` extends one layer's subspace by the new task's inputs.
+        identify: Equal for layers that `grow` extends alike. It is called once for those that
+            also share their old subspace, and they share the result.
+        max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
+        warn_if_full: Whether to warn of the layers in which this task leaves no room.
+        placed_like: The statistics of each layer, whose sharding its basis takes.
+    """
+    check_max_rank(max_rank)
+    if previous is None:
+        previous = Subspaces({}, {}, Layout(()), jax.device_put(np.int32(0)))
+    check_subspaces("previous", previous)
+    joint, used = join_layouts(previous.layout, layout), layout.layers
+    layers, done = {}, {}
+    for path, leaf in joint.layers.items():
+        known = previous.layers.get(path)
+        work = (path in used and identify(path), id(known))
+        if work not in done:
+            old = as_subspace(gathered(known or Subspace.empty(leaf.width, stack=leaf.stack)))
+            new = grow(path, old) if path in used else old
+            check_decomposed(path, new)
+            new = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
+            model = (placed_like or {}).get(path, known)
+            done[work] = placed(leaf, new, model and held_sharding(leaf, model))
+        layers[path] = done[work]
+    xp = array_module(previous, lookups)
+    read_rows = {
+        path: jax.device_put(xp.logical_or(previous.lookups.get(path, 0), lookups.get(path, 0)))
+        for path in joint.tables
+    }
+    subspaces = Subspaces(layers, read_rows, joint, jax.device_put(xp.add(previous.task_count, 1)))
+    if warn_if_full:
+        warn_of_full_layers(previous, subspaces, stacklevel=5)
+    return subspaces
+
+
+def _pad(subspace: Subspace) -> Subspace:
+    padded = shrink_to_bucket(subspace)
+    return padded if padded.capacity else resize(padded, capacity=1)  # Orbax refuses empty arrays.
+
+
+def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
+    if (old.capacity if is_traced(old) else np.max(np.asarray(old.rank))) > max_rank:
+        raise ValueError(
+            f"max_rank={max_rank} would drop directions that layer {path!r} protects already."
+        )
+    warn_if_capped(path, new.rank, max_rank)
+    return resize(new, capacity=min(max_rank, new.width))
+
+
+def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subspaces:
+    """Returns the smallest subspaces that contain both arguments."""
+    leaves = second.layout.layers
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        return leaves[path].over_groups(span)(
+            widen(old), as_subspace(gathered(second.layers[path]))
+        )
+
+    joined = grow_subspaces(
+        first,
+        second.layout,
+        second.lookups,
+        grow,
+        identify=lambda path: id(second.layers[path]),
+        max_rank=max_rank,
+    )
+    return joined.replace(task_count=first.task_count + second.task_count)
+
+
+def full_parameters(subspaces: Subspaces) -> list[str]:
+    """Returns the projected parameters that have no room left, so that every update is zero."""
+    full = {path for path, used in subspaces.lookups.items() if np.all(used)}
+    full |= {path for path, space in subspaces.layers.items() if np.all(space.rank == space.width)}
+    return [leaf.path for leaf in subspaces.layout.leaves if leaf.path in full]
+
+
+@eager_check
+def warn_of_full_layers(
+    previous: Subspaces | None, subspaces: Subspaces, *, stacklevel: int = 4
+) -> None:
+    """Warns of the layers that the newest task has filled."""
+    known = full_parameters(previous) if previous else []
+    # The optimizer warns of these, unless `extend_protection` has freed them by then.
+    known += [leaf.path for leaf in subspaces.layout.leaves if leaf.reason == ZERO_FACTOR]
+    if full := [path for path in full_parameters(subspaces) if path not in known]:
+        warnings.warn(
+            f"No room is left in {some_of(full)}: updates are zero. {NO_ROOM_ADVICE}",
+            stacklevel=stacklevel,
+        )

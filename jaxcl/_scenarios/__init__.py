@@ -1,0 +1,1 @@
+"""Divides data into a sequence of tasks."""

@@ -1,0 +1,182 @@
+"""Builds class-incremental and domain-incremental tasks, which share one head and have no id."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.forms import Form
+from jaxcl._data.labels import Label
+from jaxcl._networks.architectures import PER_EXAMPLE_NETWORKS
+from jaxcl._networks.layers import cross_entropy
+from jaxcl._networks.modes import apply_in_training
+from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec
+from jaxcl._scenarios.split import (
+    MASKED_LOGIT,
+    build_split_stream,
+    crop_and_flip_images,
+    split_by_class,
+    train_fn_of,
+)
+from jaxcl._utils.checks import check_count
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods.base import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedClassifier:
+    """An `apply_fn` that normalises raw inputs, and applies a network with one head.
+
+    Attributes:
+        network: Maps normalised inputs to logits.
+        normalization: The statistics by which all tasks' inputs are normalised.
+        seen: The number of classes to choose among, or None for all of the head's outputs.
+    """
+
+    network: nn.Module
+    normalization: Normalization
+    seen: int | None = None
+    needs_task_id: ClassVar[bool] = False
+
+    @property
+    def is_per_example(self) -> bool:
+        """Whether an example's logits are known not to depend on the rest of its batch."""
+        return isinstance(self.network, PER_EXAMPLE_NETWORKS)
+
+    def _normalized(self, inputs: Array) -> Array:
+        mean, std = np.array(self.normalization, np.float32)
+        return (inputs.astype(jnp.float32) / 255 - mean) / std
+
+    def init(self, key: Array, inputs: Array) -> PyTree:
+        """Returns the initial variables: the parameters, and any running statistics."""
+        return self.network.init(key, self._normalized(inputs))
+
+    def __call__(self, variables: PyTree, inputs: Array) -> Array:
+        """Returns the logits in evaluation mode."""
+        logits = jnp.asarray(self.network.apply(variables, self._normalized(inputs)))
+        if self.seen is None:
+            return logits
+        return jnp.where(np.arange(logits.shape[-1]) < self.seen, logits, MASKED_LOGIT)
+
+    def train(
+        self, variables: PyTree, inputs: Array, key: Array, frozen: bool
+    ) -> tuple[Array, Mapping[str, Array]]:
+        """Returns the logits in training mode, and the new running statistics."""
+        normalized = self._normalized(inputs)
+        return apply_in_training(self.network, variables, normalized, key=key, frozen=frozen)
+
+
+_init = jax.jit(SharedClassifier.init, static_argnums=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedHead:
+    """The `Scenario` in which no input says which task it is from.
+
+    The loss covers the whole head, and a prediction is among the classes seen so far.
+
+    Attributes:
+        model: The classifier.
+        classes: The label of each logit, in the order in which the classes arrive.
+        counts: The number of classes that have been seen after each task.
+        form: The shape and scale of all inputs.
+        augment: Whether training batches are cropped and flipped.
+    """
+
+    model: SharedClassifier
+    classes: tuple[Label, ...]
+    counts: tuple[int, ...]
+    form: Form
+    augment: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the network's input."""
+        return self.form.shape
+
+    def spec(self, index: int) -> TaskSpec:
+        """Returns the classes seen up to task `index`, and the input form."""
+        return TaskSpec(self.classes[: self.counts[index]], self.form)
+
+    def own_logits(self, index: int) -> slice:
+        """Returns the logits of the classes that task `index` brought."""
+        return slice(self.counts[index - 1] if index else 0, self.counts[index])
+
+    def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
+        """Adds a task, whose new classes take the head's spare outputs."""
+        known = self.spec(index - 1).classes
+        new = tuple(label for label in classes if label not in known)
+        if new and isinstance(new[0], str) != isinstance(known[0], str):
+            raise ValueError(f"The new task has the label {new[0]!r}, unlike {known[0]!r} so far.")
+        if len(new) > (spare := self.model.network.classes - len(known)):
+            raise ValueError(
+                f"The new task brings {len(new)} classes, such as {new[0]!r}, but the head has "
+                f"{spare} spare outputs. A run reserves them with --config.protocol.spare_classes."
+            )
+        counts = (*self.counts[:index], len(known) + len(new))
+        return dataclasses.replace(self, classes=known + new, counts=counts)
+
+    def init(self, key: Array) -> PyTree:
+        """Returns the network's initial variables."""
+        return _init(self.model, key, jnp.zeros((1, *self.shape), jnp.uint8))
+
+    def task(self, index: int, examples: Examples) -> Task:
+        """Builds a task from NumPy arrays, which stay on the host. All tasks have one model."""
+        inputs: Any = examples.images.reshape(len(examples.images), *self.shape)
+        labels: Any = examples.labels.astype(np.int32)
+        augment = crop_and_flip_images if self.augment else None
+        return Task(self.model, cross_entropy, inputs, labels, train_fn_of(self.model), augment)
+
+    def evaluation_task(self, index: int, examples: Examples) -> Task:
+        """Builds a task whose model chooses among the classes seen up to task `index`."""
+        model = dataclasses.replace(self.model, seen=self.counts[index])
+        return self.task(index, examples).replace(apply_fn=model, train_fn=None)
+
+
+def group_classes(count: int, *, tasks: int, seed: int | None) -> list[np.ndarray]:
+    """Divides classes among tasks, in order or as a seed shuffles them. Early ones get more."""
+    if tasks > count:
+        raise ValueError(f"{count} classes make at most --tasks={count}, not {tasks}.")
+    order = np.arange(count) if seed is None else np.random.RandomState(seed).permutation(count)
+    return np.array_split(order, tasks)
+
+
+def build_class_stream(
+    keys: Keys,
+    dataset: Dataset,
+    groups: Sequence[np.ndarray],
+    model: SharedClassifier,
+    *,
+    augment: bool = False,
+    **settings: Any,
+) -> Stream:
+    """Builds one task from each group of class indices. `settings` go to `build_split_stream`."""
+    order = np.concatenate(groups).tolist()
+    classes = tuple(dataset.classes[i] if dataset.classes else i for i in order)
+    counts = tuple(itertools.accumulate(map(len, groups)))
+    form = dataset.input_form
+    if len(form.shape) == 2:  # A convolution needs the channel axis of grey images too.
+        form = form._replace(shape=(*form.shape, 1))
+
+    def in_head_order(examples: Examples, first: int) -> Examples:
+        return examples._replace(labels=first + examples.labels)
+
+    parts = [
+        part._replace(train=in_head_order(part.train, first), test=in_head_order(part.test, first))
+        for part, first in zip(split_by_class(dataset, groups), (0, *counts), strict=False)
+    ]
+    scenario = SharedHead(model, classes, counts, form, augment)
+    return build_split_stream(keys, parts, scenario, **settings)
+
+
+def head_size(classes: int, spare_classes: int) -> int:
+    """Returns the number of outputs of a shared head."""
+    check_count("spare_classes", spare_classes, minimum=0)
+    return classes + spare_classes

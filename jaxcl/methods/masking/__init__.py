@@ -1,0 +1,1 @@
+"""Methods that reserve units for each task: HAT."""

@@ -1,1 +1,0 @@
-"""The remaining baselines: penalties, gates, OWM, and the lower and upper bounds."""

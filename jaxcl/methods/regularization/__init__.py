@@ -1,0 +1,1 @@
+"""Methods that keep the parameters near their old values: EWC, MAS and kl_budget."""

@@ -1,0 +1,81 @@
+"""Checksums of subspaces, which show that an optimizer's state is stale or incomplete."""
+
+import math
+import zlib
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxcl._protection.projection.spaces import Subspaces
+from jaxcl._utils.eager import array_module
+from jaxcl._utils.hashing import scramble
+from jaxcl._utils.sharding import with_auto_axes
+
+
+def _weights(shape: tuple[int, ...], salt: int) -> np.ndarray:
+    """Returns odd pseudo-random uint32 weights."""
+    places = np.arange(math.prod(shape), dtype=np.uint32) + np.uint32(salt)
+    return np.asarray(scramble(places) | 1).reshape(shape)
+
+
+@jax.jit
+def _sums(array: Array) -> Array:
+    """Returns the sum of an array's bits under a weight for each place, and their plain sum."""
+
+    def add(array: Array) -> Array:
+        bits, zero = array.view(jnp.uint32), np.uint32(0)
+        # Arithmetic may turn −0 into 0. The shift spreads the exponent of a number such as 1.0.
+        mixed = jnp.where(array == 0, 0, bits ^ (bits >> 16)) * _weights((bits.shape[-2], 1), 1)
+        # Every step runs this. As two reductions it takes four times as long on a CPU.
+        weighted, plain = jax.lax.reduce(
+            (mixed, bits), (zero, zero), optax.tree.add, [bits.ndim - 2]
+        )
+        weighted *= _weights(weighted.shape, 2**31)
+        return jnp.stack([jnp.sum(columns, dtype=jnp.uint32) for columns in (weighted, plain)])
+
+    return with_auto_axes(add, jnp.atleast_2d(array).astype(jnp.float32))
+
+
+def checksums(subspaces: Subspaces) -> tuple[Array, Array]:
+    """Returns a uint32 checksum for each leaf of the layout, and the plain sum of all bits.
+
+    States that jaxcl 0.1.0 made hold the latter, which cannot tell span(e₀) from span(e₁).
+    """
+    leaves = subspaces.layout.leaves
+    groups = [
+        jax.tree.leaves((subspaces.layers.get(x.path), subspaces.lookups.get(x.path)))
+        for x in leaves
+    ]
+    sums = [_sums(array) for group in (*groups, [subspaces.task_count]) for array in group]
+    xp = array_module(sums)
+    weighted, plain = xp.stack(sums).T
+    owners = np.repeat(np.arange(len(leaves) + 1), [*map(len, groups), 1])
+    # The path's factor tells apart layers that have swapped their bases.
+    factors = np.array([zlib.crc32(leaf.path.encode()) | 1 for leaf in leaves], np.uint32)
+    grown = [zlib.crc32(str(leaf.old_shape).encode()) if leaf.old_shape else 0 for leaf in leaves]
+    by_leaf = xp.sum(weighted * (owners == np.arange(len(leaves))[:, None]), 1, dtype=np.uint32)
+    return (by_leaf + np.array(grown, np.uint32)) * factors, xp.sum(plain, dtype=np.uint32)
+
+
+def fingerprints(
+    subspaces: Subspaces, sums: tuple[Array, Array] | None = None, *, frozen: Collection[str] = ()
+) -> Array:
+    """Returns the three fingerprints with which a state may identify `subspaces`.
+
+    Args:
+        subspaces: The subspaces.
+        sums: Their `checksums`, if those are known.
+        frozen: The parameters whose protection the state leaves out.
+
+    Returns:
+        The fingerprint without `frozen`, that with them, and that of jaxcl 0.1.0.
+    """
+    by_leaf, plain = sums or checksums(subspaces)
+    xp = array_module(by_leaf)
+    is_held = np.array([leaf.path not in frozen for leaf in subspaces.layout.leaves])
+    totals = [xp.sum(xp.asarray(by_leaf) * mask, dtype=np.uint32) for mask in (is_held, True)]
+    return xp.stack([*totals, xp.asarray(plain)])
