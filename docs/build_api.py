@@ -18,6 +18,7 @@ _PARTS = (
     "benchmarks",
     "runs",
     "cli",
+    "errors",
 )
 _MODULES = ("jaxcl", *(f"jaxcl.{part}" for part in _PARTS))
 

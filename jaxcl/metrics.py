@@ -8,6 +8,8 @@ Results have the unit of the matrix, such as percent.
 from collections.abc import Sequence
 from statistics import fmean
 
+from jaxcl.errors import InputError
+
 __all__ = ["average_accuracy", "backward_transfer", "forgetting", "forward_transfer"]
 
 AccuracyMatrix = Sequence[Sequence[float]]
@@ -15,10 +17,10 @@ AccuracyMatrix = Sequence[Sequence[float]]
 
 def _lower_triangle(accuracy: AccuracyMatrix) -> list[list[float]]:
     if len(accuracy) == 0:
-        raise ValueError("The accuracy matrix has no rows.")
+        raise InputError("The accuracy matrix has no rows.")
     for index, row in enumerate(accuracy):
         if len(row) <= index:
-            raise ValueError(f"Row {index} of the accuracy matrix needs {index + 1} entries.")
+            raise InputError(f"Row {index} of the accuracy matrix needs {index + 1} entries.")
     return [[float(value) for value in row[: index + 1]] for index, row in enumerate(accuracy)]
 
 
@@ -52,5 +54,5 @@ def forward_transfer(accuracy: AccuracyMatrix, *, baseline: AccuracyMatrix) -> f
     """
     rows, baseline_rows = _lower_triangle(accuracy), _lower_triangle(baseline)
     if len(rows) != len(baseline_rows):
-        raise ValueError(f"The run has {len(rows)} tasks but its baseline {len(baseline_rows)}.")
+        raise InputError(f"The run has {len(rows)} tasks but its baseline {len(baseline_rows)}.")
     return fmean(row[-1] - other[-1] for row, other in zip(rows, baseline_rows, strict=True))

@@ -65,9 +65,8 @@ SWEEPS = {
 
 def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float:
     batches = (batch.inputs for _, batch in task.batches(jax.random.key(0), batch_size))
-    with warnings.catch_warnings():
-        # The papers' AlexNet predicts with batch statistics, and a permutation is drawn from a key.
-        warnings.filterwarnings("ignore", "apply_fn (normalises|draws random numbers)")
+    # The papers' AlexNet predicts with batch statistics, and a permutation is drawn from a key.
+    with warnings.catch_warnings(action="ignore", category=jaxcl.errors.ProtectionWarning):
         return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
 
 

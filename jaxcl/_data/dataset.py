@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxcl._data.forms import Form, chunks
 from jaxcl._data.labels import Label
+from jaxcl.errors import InputError
 
 
 class Examples(NamedTuple):
@@ -82,7 +83,7 @@ class Spec(NamedTuple):
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Turns any error in the block into a one-line `ValueError` that names the file."""
+    """Turns any error in the block into a one-line `InputError` that names the file."""
     try:
         yield
     except (ImportError, MemoryError):
@@ -90,7 +91,7 @@ def reading(path: Path | str) -> Iterator[None]:
     # On a damaged file, pickle, SciPy, Pillow and TFDS each raise almost anything.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ValueError(f"Cannot read {path}: {reason}.") from error
+        raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
 def checked_images(images: np.ndarray, spec: Spec) -> np.ndarray:
@@ -98,7 +99,7 @@ def checked_images(images: np.ndarray, spec: Spec) -> np.ndarray:
     if images.shape[1:] == (*spec.shape, 1):
         images = images[..., 0]
     if images.dtype != np.uint8 or images.shape[1:] != spec.shape or not len(images):
-        raise ValueError(
+        raise InputError(
             f"its images are {images.dtype} {images.shape}, not uint8 "
             f"(n, {', '.join(map(str, spec.shape))}) with n > 0"
         )
@@ -109,7 +110,7 @@ def checked_examples(images: np.ndarray, labels: np.ndarray, spec: Spec) -> Exam
     """Returns the images and labels as uint8, or raises if they do not match `spec`."""
     images = checked_images(images, spec)
     if labels.shape not in ((len(images),), (len(images), 1)):
-        raise ValueError(f"it has labels of shape {labels.shape} for {len(images)} images")
+        raise InputError(f"it has labels of shape {labels.shape} for {len(images)} images")
     if not np.isin(labels, np.arange(spec.classes)).all():
-        raise ValueError(f"not all its labels are among the {spec.classes} classes of {spec.title}")
+        raise InputError(f"not all its labels are among the {spec.classes} classes of {spec.title}")
     return Examples(images, labels.ravel().astype(np.uint8))

@@ -1,7 +1,6 @@
 """Converts images and feature vectors of any layout and dtype to the form that a model expects."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from PIL import Image
 
 from jaxcl._data.labels import warn_of_mask
 from jaxcl._utils.checks import check_choice, check_count
+from jaxcl.errors import DataWarning, InputError
 
 DEFAULT_IMAGE_SIZE = 32
 _MAX_CHANNELS = 4
@@ -65,9 +65,9 @@ def _as_numbers(name: str, values: Any) -> np.ndarray:
     try:
         x = np.asarray(values)
     except ValueError as error:
-        raise ValueError(f"The examples of {name} differ in shape.") from error
+        raise InputError(f"The examples of {name} differ in shape.") from error
     if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size:
-        raise ValueError(
+        raise InputError(
             f"{name} must be numbers: (n, features), (n, height, width), or images with channels "
             f"first or last. It is {x.dtype} {x.shape}."
         )
@@ -78,13 +78,13 @@ def _channels_last(name: str, x: np.ndarray, channels: str | None) -> np.ndarray
     """Returns `x`, which must be finite, as (n, features) or (n, height, width, channels)."""
     if x.dtype.kind == "f" and not _all_elements(x, np.isfinite):
         first = next(index for index, row in enumerate(x) if not np.isfinite(row).all())
-        raise ValueError(f"Example {first} of {name} holds NaN or an infinity.")
+        raise InputError(f"Example {first} of {name} holds NaN or an infinity.")
     if x.ndim < 4:
         return x[..., None] if x.ndim == 3 else x
     if channels is None:
         could_be_first, could_be_last = (x.shape[axis] <= _MAX_CHANNELS for axis in (1, 3))
         if could_be_first == could_be_last:
-            raise ValueError(
+            raise InputError(
                 f"{name} has the shape {x.shape}, so its channels could be first or last. Say "
                 "which with --channels=first or --channels=last (in Python, channels=)."
             )
@@ -97,7 +97,7 @@ def reduced_size(size: tuple[int, ...], longest: int) -> tuple[int, ...]:
     check_count("image_size", longest)
     reduced = tuple(max(1, round(side * min(1, longest / max(size)))) for side in size)
     if reduced != size and min(reduced) < min(8, longest / 4):
-        raise ValueError(
+        raise InputError(
             f"Examples of {size[0]} × {size[1]} would shrink to {reduced[0]} × {reduced[1]}. Keep "
             f"them whole with --image_size={max(size)} (in Python, image_size=)."
         )
@@ -141,7 +141,7 @@ def find_form(
     x = x[..., :3] if _is_opaque(x) else x
     low, high = float(x.min()), float(x.max())
     if low == high:
-        raise ValueError(f"Every value of {name} is {low:g}, so there is nothing to learn from.")
+        raise InputError(f"Every value of {name} is {low:g}, so there is nothing to learn from.")
     is_unit = low >= 0 and high <= 1 and not _is_whole(x)
     is_bytes, is_16_bit = low >= 0 and 1 < high <= 255, _dtype_kind(x) == "uint16" and high > 255
     if x.ndim == 2 or (x.shape[3] == 1 and 1 in x.shape[1:3]):
@@ -180,14 +180,13 @@ def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: flo
     read_as = "" if scale == form.scale else f", which is read as {scale * high / form.scale:.3g}"
     mismatch = f"{name} runs from {low:.3g} to {high:.3g}{read_as}, but {expected}."
     if is_large or is_centred or (is_small and is_many):
-        raise ValueError(f"{mismatch} Put both on the same scale.")
+        raise InputError(f"{mismatch} Put both on the same scale.")
     if magnitudes[row := magnitudes.argmax()] > 10 * form.largest:
-        warnings.warn(
-            f"Example {row} of {name} reaches {float(np.abs(x[row]).max()):.3g}, but {expected}.",
-            stacklevel=1,
+        DataWarning.emit(
+            f"Example {row} of {name} reaches {float(np.abs(x[row]).max()):.3g}, but {expected}."
         )
     elif seems_large or (seems_small and peak):
-        warnings.warn(f"{mismatch} Check that both are on the same scale.", stacklevel=1)
+        DataWarning.emit(f"{mismatch} Check that both are on the same scale.")
     return scale
 
 
@@ -212,12 +211,11 @@ def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
             could_be_one and shape[2] not in (1, 3)
         )
         if given.ndim == 3 and (given.shape[2] <= _MAX_CHANNELS < shape[1] or has_channels_first):
-            raise ValueError(f"{name} has the shape {given.shape}. One image needs a leading axis.")
+            raise InputError(f"{name} has the shape {given.shape}. One image needs a leading axis.")
         if could_be_one:
-            warnings.warn(
+            DataWarning.emit(
                 f"{name} has the shape {given.shape}, and is read as {len(given)} grey images. One "
-                "image needs a leading axis. If they are grey images, give them a channel axis.",
-                stacklevel=1,
+                "image needs a leading axis. If they are grey images, give them a channel axis."
             )
         x = x[..., :3] if shape[2] < 4 and _is_opaque(x) else x
         if x.shape[3] == shape[2] or {x.shape[3], shape[2]} == {1, 3}:
@@ -225,7 +223,7 @@ def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
     # Colour images are never flattened or unflattened, because the order of their axes is unknown.
     elif x[0].size == math.prod(form.shape) and {*x.shape[3:], *form.shape[2:]} <= {1}:
         return x.reshape(len(x), *(form.shape if is_flat else shape))
-    raise ValueError(f"{name} has the shape {given.shape}, but the examples were {form.shape}.")
+    raise InputError(f"{name} has the shape {given.shape}, but the examples were {form.shape}.")
 
 
 def convert_inputs(name: str, values: Any, form: Form) -> np.ndarray:

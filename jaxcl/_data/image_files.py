@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import statistics
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from jaxcl._data.dataset import reading
 from jaxcl._data.forms import reduced_size, resize
 from jaxcl._utils.memory import check_fits
+from jaxcl.errors import DataWarning, InputError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -33,7 +33,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         try:
             file = Image.open(stream, formats=_FORMATS)
         except UnidentifiedImageError as error:
-            raise ValueError(
+            raise InputError(
                 f"its format is none of {', '.join(_FORMATS)}, whatever its name says, or it is "
                 "damaged"
             ) from error
@@ -56,14 +56,13 @@ def _to_rgb(file: Image.Image) -> np.ndarray:
     # Pillow's own conversion would clip 16-bit values to white.
     if image.mode.startswith("I;16") or (image.mode == "I" and file.format != "TIFF"):
         if 0 < (values := np.asarray(image)).max() < 2**12:
-            warnings.warn(
+            DataWarning.emit(
                 "Some 16-bit images use at most 12 bits, and lose most of their levels as 8 bits. "
-                "An .npz file keeps them all.",
-                stacklevel=1,
+                "An .npz file keeps them all."
             )
         image = Image.fromarray(np.rint(values / 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
-        raise ValueError("its 32-bit values have no known range; put such images in an .npz file")
+        raise InputError("its 32-bit values have no known range; put such images in an .npz file")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))
@@ -88,11 +87,10 @@ def typical_size(
     if 10 * larger > len(listed):
         nearest = int(np.abs(sides - size).sum(axis=1).argmin())
         example = f", such as {paths[nearest]}" if paths else ""
-        warnings.warn(
+        DataWarning.emit(
             f"All images become {chosen[0]} × {chosen[1]}, although {larger:,} of {len(listed):,} "
             f"could keep over twice that height or width. Images of about {size[0]} × {size[1]} "
-            f"decided the size{example}. If those are placeholders, remove them.",
-            stacklevel=1,
+            f"decided the size{example}. If those are placeholders, remove them."
         )
     return chosen
 
@@ -109,8 +107,7 @@ def read_images(paths: Sequence[Path], size: tuple[int, ...]) -> np.ndarray:
                 animated.append(path)
             images[index] = resize(_to_rgb(file), size)
     if animated:
-        warnings.warn(
-            f"Only the first frame of {animated[0]} is read ({len(animated):,} such files in all).",
-            stacklevel=1,
+        DataWarning.emit(
+            f"Only the first frame of {animated[0]} is read ({len(animated):,} such files in all)."
         )
     return images

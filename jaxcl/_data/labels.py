@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from jaxcl.errors import DataWarning, InputError
 
 Label = int | str
 # Python, pandas, R, databases and spreadsheets write these for a missing value.
@@ -29,27 +30,25 @@ def natural_order(label: Label) -> tuple[Any, ...]:
 def warn_of_mask(name: str, values: Any) -> None:
     """Warns if an array has masked entries, because converting it drops the mask."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        warnings.warn(
+        DataWarning.emit(
             f"The mask of {name} is ignored, so the values under it are read. Remove the masked "
-            "examples, or fill them in.",
-            stacklevel=1,
+            "examples, or fill them in."
         )
 
 
 def _check_missing(name: str, texts: list[str]) -> None:
     if "" in texts:
-        raise ValueError(f"{name}[{texts.index('')}] is '': a missing label.")
+        raise InputError(f"{name}[{texts.index('')}] is '': a missing label.")
     if "nan" in texts:
-        raise ValueError(
+        raise InputError(
             f"{name}[{texts.index('nan')}] is 'nan', which is also how NumPy writes a missing "
             "label. Remove those examples or, if it is a class, rename it."
         )
     for text in dict.fromkeys(texts):
         if text.strip() in _MISSING:
-            warnings.warn(
+            DataWarning.emit(
                 f"{name}[{texts.index(text)}] is {text!r}, which is read as a class. If it marks "
-                "a missing label, remove those examples.",
-                stacklevel=1,
+                "a missing label, remove those examples."
             )
 
 
@@ -59,23 +58,23 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
     labels = np.asarray(values)
     if labels.dtype == object:
         if len({isinstance(label, str | bytes) for label in labels.flat}) > 1:
-            raise ValueError(f"{name} mixes text with other values. Are some labels missing?")
+            raise InputError(f"{name} mixes text with other values. Are some labels missing?")
         labels = np.array(labels.tolist())
     if labels.shape in ((count, 1), (1, count)):
         labels = labels.reshape(count)
     if labels.ndim not in (1, 2) or len(labels) != count:
-        raise ValueError(f"{name} has the shape {labels.shape}, but there are {count} examples.")
+        raise InputError(f"{name} has the shape {labels.shape}, but there are {count} examples.")
     if labels.dtype.kind in "SUT" and labels.ndim == 1:
         texts = [text.decode() if isinstance(text, bytes) else text for text in labels.tolist()]
         if not isinstance(values, FolderNames):
             _check_missing(name, texts)
         return np.array([unicodedata.normalize("NFC", text) for text in texts])
     if labels.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold one whole number or string for each example.")
+        raise InputError(f"{name} must hold one whole number or string for each example.")
     if labels.ndim == 2:
         is_one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels != 0).sum(axis=1) == 1)
         if not is_one_hot.all():
-            raise ValueError(
+            raise InputError(
                 f"{name} has {labels.shape[1]} columns, but row {np.argmin(is_one_hot)} is not "
                 "one-hot. Each example needs exactly one class."
             )
@@ -83,7 +82,7 @@ def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
     is_whole = np.isfinite(labels) & (labels == np.trunc(labels.astype(np.float64)))
     if not is_whole.all():
         first = np.argmin(is_whole)
-        raise ValueError(f"{name}[{first}] is {labels[first]}, which is not a whole number.")
+        raise InputError(f"{name}[{first}] is {labels[first]}, which is not a whole number.")
     return labels.astype(np.int64)
 
 
@@ -98,7 +97,7 @@ def class_indices(name: str, labels: np.ndarray, classes: Sequence[Label]) -> np
     distinct, inverse = np.unique(labels, return_inverse=True)
     if unknown := [label for label in distinct.tolist() if label not in indices]:
         shown = ", ".join(map(repr, classes[:10])) + (", ..." if len(classes) > 10 else "")
-        raise ValueError(
+        raise InputError(
             f"{name} has the label {unknown[0]!r}, but the classes trained on are {shown}."
         )
     return np.array([indices[label] for label in distinct.tolist()], np.int32)[inverse]

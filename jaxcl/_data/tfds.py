@@ -12,6 +12,7 @@ import numpy as np
 from jaxcl._data.dataset import Dataset, Spec, checked_examples, reading
 from jaxcl._data.forms import resize
 from jaxcl._data.image_files import typical_size
+from jaxcl.errors import InputError
 
 
 def find(data_dir: Path, name: str) -> Path | None:
@@ -33,7 +34,7 @@ def _open_builder(folder: Path) -> Iterator[Any]:
         import tensorflow_datasets as tfds
         from tensorflow_datasets.core import visibility
     except ImportError as error:
-        raise ValueError(
+        raise InputError(
             f'{folder} was prepared by TFDS. To read it, pip install "jaxcl[tfds]".'
         ) from error
 
@@ -89,7 +90,7 @@ def _read_split(
 ) -> tuple[list[np.ndarray], list[Any]]:
     info = builder.info
     if split not in info.splits or not all(key in list(info.features) for key in keys):
-        raise ValueError(f"it has no {split} split with an image and a label")
+        raise InputError(f"it has no {split} split with an image and a label")
     # TFRecord is TFDS's default format, but TFDS itself reads it only through TensorFlow.
     if info.file_format is None or info.file_format.value == "tfrecord":
         records = (record for path in info.splits[split].filepaths for record in _tfrecords(path))
@@ -98,7 +99,7 @@ def _read_split(
         source = builder.as_data_source(split=split)
         rows = list(source.__getitems__(range(len(source))))
     if len(rows) != (count := info.splits[split].num_examples):
-        raise ValueError(f"its {split} split has {len(rows)} of {count} examples")
+        raise InputError(f"its {split} split has {len(rows)} of {count} examples")
     # TFDS shuffles the examples. Sorting by their ids, if any, restores the publisher's order.
     rows.sort(key=lambda row: row.get("id", 0))
     return [row[keys[0]] for row in rows], [row[keys[1]] for row in rows]
@@ -115,6 +116,6 @@ def _tfrecords(path: Path) -> Iterator[bytes]:
         crc = google_crc32c.value(data)
         masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
         if content[end : end + 4] != masked.to_bytes(4, "little"):
-            raise ValueError(f"{path.name} is damaged or cut short")
+            raise InputError(f"{path.name} is damaged or cut short")
         yield data
         start = end + 4

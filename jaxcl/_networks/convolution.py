@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxcl._networks.winograd import TILE, winograd
 from jaxcl._utils.devices import device_count
+from jaxcl.errors import InputError
 
 # With fewer channels, Winograd's transforms cost more than they save.
 _MIN_TILED_CHANNELS = 32
@@ -121,7 +122,7 @@ def convolve(
     because a method cannot see the outputs' gradients through them.
     """
     if kernel.ndim != 4 or kernel.shape[0] != kernel.shape[1]:
-        raise ValueError(f"kernel must be (size, size, channels, features), got {kernel.shape}.")
+        raise InputError(f"kernel must be (size, size, channels, features), got {kernel.shape}.")
     training = training and 0 <= padding < len(kernel) and kernel.dtype == jnp.float32
     is_custom = training and jax.default_backend() == "cpu" and device_count() == 1
     return (_on_cpu if is_custom else _plain)(images, kernel, stride, padding)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from flax import errors, nnx
 from jax import Array
 
 from jaxcl._networks.layers import apply_head
+from jaxcl.errors import InputError, JaxclWarning
 
 # Makes the user's module. None stands for one of jaxcl's networks.
 NetworkFactory = Callable[..., Any] | None
@@ -45,10 +45,9 @@ def _warn_of_an_unknown_mode(module: Any) -> None:
     if isinstance(module, nn.Module):
         switches += [field.name for field in dataclasses.fields(module) if field.name in _MODES]
     if switches and not parameters.keys() & _MODES.keys():
-        warnings.warn(
+        JaxclWarning.emit(
             f"jaxcl never changes `{switches[0]}` of {type(module).__name__}. If that is the mode "
-            "of its dropout or batch norm, give __call__ a parameter `train` instead.",
-            stacklevel=2,
+            "of its dropout or batch norm, give __call__ a parameter `train` instead."
         )
 
 
@@ -63,7 +62,7 @@ class _FromNNX(nn.Module):
         def build() -> nnx.Module:
             module = self.factory(rngs=nnx.Rngs(key))
             if not isinstance(module, nnx.Module):
-                raise ValueError("A network's factory that takes rngs must return an NNX module.")
+                raise InputError("A network's factory that takes rngs must return an NNX module.")
             if self.is_initializing():
                 _warn_of_an_unknown_mode(module)
             (module.train if train else module.eval)()
@@ -89,14 +88,14 @@ def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def make_body(factory: Callable[..., Any], input_shape: tuple[int, ...]) -> Body:
     """Calls the user's factory, with `input_shape` and NNX's `rngs` if it has such parameters."""
     if isinstance(factory, nn.Module | nnx.Module):
-        raise ValueError("The network must be a module's class, or a function that makes a module.")
+        raise InputError("The network must be a module's class, or a function that makes a module.")
     parameters = parameters_of(factory)
     if "input_shape" in parameters:
         factory = functools.partial(factory, input_shape=input_shape)
     if "rngs" in parameters:
         return Body(_FromNNX(factory))
     if not isinstance(module := factory(), nn.Module):
-        raise ValueError(
+        raise InputError(
             f"The network's factory returned a {type(module).__name__}. It must return a Linen "
             "module, or take rngs and return an NNX module."
         )
@@ -132,12 +131,12 @@ class CustomNetwork(nn.Module):
         except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
             if train:
                 raise
-            raise ValueError(
+            raise InputError(
                 "The network updates its statistics or draws random numbers in evaluation. Give "
                 "its __call__ a parameter `train`, and use that for batch norm and dropout."
             ) from error
         if getattr(features, "ndim", 0) < 2 or len(features) != len(x):
-            raise ValueError(
+            raise InputError(
                 f"The network must map inputs {x.shape} to one array of features ({len(x)}, ...), "
                 f"but gave {jax.tree.map(jax.numpy.shape, features)}."
             )

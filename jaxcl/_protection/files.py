@@ -19,6 +19,7 @@ from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.files import replacing
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace, as_subspace
 from jaxcl.subspaces.energy import Moment
 from jaxcl.subspaces.row_norms import NORM_BINS
@@ -50,7 +51,7 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -
     header, arrays = curvature_entries(value) if isinstance(value, Curvature) else _entries(value)
     arrays = {name: np.asarray(gathered(array)) for name, array in arrays.items()}
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-        raise ValueError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
+        raise InputError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
     leaves = [
         {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower()}
         for leaf in value.layout.leaves
@@ -67,7 +68,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     """Reads the `Moments`, `Subspaces` or `Curvature` that `save` wrote.
 
     Raises:
-        ValueError: If the file is damaged, is of another kind, or has a newer format.
+        InputError: If the file is damaged, is of another kind, or has a newer format.
     """
     with Path(path).open("rb") as file:
         try:
@@ -77,10 +78,10 @@ def load(path: str | os.PathLike[str]) -> Any:
                 return _read(header, archive)
         # On a damaged file, zipfile and NumPy raise almost anything, and it varies with Python.
         except Exception as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is damaged, or was not written by jaxcl.save: {error}"
             ) from error
-    raise ValueError(f"{path} has format {version}, which needs a newer jaxcl.")
+    raise InputError(f"{path} has format {version}, which needs a newer jaxcl.")
 
 
 def _read(
@@ -92,7 +93,7 @@ def _read(
             wanted in (None, size) for wanted, size in zip(shape, value.shape, strict=True)
         )
         if not (fits and value.dtype == dtype and np.isfinite(value).all()):
-            raise ValueError(f"{name!r} is not a finite {np.dtype(dtype)} array of shape {shape}.")
+            raise InputError(f"{name!r} is not a finite {np.dtype(dtype)} array of shape {shape}.")
         return jnp.asarray(value)
 
     def moment(leaf: Leaf) -> Moment | Sketch:
@@ -108,7 +109,7 @@ def _read(
         basis = array(f"basis/{leaf.path}", (*leaf.stack, leaf.width, None), np.float32)
         rank = array(f"rank/{leaf.path}", leaf.stack, np.int32)
         if not np.array_equal(np.any(basis, axis=-2).sum(axis=-1), rank):
-            raise ValueError(f"The basis of {leaf.path!r} does not have its rank.")
+            raise InputError(f"The basis of {leaf.path!r} does not have its rank.")
         return Subspace(basis, rank)
 
     layout = Layout(tuple(map(_read_leaf, header["leaves"])))

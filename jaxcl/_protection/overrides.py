@@ -1,6 +1,5 @@
 """Matches the leaves that an optimizer sees to the leaves that were traced."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, is_absent, select_by_glob, selected
+from jaxcl.errors import InputError, ProtectionWarning
 
 
 def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
@@ -18,10 +18,9 @@ def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> Non
     used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
     for glob, matched in matches.items():
         if glob and matched - used and (old := matched & (layout.layers | layout.tables).keys()):
-            warnings.warn(
+            ProtectionWarning.emit(
                 f"free={glob!r} matches new parameters, but also ends the protection of "
-                f"{sorted(old)}. Name those apart if that is meant.",
-                stacklevel=2,
+                f"{sorted(old)}. Name those apart if that is meant."
             )
 
 
@@ -40,10 +39,9 @@ def warn_of_hidden_leaves(
     declared = selected("free", free, tree)
     undeclared = {path: node for path, node in masked.items() if path not in declared}
     if exposed := [p for p in _hidden(layout, undeclared) if leaves[p].policy != Policy.FREE]:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"A mask hides {exposed} from this projection, so it does not protect them. Put the "
-            f"masked optimizer {place} or, if something else holds them still, name them in free=.",
-            stacklevel=3,
+            f"masked optimizer {place} or, if something else holds them still, name them in free=."
         )
 
 
@@ -53,7 +51,7 @@ def resolve_policies(
     """Returns the policy of each leaf of `tree`, with the user's overrides.
 
     Raises:
-        ValueError: If the tree is not the one that was traced, or an override is unclear.
+        InputError: If the tree is not the one that was traced, or an override is unclear.
     """
     nodes = leaves_by_path(tree, is_leaf=is_absent)
     free_matches = select_by_glob("free", free, tree)
@@ -61,13 +59,13 @@ def resolve_policies(
     freed = set[str]().union(*free_matches.values())
     declared_frozen = selected("frozen", frozen, tree)
     if both := freed & declared_frozen:
-        raise ValueError(f"Parameters {sorted(both)} are declared both free and frozen.")
+        raise InputError(f"Parameters {sorted(both)} are declared both free and frozen.")
 
     # Inside `optax.masked` a leaf may be hidden. One that is simply missing is a mistake.
     hidden = _hidden(layout, nodes)
     for path in layout.layers | layout.tables:
         if path not in nodes and path not in hidden:
-            raise ValueError(
+            raise InputError(
                 f"The subspaces protect {path!r}, which is not among the parameters "
                 f"{some_of(nodes)}. Collect them with the tree that the optimizer sees. If that "
                 "has changed, or is only a part of the model, call jaxcl.extend_protection."
@@ -80,13 +78,13 @@ def resolve_policies(
         if path in freed or path in declared_frozen:
             policies[path] = Policy.FREE if path in freed else Policy.FROZEN
         elif path not in traced:
-            raise ValueError(
+            raise InputError(
                 f"Parameter {path!r} was not there when the old tasks were traced. Call "
                 "jaxcl.extend_protection, which protects them from a new adapter or head. Naming "
                 "it in free= is safe only if none of their outputs depends on it."
             )
         elif jnp.shape(node) != traced[path].shape:
-            raise ValueError(
+            raise InputError(
                 f"Parameter {path!r} has shape {jnp.shape(node)}, but the subspaces were made for "
                 f"{traced[path].shape}. If it has grown, call jaxcl.extend_protection."
             )

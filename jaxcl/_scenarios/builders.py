@@ -26,6 +26,7 @@ from jaxcl._scenarios.shared_head import (
 )
 from jaxcl._scenarios.split import Classifier, Split, build_split_stream, split_by_class
 from jaxcl._utils.checks import check_choice, check_count
+from jaxcl.errors import InputError
 
 NETWORK_NAMES = ("auto", "convnet", "mlp")
 _OWN_NETWORK = "your own, with its outputs as the features"
@@ -82,7 +83,7 @@ def _take_network(
         is_image = len(form.shape) > 1 and min(form.shape[:2]) >= _SMALLEST_CONVOLVED_SIDE
         network = "convnet" if is_image else "mlp"
     elif network == "convnet" and len(form.shape) == 1:
-        raise ValueError("network=convnet needs images, and these are feature vectors.")
+        raise InputError("network=convnet needs images, and these are feature vectors.")
     kind, summary = {
         "convnet": (ConvNet, f"three convolutions from {width} channels, a dense layer"),
         "mlp": (MLPWithHeads, f"two dense layers of {16 * width} units"),
@@ -103,7 +104,7 @@ def user_split_stream(
     form = dataset.input_form
     make, summary = _take_network(rest, form, factory)
     if tasks > (most := len(dataset.classes) // 2):
-        raise ValueError(
+        raise InputError(
             f"A task needs two classes, so {len(dataset.classes)} make at most --tasks={most}, "
             f"not {tasks}."
         )
@@ -158,7 +159,7 @@ def user_domain_stream(
 ) -> Stream:
     """Builds one task from each data set. They share their classes, head and normalisation."""
     if len(datasets) < 2:
-        raise ValueError("The scenario domains needs two or more data sets: a --dataset for each.")
+        raise InputError("The scenario domains needs two or more data sets: a --dataset for each.")
     datasets = align_domains(datasets)
     classes, form = datasets[0].classes, datasets[0].input_form
     make, summary = _take_network(rest, form, factory)

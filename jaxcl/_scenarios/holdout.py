@@ -1,8 +1,8 @@
 """Divides a task's examples between validation and training, without losing a class."""
 
-import warnings
-
 import numpy as np
+
+from jaxcl.errors import DataWarning, InputError
 
 
 def split_rows(
@@ -26,8 +26,8 @@ def split_rows(
             + ("Raise max_images." if len(kept) < len(order) else "Give it more examples.")
         )
         if len(kept) <= held_out:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=1)
+            raise InputError(message)
+        DataWarning.emit(message)
     elif len(np.unique(labels[kept[held_out:]])) < len(classes):
         kept = np.append(np.delete(order, firsts)[: len(kept) - len(firsts)], order[firsts])
     return kept[:held_out], kept[held_out:]

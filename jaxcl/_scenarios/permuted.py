@@ -20,6 +20,7 @@ from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec, ini
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task, TrainFn
 from jaxcl.training.progress import TaskData
 
@@ -143,7 +144,7 @@ def build_permuted_stream(
 ) -> Stream:
     """Builds permuted tasks. The first tenth of the training data is held out for validation."""
     if not (size := held_out_size(dataset)):
-        raise ValueError(f"{len(dataset.train.labels)} training examples are too few to split.")
+        raise InputError(f"{len(dataset.train.labels)} training examples are too few to split.")
     validation, train = dataset.train.take(np.s_[:size]), dataset.train.take(np.s_[size:])
     evaluation = {"test": dataset.test, "validation": validation}[evaluate_on]
     spec = TaskSpec(dataset.classes or tuple(range(network.classes)), dataset.input_form)

@@ -27,6 +27,7 @@ from jaxcl._scenarios.split import (
 )
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 
 
@@ -114,9 +115,9 @@ class SharedHead:
         known = self.spec(index - 1).classes
         new = tuple(label for label in classes if label not in known)
         if new and isinstance(new[0], str) != isinstance(known[0], str):
-            raise ValueError(f"The new task has the label {new[0]!r}, unlike {known[0]!r} so far.")
+            raise InputError(f"The new task has the label {new[0]!r}, unlike {known[0]!r} so far.")
         if len(new) > (spare := self.model.network.classes - len(known)):
-            raise ValueError(
+            raise InputError(
                 f"The new task brings {len(new)} classes, such as {new[0]!r}, but the head has "
                 f"{spare} spare outputs. A run reserves them with --config.protocol.spare_classes."
             )
@@ -143,7 +144,7 @@ class SharedHead:
 def group_classes(count: int, *, tasks: int, seed: int | None) -> list[np.ndarray]:
     """Divides classes among tasks, in order or as a seed shuffles them. Early ones get more."""
     if tasks > count:
-        raise ValueError(f"{count} classes make at most --tasks={count}, not {tasks}.")
+        raise InputError(f"{count} classes make at most --tasks={count}, not {tasks}.")
     order = np.arange(count) if seed is None else np.random.RandomState(seed).permutation(count)
     return np.array_split(order, tasks)
 

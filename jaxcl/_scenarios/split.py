@@ -27,6 +27,7 @@ from jaxcl._scenarios.scenario import (
 )
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
@@ -155,7 +156,7 @@ class Split:
     def with_task(self, index: int, classes: tuple[Label, ...]) -> Self:
         """Adds a task and its head. Its inputs are converted and normalised like the first's."""
         if len(classes) < 2:
-            raise ValueError(f"A task needs two or more classes, and this has only {classes[0]!r}.")
+            raise InputError(f"A task needs two or more classes, and this has only {classes[0]!r}.")
         specs = (*self.specs[:index], TaskSpec(classes, self.specs[0].form))
         normalizations = (*self.model.normalizations[:index], self.model.normalizations[0])
         model = Classifier.for_tasks(self.model.network, normalizations, specs)
@@ -192,7 +193,7 @@ def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Datas
         if missing and (needs_all or not len(indices)):
             names = [dataset.classes[i] if dataset.classes else i for i in sorted(missing)]
             which = "example" if needs_all else "test example"
-            raise ValueError(f"The data ({dataset.source}) has no {which} of the classes {names}.")
+            raise InputError(f"The data ({dataset.source}) has no {which} of the classes {names}.")
         return Examples(examples.images[indices], labels)
 
     # The user's own data may lack test examples of a rare class, but a benchmark may not.
@@ -227,7 +228,7 @@ def build_split_stream(
     check_interval("validation_share", validation_share, "[0, 1)")
     check_count("max_images", max_images, minimum=0)
     if evaluate_on == "validation" and not validation_share:
-        raise ValueError("evaluate_on=validation needs a positive validation_share.")
+        raise InputError("evaluate_on=validation needs a positive validation_share.")
     rng = np.random.default_rng(keys.seed)
 
     def make_data(index: int, held: np.ndarray, train: np.ndarray, test: np.ndarray) -> TaskData:

@@ -21,6 +21,7 @@ from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
+from jaxcl.errors import InputError
 
 State = TypeVar("State")
 
@@ -173,7 +174,7 @@ def read_layer_inputs(
 ) -> LayerInputs:
     """Traces and evaluates `apply_fn(params, inputs)`, with the options of `collect_moments`."""
     if batch_mean and input_mask is not None:
-        raise ValueError("batch_mean cannot be combined with input_mask.")
+        raise InputError("batch_mean cannot be combined with input_mask.")
     apply_fn, params = traceable_model(apply_fn, params)
     inputs = batch_converter(apply_fn, params, input_mask)(inputs)
     # An accelerator's default rounding would add false directions to every later layer's inputs.

@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxcl._utils.checks import PerLayer, option_values, some_of
 from jaxcl._utils.memory import check_fits
+from jaxcl.errors import InputError
 
 # Decomposing a matrix holds its eigenvectors, and twice as much again as workspace.
 EIGH_MATRICES = 3
@@ -134,7 +135,7 @@ class Leaf:
 def tighter(old: Leaf, new: Leaf) -> Leaf:
     """Combines two uses of one parameter into a leaf whose policy protects both."""
     if old.shape != new.shape:
-        raise ValueError(
+        raise InputError(
             f"Parameter {old.path!r} has shape {new.shape}, but had {old.shape} when the earlier "
             "tasks were traced. If it has grown, call jaxcl.extend_protection first. Otherwise, "
             "were their subspaces made for another model?"
@@ -203,14 +204,14 @@ class Layout:
             globs = {path: _closest_glob(name, path, value) for path in paths}
             unused = [glob for glob in value if not any(_matches(path, glob) for path in paths)]
             if unused or None in globs.values():
-                raise ValueError(
+                raise InputError(
                     f"{name} names {sorted(value)}, but the layers are {some_of(paths)}. Each name "
                     'must match a layer, and each layer a name, which may be "*".'
                 )
             return {path: value[glob] for path, glob in globs.items() if glob is not None}
         values = option_values(value)
         if len(values) not in (1, len(paths)):
-            raise ValueError(
+            raise InputError(
                 f"{name} has {len(values)} values, but the layers are {some_of(paths)}."
             )
         return dict(zip(paths, values * len(paths), strict=False))
@@ -226,7 +227,7 @@ def _closest_glob(name: str, path: str, globs: Collection[str]) -> str | None:
         return path
     matches = sorted((glob for glob in globs if _matches(path, glob)), key=len, reverse=True)
     if len(matches) > 1 and len(matches[0]) == len(matches[1]):
-        raise ValueError(
+        raise InputError(
             f"In {name}, both {matches[0]!r} and {matches[1]!r} match {path!r}. The longer glob "
             "counts, so make one of them longer."
         )

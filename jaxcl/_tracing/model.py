@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxcl._tracing.weights import ADDED, JOINED, MERGED, follow_parameters
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
+from jaxcl.errors import InputError, NoRoomWarning
 
 ApplyFn = Callable[[PyTree, PyTree], PyTree]
 
@@ -74,7 +74,7 @@ class TracedModel:
             )
         )
         if not (layout.layers or layout.tables):
-            raise ValueError(f"layers= selects none of the layers {some_of(self.layout.layers)}.")
+            raise InputError(f"layers= selects none of the layers {some_of(self.layout.layers)}.")
         return dataclasses.replace(
             self,
             layout=layout,
@@ -120,7 +120,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
     if it does not reach the outputs, and frozen in every other case.
 
     Raises:
-        ValueError: If no parameter reaches the outputs, or `apply_fn` closes over one of them.
+        InputError: If no parameter reaches the outputs, or `apply_fn` closes over one of them.
     """
     program, output_structure = trace_program(apply_fn, params, inputs)
     values = leaves_by_path(params)
@@ -130,7 +130,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
     ]
     uses = follow_parameters(program, unused, len(jax.tree.leaves(inputs)))
     if not uses.leaves:
-        raise ValueError(
+        raise InputError(
             "No parameter reaches the outputs of apply_fn(params, inputs), so nothing would be "
             "protected. Does it use parameters that it closes over, instead of its first argument?"
         )
@@ -141,7 +141,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
     }
     for leaf in layout.leaves:
         if leaf.policy != Policy.FROZEN and leaf.shape and id(values[leaf.path]) in constants:
-            raise ValueError(
+            raise InputError(
                 f"apply_fn closes over the parameter {leaf.path!r} instead of reading it from its "
                 "first argument, so it would not be protected."
             )
@@ -162,7 +162,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
 def join_layouts(old: Layout, new: Layout) -> Layout:
     """Merges the layouts of two tasks, and warns if that freezes a large projected layer."""
     if old.leaves and not old.by_path.keys() & new.by_path.keys():
-        raise ValueError(
+        raise InputError(
             f"The earlier tasks' parameters, such as {old.leaves[0].path!r}, are not among the new "
             f"ones, such as {new.leaves[0].path!r}. Were their subspaces made for another model? "
             "If the parameters have only moved, call jaxcl.extend_protection first."
@@ -198,8 +198,7 @@ def is_missed_layer(leaf: Leaf) -> bool:
 
 def _warn_if_missed(leaf: Leaf) -> None:
     if is_missed_layer(leaf):
-        warnings.warn(
+        NoRoomWarning.emit(
             f"Parameter {leaf.path!r} {leaf.shape} {leaf.reason}, so it will be frozen instead of "
-            "projected.",
-            stacklevel=2,
+            "projected."
         )

@@ -16,6 +16,7 @@ from jax import Array
 from jaxcl._tracing.axes import Axes, Axis, flatten, moved, own_axes, unknown_axes
 from jaxcl._tracing.program import Operand, Operation, Program
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 
 MaskFn = Callable[[PyTree], PyTree]
 
@@ -80,7 +81,7 @@ def follow_masks(
             lambda *pair: covering.append(pair), masks, inputs, is_leaf=lambda m: m is None
         )
     except ValueError as error:
-        raise ValueError(
+        raise InputError(
             f"input_mask must give one array, or a tree like the inputs: {error}"
         ) from None
     shapes = [jnp.shape(array) for array in jax.tree.leaves((params, inputs))]
@@ -96,12 +97,12 @@ def follow_masks(
             )
         covered = [i for i in range(start, end) if shapes[i][: mask.ndim] == mask.shape]
         if not covered:
-            raise ValueError(
+            raise InputError(
                 f"input_mask gave the shape {mask.shape}, which is not a prefix of any input's "
                 f"shape: {shapes[start:end]}."
             )
         if len(read.intersection(covered)) > 1 and mask.ndim > 1:
-            raise ValueError(
+            raise InputError(
                 f"input_mask gave the shape {mask.shape}, which matches {len(covered)} of the "
                 "inputs, perhaps by chance. Return a tree like them, with a mask or None for each. "
                 'A dictionary needs only the masked fields, as in {"input_ids": mask}.'

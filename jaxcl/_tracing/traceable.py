@@ -1,7 +1,6 @@
 """Converts models and batches, as users hold them, into trees of arrays that JAX can trace."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from flax import nnx
 
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.errors import ProtectionWarning
 
 
 @jax.tree_util.register_static
@@ -63,10 +63,9 @@ def _warn_of_written_statistics(before: nnx.State, model: PyTree) -> None:
     old = leaves_by_path(before)
     for path, value in leaves_by_path(nnx.state(model, nnx.BatchStat)).items():
         if value is not old.get(path):
-            warnings.warn(
+            ProtectionWarning.emit(
                 f"apply_fn updates the running statistic {path!r}, so the model is in training "
-                "mode, and its layers see other inputs than at test time. Call model.eval() first.",
-                stacklevel=2,
+                "mode, and its layers see other inputs than at test time. Call model.eval() first."
             )
             return
 

@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 
 from jaxcl._utils.memory import check_fits
+from jaxcl.errors import InputError
 
 
 class Archive(Mapping[str, np.ndarray]):
@@ -35,12 +36,12 @@ class Archive(Mapping[str, np.ndarray]):
             read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
             shape, _, dtype = read_header(file)
             if dtype.hasobject:
-                raise ValueError(
+                raise InputError(
                     f"{name} holds pickled Python objects; save it as numbers, or with .astype(str)"
                 )
             nbytes = math.prod(shape) * dtype.itemsize
             if nbytes != member.file_size - file.tell():
-                raise ValueError(f"{name} claims the shape {shape}, but its data has another size")
+                raise InputError(f"{name} claims the shape {shape}, but its data has another size")
             check_fits(name, nbytes)
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)

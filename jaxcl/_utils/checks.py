@@ -7,6 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from jaxcl.errors import InputError
+
 T = TypeVar("T")
 
 # One value for all layers, one for each in the order that the model uses them, or {glob: value}.
@@ -31,9 +33,9 @@ def some_of(paths: Collection[str], limit: int = 8) -> str:
 def check_count(name: str, value: object, *, minimum: int = 1) -> None:
     """Raises unless `value` is an integer of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+        raise InputError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
     if int(value) >= 2**31:
-        raise ValueError(f"{name} must be below 2**31, got {value!r}.")
+        raise InputError(f"{name} must be below 2**31, got {value!r}.")
 
 
 def check_interval(name: str, value: object, interval: str) -> None:
@@ -45,7 +47,7 @@ def check_interval(name: str, value: object, interval: str) -> None:
     above = number > low if interval[0] == "(" else number >= low
     below = number < high if interval[-1] == ")" else number <= high
     if not (above and below):
-        raise ValueError(f"{name} must be a number in {interval}, got {value!r}.")
+        raise InputError(f"{name} must be a number in {interval}, got {value!r}.")
 
 
 def check_layers(check: Callable[..., None], name: str, value: PerLayer[Any], *rule: str) -> None:
@@ -57,7 +59,7 @@ def check_layers(check: Callable[..., None], name: str, value: PerLayer[Any], *r
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Raises unless `value` is one of `choices`."""
     if value not in choices:
-        raise ValueError(f"Unknown {name} {value!r}; choose from {', '.join(choices)}.")
+        raise InputError(f"Unknown {name} {value!r}; choose from {', '.join(choices)}.")
 
 
 def check_type(name: str, value: object, expected: type, source: str) -> None:

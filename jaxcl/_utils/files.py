@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from jaxcl.errors import InputError
+
 
 def local_path(name: str, path: str | os.PathLike[str]) -> Path:
     """Returns `Path(path)`, or raises for a URL, which would silently become a local folder."""
     # `Path` has already shortened "gs://" to "gs:/", which may also be a folder that exists.
     match = re.match(r"([A-Za-z][\w+.-]+:)/(/?)", text := os.fspath(path))
     if match and (match[2] or not Path(match[1]).exists()):
-        raise ValueError(
+        raise InputError(
             f"{name} must be a local path, got {text!r}. Mount the remote storage, or use a "
             "local folder and copy it."
         )

@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import psutil
 
+from jaxcl.errors import InputError
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -25,7 +27,7 @@ def device_memory() -> int:
 def check_fits(what: str, nbytes: int, *, on_device: bool = False, advice: str = "") -> None:
     """Raises if `nbytes` exceeds the total memory. `what` names the data in the message."""
     if nbytes > (limit := device_memory() if on_device else host_memory()):
-        raise ValueError(
+        raise InputError(
             f"{what} would take {nbytes / 1e9:,.1f} GB, and the "
             f"{'device' if on_device else 'machine'} has {limit / 1e9:,.1f} GB. {advice}".strip()
         )

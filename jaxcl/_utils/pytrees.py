@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxcl.errors import InputError
+
 PyTree = Any
 
 
@@ -23,7 +25,7 @@ def leaves_by_path(
         for inner_keys, leaf in jax.tree.leaves_with_path(node, is_leaf=is_leaf):
             path = jax.tree_util.keystr((*keys, *inner_keys[1:]), simple=True, separator="/")
             if path in leaves:
-                raise ValueError(f"Two parameters have the path {path!r}; rename one of them.")
+                raise InputError(f"Two parameters have the path {path!r}; rename one of them.")
             leaves[path] = leaf
     return leaves
 

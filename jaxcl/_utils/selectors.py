@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.errors import InputError
 
 # Globs on "/"-joined paths, or an optax-style mask: a prefix tree of bools, or a function to one.
 Selector = str | Sequence[str] | PyTree | Callable[[PyTree], PyTree]
@@ -40,7 +41,7 @@ def select_by_glob(name: str, selector: Selector, tree: PyTree) -> dict[str, set
         matches = {glob: matching_paths(glob, paths) for glob in globs}
         for glob, matched in matches.items():
             if not matched:
-                raise ValueError(
+                raise InputError(
                     f"{name}={glob!r} matches none of the parameters {some_of(paths)}."
                 )
         return matches
@@ -51,7 +52,7 @@ def select_by_glob(name: str, selector: Selector, tree: PyTree) -> dict[str, set
             is_leaf=lambda node: isinstance(node, nnx.Variable),
         )
         if not (found := {path for path, flag in leaves_by_path(variables).items() if flag}):
-            raise ValueError(f"{name} finds no {selector.__name__} here. Give globs instead.")
+            raise InputError(f"{name} finds no {selector.__name__} here. Give globs instead.")
         return {"": found}
     # A mask may itself be a model, and so be callable.
     mask: Any = selector
@@ -66,7 +67,7 @@ def select_by_glob(name: str, selector: Selector, tree: PyTree) -> dict[str, set
     try:
         flags = jax.tree.map(spread, mask, tree, is_leaf=is_absent)
     except ValueError as error:
-        raise ValueError(f"The mask {name} is not a prefix of the parameters: {error}") from None
+        raise InputError(f"The mask {name} is not a prefix of the parameters: {error}") from None
     return {"": {path for path, flag in leaves_by_path(flags).items() if flag}}
 
 

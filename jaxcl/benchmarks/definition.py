@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from jaxcl._scenarios.scenario import Stream
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks.presets import Presets, Settings
+from jaxcl.errors import InputError
 
 # Every protocol has these settings, with these values unless it states others.
 OPTIMIZER_DEFAULTS: Settings = {"optimizer": "sgd", "weight_decay": 0.0}
@@ -20,7 +21,7 @@ def chosen_datasets(names: Sequence[str], *, tasks: int | None, without: str = "
         check_choice("data set", name, names)
     chosen = [name for name in names[:tasks] if name not in left_out]
     if left_out and not chosen:
-        raise ValueError(f"without={without} leaves none of the first {tasks} data sets.")
+        raise InputError(f"without={without} leaves none of the first {tasks} data sets.")
     return chosen
 
 

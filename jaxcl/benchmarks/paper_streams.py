@@ -23,6 +23,7 @@ from jaxcl._scenarios.shared_head import (
 from jaxcl._scenarios.split import Classifier, Split, build_split_stream, split_by_class
 from jaxcl._utils.checks import check_count
 from jaxcl.benchmarks.definition import chosen_datasets
+from jaxcl.errors import InputError
 
 MNIST_NORMALIZATION = Normalization((0.1307,), (0.3081,))
 
@@ -79,7 +80,7 @@ class ClassStream:
         (dataset,) = datasets
         groups = group_classes(10, tasks=5, seed=keys.seed if shuffle_classes else None)
         if tasks > len(groups):
-            raise ValueError(f"tasks must be at most {len(groups)} here, got {tasks}.")
+            raise InputError(f"tasks must be at most {len(groups)} here, got {tasks}.")
         make = _take_network(settings, self.network, factory, (*dataset.input_form.shape, 1)[:3])
         model = SharedClassifier(make(0, head_size(10, spare_classes)), self.normalization)
         return build_class_stream(
@@ -125,7 +126,7 @@ class ImageStream:
         """Builds the stream. `datasets` lacks those that `without` names, and so do the tasks."""
         most = self.total_classes // self.classes if self.total_classes else len(self.names)
         if tasks > most:
-            raise ValueError(f"tasks must be at most {most} here, got {tasks}.")
+            raise InputError(f"tasks must be at most {most} here, got {tasks}.")
         if self.total_classes is None:
             names = chosen_datasets(self.names, tasks=tasks, without=without)
             pairs = zip(self.names, self.normalizations, strict=True)

@@ -11,6 +11,7 @@ from jaxcl._data.dataset import Dataset
 from jaxcl._scenarios.scenario import Keys, Stream
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl.benchmarks.protocols import SCENARIOS, find_benchmark
+from jaxcl.errors import InputError
 from jaxcl.training.schedule import Schedule
 
 _MOST_TASKS = 10_000
@@ -20,7 +21,7 @@ _DEFAULT_TASKS = 5
 def check_seed(seed: int) -> None:
     """Raises unless both JAX and NumPy accept the seed."""
     if not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
+        raise InputError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
 
 
 def run_keys(seed: int) -> tuple[Keys, Array]:
@@ -34,7 +35,7 @@ def split_protocol(protocol: Mapping[str, Any]) -> tuple[Schedule, dict[str, Any
     """Splits a protocol into a `Schedule` and the settings for building its stream."""
     check_count("tasks", tasks := protocol.get("tasks", 1))
     if tasks > _MOST_TASKS:
-        raise ValueError(
+        raise InputError(
             f"tasks must be at most {_MOST_TASKS:,}, since every task is tested after each later "
             f"one; got {tasks:,}."
         )
@@ -73,8 +74,8 @@ def make_stream(
     if scenario != "domains":
         settings["tasks"] = tasks
         if len(datasets) != 1:
-            raise ValueError(f"The scenario {scenario} takes one data set, got {len(datasets)}.")
+            raise InputError(f"The scenario {scenario} takes one data set, got {len(datasets)}.")
     elif tasks not in (_DEFAULT_TASKS, len(datasets)):
-        raise ValueError(f"{len(datasets)} domains make {len(datasets)} tasks, not {tasks}.")
+        raise InputError(f"{len(datasets)} domains make {len(datasets)} tasks, not {tasks}.")
     _, settings = split_protocol({**protocol, **settings})
     return benchmark.stream(run_keys(seed)[0], datasets, factory=factory, **settings)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from jaxcl.cli.flag_sets import (
 )
 from jaxcl.cli.jax_setup import Cluster, default_cache
 from jaxcl.cli.settings import parse_settings
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.reporting.documents import FORMATS, Format
 from jaxcl.runs.factories import Factory, import_factory
 from jaxcl.runs.logs import import_summary_writer
@@ -76,14 +76,14 @@ def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path, Format]:
     _, *folders = values(["jaxcl", *arguments])
     warn_of_repeats(arguments)
     if not folders:
-        raise ValueError("Name the folders that hold the runs, as in `jaxcl report runs`.")
+        raise InputError("Name the folders that hold the runs, as in `jaxcl report runs`.")
     if values.format is not None:
         check_choice("format", values.format, FORMATS)
     forms = [FORMATS[values.format]] if values.format else list(FORMATS.values())
     output = f"report{forms[0].suffixes[0]}" if values.output is None else values.output
     if not (fitting := [form for form in forms if output.lower().endswith(form.suffixes)]):
         suffixes = " or ".join(form.suffixes[0] for form in forms)
-        raise ValueError(f"--output must end in {suffixes}, got {output!r}.")
+        raise InputError(f"--output must end in {suffixes}, got {output!r}.")
     paths = [expand("A run's folder", folder) for folder in folders]
     return paths, expand("--output", output), fitting[0]
 
@@ -98,7 +98,7 @@ def _with_config_files(arguments: Sequence[str]) -> list[str]:
         later += [other for name in later for other in _REPLACES.get(name, ())]
         for name in entries:
             if name == "config" or not (name in run_flags() or name.startswith("config.")):
-                raise ValueError(
+                raise InputError(
                     f"{file} sets {name}, which is not a flag of `jaxcl run`. Settings go under "
                     "config.protocol, config.method and config.network."
                 )
@@ -111,16 +111,16 @@ def _benchmark(values: flags.FlagValues) -> str:
     if values.dataset is None:
         for name in ("scenario", "channels", "image_size"):
             if values[name].present:
-                raise ValueError(f"--{name} is for your own data, and needs --dataset.")
+                raise InputError(f"--{name} is for your own data, and needs --dataset.")
         check_choice("benchmark", values.benchmark, BENCHMARKS)
         return values.benchmark
     if values["benchmark"].present:
-        raise ValueError("Give --benchmark or --dataset, not both.")
+        raise InputError("Give --benchmark or --dataset, not both.")
     if not all(values.dataset):
-        raise ValueError("--dataset is empty. Give an .npz file, a folder, or tfds:NAME.")
+        raise InputError("--dataset is empty. Give an .npz file, a folder, or tfds:NAME.")
     check_choice("scenario", values.scenario, SCENARIOS)
     if len(values.dataset) > 1 and values.scenario != "domains":
-        raise ValueError(
+        raise InputError(
             f"--scenario={values.scenario} takes one --dataset. To make a task of each, give "
             "--scenario=domains."
         )
@@ -133,7 +133,7 @@ def _seeds(values: flags.FlagValues, workdir: Path | None) -> dict[int, Path | N
     if values.seeds is None:
         return {values.seed: workdir}
     if values["seed"].present:
-        raise ValueError("Give --seed or --seeds, not both.")
+        raise InputError("Give --seed or --seeds, not both.")
     return {seed: workdir and workdir / f"seed{seed}" for seed in parse_seeds(values.seeds)}
 
 
@@ -141,7 +141,7 @@ def parse_seeds(text: str) -> list[int]:
     """Parses a comma-separated list of seeds, such as "0,1,2"."""
     parts = [part.strip() for part in text.split(",")]
     if not all(map(str.isdecimal, parts)) or len(set(map(int, parts))) < len(parts):
-        raise ValueError(f"--seeds must be different whole numbers, as in 0,1,2; got {text!r}.")
+        raise InputError(f"--seeds must be different whole numbers, as in 0,1,2; got {text!r}.")
     for part in parts:
         check_seed(int(part))
     return list(map(int, parts))
@@ -152,7 +152,7 @@ def _cluster(values: flags.FlagValues) -> Cluster | None:
     if cluster in (Cluster(), Cluster("auto")):
         return Cluster() if values.coordinator else None
     if None in cluster or not re.fullmatch(r".+:\d{1,5}", values.coordinator):
-        raise ValueError(
+        raise InputError(
             "Give --coordinator=auto alone, or --coordinator=HOST:PORT with --processes and "
             "--process_id."
         )
@@ -163,7 +163,7 @@ def _cluster(values: flags.FlagValues) -> Cluster | None:
 
 def _warn_if_given(values: flags.FlagValues, name: str, reason: str) -> None:
     if values[name].present:
-        warnings.warn(f"--{name} has no effect here: {reason}.", stacklevel=2)
+        JaxclWarning.emit(f"--{name} has no effect here: {reason}.")
 
 
 def _warn_of_idle_flags(values: flags.FlagValues, benchmark: str) -> None:
@@ -192,7 +192,7 @@ def _data_reader(
     sources = [s if s.startswith("tfds:") else expand("--dataset", s) for s in values.dataset]
     for folder in (Path(source) for source in sources):
         if folder.is_dir() and output.resolve().is_relative_to(folder.resolve()):
-            raise ValueError(f"{output} would be read as data. Give a --workdir outside --dataset.")
+            raise InputError(f"{output} would be read as data. Give a --workdir outside --dataset.")
     read = functools.partial(
         read_dataset,
         data_dir=data_dir,

@@ -11,6 +11,7 @@ import yaml
 from jaxcl._utils.checks import check_choice
 from jaxcl.cli.flag_sets import run_flags
 from jaxcl.cli.settings import WORDS, read_literal
+from jaxcl.errors import InputError
 
 _SECTIONS = ("config", "config.method", "config.network", "config.protocol")
 
@@ -19,7 +20,7 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            raise ValueError(f"it sets {key} twice")
+            raise InputError(f"it sets {key} twice")
         found[key] = value
     return found
 
@@ -71,12 +72,12 @@ def _as_texts(name: str, value: Any) -> list[str]:
     if name.startswith("config."):
         return [str(value) if isinstance(value, _Unquoted) else _as_literal(value)]
     if value is None or value == []:
-        raise ValueError(f"{name} has no value. For its default, leave it out")
+        raise InputError(f"{name} has no value. For its default, leave it out")
     if not isinstance(value, list):
         is_switch = name in run_flags() and run_flags()[name].boolean
         return [WORDS.get(str(value).lower(), str(value)) if is_switch else str(value)]
     if name not in ("dataset", "seeds"):
-        raise ValueError(f"{name} takes one value, not a list")
+        raise InputError(f"{name} takes one value, not a list")
     return list(map(str, value)) if name == "dataset" else [",".join(map(str, value))]
 
 
@@ -86,9 +87,9 @@ def read_config_file(path: Path) -> dict[str, list[str]]:
     try:
         table = _READERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
         if not isinstance(table, Mapping) or not table:
-            raise ValueError("it must hold the names of flags with their values")
+            raise InputError("it must hold the names of flags with their values")
         return {name: _as_texts(name, v) for name, v in _unique(_flattened(table)).items()}
     except (OSError, ValueError, yaml.YAMLError) as error:
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         reason = " ".join((getattr(error, "strerror", None) or reason).split())
-        raise ValueError(f"Cannot read {path}: {reason}.") from error
+        raise InputError(f"Cannot read {path}: {reason}.") from error

@@ -3,7 +3,6 @@
 import collections
 import functools
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from jaxcl._data.forms import DEFAULT_IMAGE_SIZE
 from jaxcl._utils.files import local_path
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES, SCENARIOS
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods import METHODS
 from jaxcl.reporting.documents import FORMATS
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL
@@ -120,7 +120,7 @@ def warn_of_repeats(arguments: Sequence[str]) -> None:
     for name, count in collections.Counter(flag_names(arguments)).items():
         if count > 1 and name not in ("dataset", "config"):
             given = " and ".join(a for a in arguments if flag_names([a]) == [name])
-            warnings.warn(f"{given} set the same flag, and only the last counts.", stacklevel=2)
+            JaxclWarning.emit(f"{given} set the same flag, and only the last counts.")
 
 
 def expand(name: str, path: str) -> Path:
@@ -128,4 +128,4 @@ def expand(name: str, path: str) -> Path:
     try:
         return local_path(name, path).expanduser()
     except RuntimeError as error:
-        raise ValueError(f"The home folder in {path} is unknown.") from error
+        raise InputError(f"The home folder in {path} is unknown.") from error

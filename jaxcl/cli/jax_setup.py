@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxcl._utils.devices import AXIS
+from jaxcl.errors import JaxclWarning
 
 # JAX looks at every entry when it adds one, so a large cache is a slow one.
 _MAX_CACHE_BYTES = 2**27
@@ -56,7 +56,7 @@ def _writable_folder(folder: str) -> str | None:
         if not os.access(path, os.W_OK):
             raise PermissionError("It is not writable.")
     except (OSError, RuntimeError) as error:
-        warnings.warn(f"Compiled code cannot be kept in {folder}: {error}", stacklevel=4)
+        JaxclWarning.emit(f"Compiled code cannot be kept in {folder}: {error}")
         return None
     return str(path)
 

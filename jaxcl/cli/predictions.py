@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from jaxcl._utils.archives import Archive
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.files import write_text
 from jaxcl.cli.flag_sets import expand, predict_flags, warn_of_repeats
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.reporting.cells import spreadsheet_text
 from jaxcl.runs.factories import import_factory
 
@@ -45,7 +45,7 @@ def _read_array(path: Path, name: str | None) -> np.ndarray:
         archive = Archive(file)
         names = [name] if name else [key for key in archive if archive[key].ndim > 1]
         if len(names) != 1 or names[0] not in archive:
-            raise ValueError(f"choose the examples among {list(archive)} with --array=NAME")
+            raise InputError(f"choose the examples among {list(archive)} with --array=NAME")
         return archive[names[0]]
 
 
@@ -53,12 +53,12 @@ def _image_files(path: Path) -> list[Path]:
     if not path.is_dir():
         refuse_table(path)
         if not is_image(path):
-            raise ValueError(f"{path} is none of a folder, .npy .npz {' '.join(SUFFIXES)}.")
+            raise InputError(f"{path} is none of a folder, .npy .npz {' '.join(SUFFIXES)}.")
         return [path]
     files = list_files(path)
     warn_of_unread([file for file in files if not is_image(file)], "in a folder only images are")
     if not (images := list(filter(is_image, files))):
-        raise ValueError(f"{path} holds no image.")
+        raise InputError(f"{path} holds no image.")
     return images
 
 
@@ -68,7 +68,7 @@ def _read_inputs(paths: Sequence[Path], array: str | None) -> Iterator[_Inputs]:
         if not path.exists():
             raise FileNotFoundError(f"There is no file or folder {path}.")
     if array and not any(path.suffix.lower() == ".npz" for path in paths):
-        raise ValueError("--array is for .npz files, and none is given.")
+        raise InputError("--array is for .npz files, and none is given.")
     for holds_arrays, group in itertools.groupby(paths, _holds_arrays):
         if holds_arrays:
             for path in group:
@@ -90,7 +90,7 @@ def _rows(model: runs.TrainedModel, inputs: _Inputs, task: int | None) -> Iterat
     except ValueError as error:
         if inputs.array_file is None:
             raise
-        raise ValueError(f"{inputs.array_file}: {error}") from error
+        raise InputError(f"{inputs.array_file}: {error}") from error
     classes = model.all_classes if task is None else model.classes[task]
     probabilities = scipy.special.softmax(logits.astype(np.float64), axis=1)
     for (path, index), row in zip(inputs.sources, probabilities, strict=True):
@@ -105,9 +105,9 @@ def predict(arguments: Sequence[str]) -> None:
     _, *names = values(["jaxcl", *arguments])
     warn_of_repeats(arguments)
     if len(names) < 2:
-        raise ValueError("Name a run's folder and some files, as in `jaxcl predict RUN photo.jpg`.")
+        raise InputError("Name a run's folder and some files, as in `jaxcl predict RUN photo.jpg`.")
     if values.output and not values.output.lower().endswith(".csv"):
-        raise ValueError(f"--output must end in .csv, got {values.output!r}.")
+        raise InputError(f"--output must end in .csv, got {values.output!r}.")
     output = values.output and expand("--output", values.output)
     workdir, *paths = (expand("A file", name) for name in names)
     own = {part: name for part in ("method", "network") if (name := values[part].value)}
@@ -116,12 +116,11 @@ def predict(arguments: Sequence[str]) -> None:
     if values.task is not None:
         check_interval("--task", values.task, f"[1, {model.task_count}]")
         if not model.uses_task:
-            warnings.warn(
-                "--task has no effect here: this model chooses among all classes without it.",
-                stacklevel=2,
+            JaxclWarning.emit(
+                "--task has no effect here: this model chooses among all classes without it."
             )
     elif model.needs_task:
-        raise ValueError(f"This model must be told the task. Give --task, 1 to {model.task_count}.")
+        raise InputError(f"This model must be told the task. Give --task, 1 to {model.task_count}.")
     task = None if values.task is None else values.task - 1
 
     text = io.StringIO()

@@ -9,6 +9,7 @@ import jax
 from ml_collections import ConfigDict, config_flags
 
 from jaxcl.cli.flag_sets import PROTOCOL_FLAGS, flag_names, run_flags
+from jaxcl.errors import InputError
 from jaxcl.runs.settings import flatten_settings
 
 # Words that Python would take for text, and so for true, with the literals that they stand for.
@@ -34,7 +35,7 @@ def _as_flag_value(flag: str, text: str, kind: type) -> str:
     if kind not in (object, tuple):
         text = literal if isinstance(literal, str) else text
     elif literal is None and re.fullmatch(r"\(.*\)|\[.*\]", text):
-        raise ValueError(
+        raise InputError(
             f"{flag}={text} is not a Python literal. Write True and False with capitals, and put "
             "text in quotes."
         )
@@ -47,11 +48,11 @@ def _has_text(value: Any) -> bool:
 
 def _check_value(setting: str, value: Any, default: Any, *, is_own: bool) -> None:
     if any(leaf != leaf for leaf in jax.tree.leaves(value)):
-        raise ValueError(f"--config.{setting} must not be NaN.")
+        raise InputError(f"--config.{setting} must not be NaN.")
     # jaxcl's own factories check their options themselves.
     takes_no_text = isinstance(default, tuple) and default and not _has_text(default)
     if is_own and takes_no_text and _has_text(value):
-        raise ValueError(f"--config.{setting} takes values like {default}, not the text {value}.")
+        raise InputError(f"--config.{setting} takes values like {default}, not the text {value}.")
 
 
 def parse_settings(
@@ -69,7 +70,7 @@ def parse_settings(
             kept.append(argument)
             continue
         if setting not in defaults:
-            raise ValueError(
+            raise InputError(
                 f"Unknown setting {flag} for {method} on these tasks; choose from "
                 f"{', '.join(defaults)}."
             )
@@ -90,7 +91,7 @@ def parse_settings(
     del values.config
     config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=kept)
     if stray := values(kept)[1:]:
-        raise ValueError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
+        raise InputError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
     config = values.config
     for group, alias in aliases:
         with config[group].unlocked():

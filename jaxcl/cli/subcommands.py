@@ -25,6 +25,7 @@ from jaxcl.cli.flag_sets import describe_flags, predict_flags, report_flags
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.cli.predictions import predict
 from jaxcl.cli.workdirs import finish_seeds
+from jaxcl.errors import InputError
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
@@ -97,7 +98,7 @@ def _run(arguments: Sequence[str]) -> None:
 
 def _list(arguments: Sequence[str]) -> None:
     if arguments:
-        raise ValueError(f"`jaxcl list` takes no arguments, got {arguments[0]!r}.")
+        raise InputError(f"`jaxcl list` takes no arguments, got {arguments[0]!r}.")
 
     def entry(name: str, summary: str, settings: ConfigDict) -> None:
         print(f"  {name:<18}{summary}")
@@ -127,23 +128,11 @@ def _print_message(message: object) -> None:
     tqdm.write("jaxcl: " + "\n".join(lines), file=sys.stderr)
 
 
-def _is_users_mistake(error: Exception) -> bool:
-    """Returns whether an error is about the user's flags, files or data, and is not a bug.
-
-    NumPy and JAX raise `ValueError` too, so it counts only if it comes from a `raise` in jaxcl.
-    """
-    if not isinstance(error, ValueError | FloatingPointError):
-        return isinstance(error, flags.Error | OSError)
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    is_in_jaxcl = Path(origin.filename).is_relative_to(Path(jaxcl.__file__).parent)
-    return is_in_jaxcl and (origin.line or "raise").startswith("raise")
-
-
 def _print_error(error: Exception, *, show_traceback: bool) -> None:
     summary = str(error).strip().partition("\n")[0].rstrip(".")
     # XLA's status for it depends on where it runs out, and JAX may pass it on as a ValueError.
     is_exhausted = re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.IGNORECASE)
-    if _is_users_mistake(error):
+    if isinstance(error, InputError | FloatingPointError | flags.Error | OSError):
         _print_message(error)
     elif show_traceback:
         traceback.print_exception(error)

@@ -13,6 +13,7 @@ from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
 from jaxcl._utils.shuffling import permutation
+from jaxcl.errors import InputError
 
 LossFn = Callable[[PyTree, Array], Array]
 TrainFn = Callable[[PyTree, PyTree, Array, bool], tuple[PyTree, Mapping[str, Array]]]
@@ -74,7 +75,7 @@ class Task(struct.PyTreeNode):
     def take(self, indices: Array | np.ndarray) -> "Task":
         """Returns the task with only the examples at `indices`. No others leave the host."""
         if (lengths := {len(array) for array in jax.tree.leaves(self)}) != {self.size}:
-            raise ValueError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
+            raise InputError(f"A task's inputs and labels differ in length: {sorted(lengths)}.")
         if _is_in_host_memory(self) and not is_traced(indices):
             rows = np.asarray(indices)  # NumPy compiles nothing for a task of a new size.
             return jax.tree.map(lambda array: jax.device_put(np.asarray(array)[rows]), self)
@@ -236,7 +237,7 @@ def _unchanged(key: Array, state: MethodState, params: PyTree, task: Task) -> Me
 def finished_task(records: Sequence[Any], index: int) -> Any:
     """Returns the record of a finished task, and raises if there is no such task."""
     if not 0 <= index < len(records):
-        raise ValueError(f"There is no task {index}: {len(records)} have been finished.")
+        raise InputError(f"There is no task {index}: {len(records)} have been finished.")
     return records[index]
 
 

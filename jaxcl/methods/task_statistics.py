@@ -26,6 +26,7 @@ from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.shuffling import permutation
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 
 T = TypeVar("T")
@@ -161,7 +162,7 @@ def fold_batches(add: Callable[[T | None, Array, Task], T], key: Array, task: Ta
     Under `jit` the full batches are one loop, so that the program does not grow with the task.
     """
     if not task.size:
-        raise ValueError("The task has no examples.")
+        raise InputError("The task has no examples.")
     order = permutation(key, task.size)
     total, done = add(None, jax.random.fold_in(key, 0), task.take(order[:size])), size
 
@@ -201,7 +202,7 @@ def task_layout(params: PyTree, task: Task, **options: PerLayer[float]) -> Layou
     """Finds how a task uses the parameters, without computing anything.
 
     Raises:
-        ValueError: If a layer is too wide, or the per-layer `options` do not match the layers.
+        InputError: If a layer is too wide, or the per-layer `options` do not match the layers.
     """
     layout = trace_model(task.apply_fn, params, task.inputs).layout
     layout.check_widths()

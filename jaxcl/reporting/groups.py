@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import SCALES
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods import METHODS
 from jaxcl.reporting.tables import Results, Rows, is_as_published, metric_of, results_table
 from jaxcl.runs.factories import Factory
@@ -43,9 +43,9 @@ def _read_validated(folder: Path) -> Results:
         results_table({"": [run]})
         lengths = [len(np.asarray(row, float)) for row in run["accuracy"]]
         if len(lengths) > 1 and lengths != list(range(1, len(lengths) + 1)):
-            raise ValueError("its accuracy matrix is not lower-triangular")
+            raise InputError("its accuracy matrix is not lower-triangular")
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{folder / FILE_NAME} is incomplete or damaged: {error!r}.") from error
+        raise InputError(f"{folder / FILE_NAME} is incomplete or damaged: {error!r}.") from error
     return run
 
 
@@ -53,7 +53,7 @@ def find_results(paths: Iterable[Path]) -> dict[Path, Results]:
     """Reads all the results files at or below the paths.
 
     Raises:
-        ValueError: If a path has none, or one cannot be read. No run is left out silently.
+        InputError: If a path has none, or one cannot be read. No run is left out silently.
     """
     found: dict[Path, Results] = {}
     for path in paths:
@@ -61,7 +61,7 @@ def find_results(paths: Iterable[Path]) -> dict[Path, Results]:
         files = sorted(Path(folder, FILE_NAME) for folder, _, names in walked if FILE_NAME in names)
         files = [path] if path.name == FILE_NAME and path.is_file() else files
         if not files:
-            raise ValueError(f"There is no {FILE_NAME} in {path}.")
+            raise InputError(f"There is no {FILE_NAME} in {path}.")
         found |= {file.resolve(): _read_validated(file.parent) for file in files}
     return found
 
@@ -186,5 +186,5 @@ def sort_results(found: Mapping[Path, Results]) -> list[Section]:
     for first, *repeats in _grouped(found, identity):
         runs.append(found[first])
         for path in repeats:
-            warnings.warn(f"{path} repeats the run in {first}, and is left out.", stacklevel=2)
+            JaxclWarning.emit(f"{path} repeats the run in {first}, and is left out.")
     return sorted(map(_section, _grouped(runs, _section_key)), key=_place)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ml_collections import config_dict
 
 from jaxcl._networks.custom import parameters_of
+from jaxcl.errors import InputError
 
 
 class Factory(NamedTuple):
@@ -39,7 +40,7 @@ class Factory(NamedTuple):
         parameters = self._parameters(supplied)
         for name, parameter in parameters.items():
             if parameter.default is parameter.empty and options.get(name) is None:
-                raise ValueError(f"{self.name} needs --config.{group}.{name}, or a default for it.")
+                raise InputError(f"{self.name} needs --config.{group}.{name}, or a default for it.")
         return functools.partial(self.function, **{k: as_tuples(v) for k, v in options.items()})
 
     def _parameters(self, supplied: Collection[str]) -> dict[str, inspect.Parameter]:
@@ -86,7 +87,7 @@ def _as_field(parameter: inspect.Parameter) -> Any:
 def import_factory(flag: str, name: str) -> Factory:
     """Imports MODULE:FACTORY, which the user typed. Like `python -m`, it searches "." first."""
     if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name) or ".py:" in name:
-        raise ValueError(
+        raise InputError(
             f"{flag} must be MODULE:FACTORY, as in my.module:make for make in my/module.py; got "
             f"{name!r}."
         )
@@ -95,7 +96,7 @@ def import_factory(flag: str, name: str) -> Factory:
     try:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, SyntaxError) as error:
-        raise ValueError(f"Cannot import {flag}={name}: {error}.") from error
+        raise InputError(f"Cannot import {flag}={name}: {error}.") from error
     if not callable(function):
-        raise ValueError(f"{flag}={name} is a {type(function).__name__}, and not a function.")
+        raise InputError(f"{flag}={name} is a {type(function).__name__}, and not a function.")
     return Factory(name, function)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.files import local_path
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method
 from jaxcl.runs.results import FILE_NAME, FROM_PYTHON, as_json_data, summarize, write_results
 from jaxcl.training.outcome import Outcome
@@ -43,7 +44,7 @@ def save_results(
 
     Raises:
         FileExistsError: If the folder has results already.
-        ValueError: If an option holds a lambda.
+        InputError: If an option holds a lambda.
     """
     check_count("seed", seed, minimum=0)
     check_choice("evaluate_on", evaluate_on, ("test", "validation"))
@@ -54,7 +55,7 @@ def save_results(
     config = {"protocol": {**protocol, "evaluate_on": evaluate_on}, "method": {**(options or {})}}
     for option, value in config["method"].items():
         if "<lambda>" in str(as_json_data(value)):
-            raise ValueError(
+            raise InputError(
                 f"The option {option!r} holds a lambda, which the report cannot tell from another. "
                 "Give a named function, or text that describes it."
             )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxcl.errors import InputError
 from jaxcl.training.events import EpochEnd, Event
 
 EPOCHS_FILE = "epochs.jsonl"
@@ -17,7 +18,7 @@ def import_summary_writer() -> Any:
     try:
         from tensorboardX import SummaryWriter
     except ImportError as error:
-        raise ValueError('For --tensorboard, pip install "jaxcl[tensorboard]".') from error
+        raise InputError('For --tensorboard, pip install "jaxcl[tensorboard]".') from error
     return SummaryWriter
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +26,7 @@ from jaxcl._utils.checks import check_count
 from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.benchmarks.streams import run_keys, split_protocol
+from jaxcl.errors import BatchStatisticsWarning, InputError, JaxclWarning
 from jaxcl.methods import Method, MethodState
 from jaxcl.runs.factories import Factory
 from jaxcl.runs.jax_settings import (
@@ -60,7 +60,7 @@ def _as_inputs(inputs: Any, form: Form) -> np.ndarray:
     is_files = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | Path)
     if is_files:
         if len(form.shape) == 1:
-            raise ValueError("This model was trained on feature vectors, and cannot read files.")
+            raise InputError("This model was trained on feature vectors, and cannot read files.")
         inputs = read_images(list(map(Path, inputs)), form.shape[:2])
         form = form._replace(channels="last")
     return convert_inputs("inputs", inputs, form)
@@ -125,20 +125,19 @@ class TrainedModel:
             task: The task's index, or None to let `all_classes` compete.
         """
         if task is None and self.needs_task:
-            raise ValueError(f"This model must be told the task, from 0 to {self.task_count - 1}.")
+            raise InputError(f"This model must be told the task, from 0 to {self.task_count - 1}.")
         if task is not None:
             check_count("task", task, minimum=0)
             if task >= self.task_count:
-                raise ValueError(f"There is no task {task}, only 0 to {self.task_count - 1}.")
+                raise InputError(f"There is no task {task}, only 0 to {self.task_count - 1}.")
         elif not (isinstance(self._scenario, Split) or self.method.needs_task_id):
             task = 0  # All tasks have the same model.
         inputs = _as_inputs(inputs, self._scenario.spec(task or 0).form)
         size = split_protocol(self._protocol)[0].evaluation_batch_size
         if self._identity["test_statistics"] == "batch" and len(inputs) < size:
-            warnings.warn(
+            BatchStatisticsWarning.emit(
                 f"This network normalises by its batch, and is unreliable on fewer than {size} "
-                "examples.",
-                stacklevel=2,
+                "examples."
             )
         scenario, count = self._scenario, self.task_count
         params_of = functools.partial(self.method.task_params, self.state, self.params)
@@ -164,7 +163,7 @@ class TrainedModel:
             epochs: The largest number of epochs. The default is the run's.
         """
         if self.method.is_joint:
-            raise ValueError(
+            raise InputError(
                 f"{self._identity['method']} cannot learn without the old tasks' data."
             )
         index, seed = self.task_count, self._identity["seed"]
@@ -214,15 +213,15 @@ def _own_part(identity: Mapping[str, Any], part: str, function: Any) -> Factory 
     """Pairs the name of a run's own method or network with the function that the caller gave."""
     if (checksum := identity.get("code_checksum", {}).get(part)) is None:
         if function is not None:
-            raise ValueError(f"This run has one of jaxcl's own {part}s, so leave out {part}.")
+            raise InputError(f"This run has one of jaxcl's own {part}s, so leave out {part}.")
         return None
     if function is None:
-        raise ValueError(
+        raise InputError(
             f"This run has the {part} {identity[part]}, which loading does not import. If you "
             f"trust that code, give it as --{part} (in Python, {part}=)."
         )
     if (factory := Factory(identity[part], function)).checksum != checksum:
-        warnings.warn(f"The code of {factory.name} has changed since this run.", stacklevel=3)
+        JaxclWarning.emit(f"The code of {factory.name} has changed since this run.")
     return factory
 
 
@@ -243,7 +242,7 @@ def load(
 
     Raises:
         FileNotFoundError: If no task has been finished there.
-        ValueError: If the checkpoints are damaged or have a newer format, or a factory is missing.
+        InputError: If the checkpoints are damaged or have a newer format, or a factory is missing.
     """
     folder = local_path("workdir", workdir).expanduser() / CHECKPOINTS
     if not (paths := list_checkpoints(folder, task_ends_only=True)):
@@ -253,7 +252,7 @@ def load(
     _, stored = read_newest(paths)
     notes = stored.about["notes"]
     if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
-        raise ValueError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
+        raise InputError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
     identity, config = notes["identity"], from_json(notes["identity"]["config"])
     own_method = _own_part(identity, "method", method)
     factory = bind_network(_own_part(identity, "network", network), config)
@@ -261,21 +260,19 @@ def load(
         built = build_method(own_method or identity["method"], config["method"])
     except (KeyError, TypeError) as error:
         version = own_method.name if own_method else "jaxcl"
-        raise ValueError(f"{folder} was saved by another version of {version}: {error}") from error
+        raise InputError(f"{folder} was saved by another version of {version}: {error}") from error
     scenario, is_recorded = restore_scenario(notes, factory), "jax_settings" in identity
     is_usual = DEFAULT_JAX_SETTINGS.items() <= current_jax_settings().items()
     if isinstance(scenario, Permuted) and not (is_recorded or is_usual):
-        warnings.warn(
+        JaxclWarning.emit(
             f"{folder} does not record JAX's random settings, on which its permutations depend. "
-            "JAX's defaults are assumed, and not the present settings.",
-            stacklevel=2,
+            "JAX's defaults are assumed, and not the present settings."
         )
     with _as_trained(identity):
         progress = restore_progress(stored, built, jax.eval_shape(scenario.init, jax.random.key(0)))
     if progress.tasks < (planned := notes.get("tasks") or config["protocol"]["tasks"]):
-        warnings.warn(
+        JaxclWarning.emit(
             f"{folder} gives only the model after task {progress.tasks} of {planned}. To finish "
-            f"it, delete any {FILE_NAME} beside it, and run its command again.",
-            stacklevel=2,
+            f"it, delete any {FILE_NAME} beside it, and run its command again."
         )
     return TrainedModel(progress.params, progress.state, built, progress.tasks, identity, scenario)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from jaxcl._utils.pytrees import PyTree
 from jaxcl.benchmarks.definition import chosen_datasets
 from jaxcl.benchmarks.protocols import find_benchmark
 from jaxcl.benchmarks.streams import run_keys, split_protocol
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods import METHODS, Method, Task
 from jaxcl.runs.factories import Factory
 from jaxcl.runs.jax_settings import current_jax_settings
@@ -58,7 +58,7 @@ def check_same_run(workdir: Path, results: Mapping[str, Any], identity: Mapping[
     try:
         stored = settings_of(results)
     except (KeyError, TypeError) as error:
-        raise ValueError(f"{workdir / FILE_NAME} is not a jaxcl results file.") from error
+        raise InputError(f"{workdir / FILE_NAME} is not a jaxcl results file.") from error
     check_same_settings(workdir, stored, settings_of(identity), defaults=_defaults_of(identity))
 
 
@@ -144,7 +144,7 @@ def build_method(method: str | Factory, options: Mapping[str, Any]) -> Method:
     if isinstance(method, str):
         return METHODS[method](**options)
     if not isinstance(built := method.with_options(options, group="method")(), Method):
-        raise ValueError(f"{method.name} returned a {type(built).__name__}, not a methods.Method.")
+        raise InputError(f"{method.name} returned a {type(built).__name__}, not a methods.Method.")
     return built
 
 
@@ -189,7 +189,7 @@ def prepare_run(
     name, built_method = name_of(method), build_method(method, config.method.to_dict())
     if built_method.needs_task_id and not (definition.gives_task_id or allow_task_id):
         others = ", ".join(other for other, make in METHODS.items() if not make().needs_task_id)
-        raise ValueError(
+        raise InputError(
             f"{name} must be told the task of each test example, and this scenario has no task "
             f"id. Choose a --method that needs none ({others}), or give --allow_task_id, which "
             "the results then show."
@@ -210,7 +210,7 @@ def prepare_run(
     )
     is_revealed = statistics == "batch" and len(stream.tasks) > 1
     if is_revealed and not (definition.gives_task_id or allow_task_id):
-        raise ValueError(
+        raise InputError(
             f"{BATCH_REVEALS_TASK}, or give --allow_task_id, which the results then show."
         )
     needs_task_id = built_method.needs_task_id or is_revealed or isinstance(stream.scenario, Split)
@@ -218,7 +218,7 @@ def prepare_run(
         reason = (
             "the scenario allows it already" if definition.gives_task_id else "nothing needs it"
         )
-        warnings.warn(f"--allow_task_id has no effect here: {reason}.", stacklevel=2)
+        JaxclWarning.emit(f"--allow_task_id has no effect here: {reason}.")
     identity = {
         "benchmark": benchmark,
         "method": name,

@@ -19,6 +19,7 @@ from jaxcl._utils.files import write_text
 from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl.benchmarks.definition import OPTIMIZER_DEFAULTS
 from jaxcl.benchmarks.protocols import BENCHMARKS
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method
 from jaxcl.runs.settings import scale_of
 from jaxcl.training.outcome import Outcome
@@ -102,7 +103,7 @@ def read_results(workdir: Path) -> dict[str, Any]:
     """Reads the `results.json` in a folder, and returns it in the current format.
 
     Raises:
-        ValueError: If the file is not a results file, or is of a newer format.
+        InputError: If the file is not a results file, or is of a newer format.
     """
     path = workdir / FILE_NAME
     try:
@@ -110,5 +111,5 @@ def read_results(workdir: Path) -> dict[str, Any]:
         if (version := results["format_version"]) <= FORMAT_VERSION:
             return _from_format_1(results) if version < 2 else results
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a jaxcl results file.") from error
-    raise ValueError(f"{path} has format {version}; upgrade jaxcl.")
+        raise InputError(f"{path} is not a jaxcl results file.") from error
+    raise InputError(f"{path} has format {version}; upgrade jaxcl.")

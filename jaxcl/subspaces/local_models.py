@@ -19,6 +19,7 @@ from jax import Array
 
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.devices import parallel_map
+from jaxcl.errors import InputError
 from jaxcl.subspaces.linalg import (
     GRAM_NOISE_FLOOR,
     divide_or_zero,
@@ -224,7 +225,7 @@ class LocalFit:
         for name in ("anchors", "rank", "sweeps"):
             check_count(name, getattr(self, name))
         if self.anchors * self.rank > _MAX_DIRECTIONS:
-            raise ValueError(
+            raise InputError(
                 f"anchors × rank must be at most {_MAX_DIRECTIONS}, "
                 f"got {self.anchors} × {self.rank}."
             )

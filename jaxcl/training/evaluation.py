@@ -11,6 +11,7 @@ from jax import Array
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.shuffling import padded_size, permutation
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 
 # (outputs, labels) -> a number, or one for each example.
@@ -70,7 +71,7 @@ def apply_metric(
     outputs = compute_outputs(key, params, task, batch_size=batch_size)
     values = np.asarray(metric(outputs, np.asarray(task.labels)), np.float64)
     if values.shape not in ((), (task.size,), task.labels.shape):
-        raise ValueError(
+        raise InputError(
             f"The metric must return a number, or one for each example, but gave the shape "
             f"{values.shape}. The outputs are {jax.tree.map(np.shape, outputs)} and the labels "
             f"{task.labels.shape}."

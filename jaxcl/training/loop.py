@@ -9,6 +9,7 @@ from jax import Array
 from jaxcl._utils.devices import device_count, replicated
 from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Task
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.evaluation import Metric, apply_metric
@@ -40,7 +41,7 @@ def _joined(parts: Sequence[TaskData]) -> TaskData:
     examples = [(part.train, part.validation) for part in parts]
     forms = [jax.tree.map(lambda array: array.shape[1:], pair) for pair in examples]
     if any(form != forms[0] for form in forms):
-        raise ValueError(
+        raise InputError(
             "Tasks that are learnt together need inputs of one shape, and one apply_fn, which "
             "reads any task's index from its inputs."
         )
@@ -113,15 +114,15 @@ def learn_tasks(
             A larger task stays on the host and is streamed.
 
     Raises:
-        ValueError: If a task's labels or values are unusable, or a task id is needed but not
+        InputError: If a task's labels or values are unusable, or a task id is needed but not
             allowed.
         FloatingPointError: If the loss or the weights stop being finite.
     """
     if not tasks:
-        raise ValueError("There are no tasks to learn.")
+        raise InputError("There are no tasks to learn.")
     progress = (checkpoints and checkpoints.newest) or Progress(params)
     if progress.tasks + (progress.position is not None) > len(tasks):
-        raise ValueError(f"The checkpoint is beyond the last of these {len(tasks)} tasks.")
+        raise InputError(f"The checkpoint is beyond the last of these {len(tasks)} tasks.")
 
     def report(event: Event) -> None:
         if isinstance(event, EpochEnd):

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxcl.errors import InputError
+
 T = TypeVar("T")
 
 _FAILED = -1
@@ -33,9 +35,9 @@ def agreed(what: str, find: Callable[[], T], describe: Callable[[T], Any]) -> T:
     finally:
         checksums = multihost_utils.process_allgather(np.int32(checksum))
     if (failed := np.flatnonzero(checksums == _FAILED)).size:
-        raise ValueError(f"Process {failed[0]} could not start. Its own output says why.")
+        raise InputError(f"Process {failed[0]} could not start. Its own output says why.")
     if (others := np.flatnonzero(checksums != checksums[0])).size:
-        raise ValueError(
+        raise InputError(
             f"Processes 0 and {others[0]} differ in their {what}. Give all the same flags and "
             "data, and a folder that all can read."
         )

@@ -8,6 +8,7 @@ import jax
 
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.errors import InputError
 from jaxcl.training.optimizers import (
     NAMED_OPTIMIZERS,
     OptimizerFn,
@@ -65,7 +66,7 @@ class Schedule:
             if getattr(self, name) is not None:
                 check_interval(name, getattr(self, name), "[0, inf)")
         if hasattr(self.optimizer, "update"):
-            raise ValueError(
+            raise InputError(
                 "optimizer must be a function of the learning rate, such as optax.adam, and not an "
                 "optimizer that has its rate already, such as optax.adam(1e-3)."
             )
@@ -83,7 +84,7 @@ class Schedule:
         for group in self.optimizer_settings.separate_groups:
             if group not in map(parameter_group, leaves_by_path(params)):
                 kind = group.removesuffix("s")
-                raise ValueError(
+                raise InputError(
                     f'{kind}_learning_rate is set, but no layer\'s name ends in "{kind}".'
                 )
 

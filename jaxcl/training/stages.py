@@ -1,7 +1,6 @@
 """Learns one task, stage by stage, from its start or from any position within it."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -10,6 +9,7 @@ import optax
 from jax import Array
 
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.epochs import Chunking, choose_chunking, chunks, pad_examples, run_chunk
@@ -48,7 +48,7 @@ class Trainer:
     def learn(self, key: Array, progress: Progress, data: TaskData) -> Progress:
         """Learns the next task, or the rest of it. `key` is the key of the whole run."""
         if self.schedule.patience and data.validation is None:
-            raise ValueError("A schedule with patience needs validation examples.")
+            raise InputError("A schedule with patience needs validation examples.")
         self.schedule.check_suits(progress.params)
         task_key, after_key = jax.random.split(jax.random.fold_in(key, progress.tasks))
         hooks = (self.method.before_task, *self.method.later_stages)
@@ -180,10 +180,9 @@ class Trainer:
             problem = self._start(progress, at.stage, task, pad=pad)
             if jax.tree.map(np.shape, problem.saved_arrays()) == jax.tree.map(np.shape, at.trained):
                 return problem.restore(at.trained), at
-        warnings.warn(
+        JaxclWarning.emit(
             "This checkpoint's optimizer state is from another jaxcl version or other options. Its "
-            "finished tasks are kept, and the stage that it was in starts again.",
-            stacklevel=1,
+            "finished tasks are kept, and the stage that it was in starts again."
         )
         return self._start(progress, at.stage, task), Position(at.stage)
 

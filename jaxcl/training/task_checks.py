@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
@@ -19,11 +20,11 @@ def check_task(params: PyTree, data: TaskData, *, index: int, has_metric: bool =
     for part, task in zip(_PART_NAMES, data, strict=True):
         if task is not None:
             if not task.size:
-                raise ValueError(f"{name} has no {part} examples.")
+                raise InputError(f"{name} has no {part} examples.")
             _check_labels(params, task, name=name, part=part, has_metric=has_metric)
             # Training fails loudly on such a value, but a score would only be wrong.
             if part != "training" and (row := find_not_finite(params, task)) is not None:
-                raise ValueError(f"{name} has NaN or an infinity in {part} example {row}.")
+                raise InputError(f"{name} has NaN or an infinity in {part} example {row}.")
 
 
 def _check_labels(params: PyTree, task: Task, *, name: str, part: str, has_metric: bool) -> None:
@@ -34,14 +35,14 @@ def _check_labels(params: PyTree, task: Task, *, name: str, part: str, has_metri
     if has_metric and not (has_logits and jnp.issubdtype(labels.dtype, jnp.integer)):
         return
     if not has_logits:
-        raise ValueError(
+        raise InputError(
             f"{name} needs logits (n, classes) and integer labels (n,) to measure accuracy, but "
             f"one {part} example has outputs {shape[1:]} and a label {labels.shape[1:]}. For "
             "regression or a single logit, give learn_tasks a metric=."
         )
     # JAX does not check indices, so such a label would be learnt as another, or as NaN.
     if (outside := np.setdiff1d(labels, np.arange(shape[1]))).size:
-        raise ValueError(
+        raise InputError(
             f"{name} has the label {outside[0]}, but its classes are 0 to {shape[1] - 1}. It is "
             f"among the {part} examples."
         )
@@ -69,4 +70,4 @@ def check_labels_unmasked(params: PyTree, task: Task, *, name: str) -> None:
     if len(shape) == 2 and labels[0] >= 0 and labels[-1] < shape[1]:
         own = np.asarray(task.apply_fn(params, inputs))[np.arange(len(rows)), labels]
         if (masked := labels[own < -MASKED]).size:
-            raise ValueError(f"{name} has the label {masked[0]}, whose logit the model masks out.")
+            raise InputError(f"{name} has the label {masked[0]}, whose logit the model masks out.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Task
 
 BATCH_REVEALS_TASK = (
@@ -51,7 +52,7 @@ def check_task_id(method: Method, seen: Sequence[Task], *, allow: bool | None) -
         _declared_need(task) or task.apply_fn != seen[-1].apply_fn for task in as_scored(seen)
     )
     if is_told and not (_declared_need(seen[-1]) is not False if allow is None else allow):
-        raise ValueError(
+        raise InputError(
             f"This {'method' if method.needs_task_id else 'model'} must be told the task of each "
             "test example. Choose another, or pass allow_task_id=True and report that it was told."
         )
@@ -62,10 +63,10 @@ def check_batches(params: PyTree, task: Task, *, allow: bool | None) -> bool:
     """Returns whether a model that should have no id can tell the task from its test batches.
 
     Raises:
-        ValueError: If it can, and that is not allowed.
+        InputError: If it can, and that is not allowed.
     """
     should_have_no_id = allow is False or _declared_need(task) is False
     is_revealed = should_have_no_id and depends_on_batch(params, task)
     if is_revealed and not allow:
-        raise ValueError(f"{BATCH_REVEALS_TASK}, or pass allow_task_id=True and report that.")
+        raise InputError(f"{BATCH_REVEALS_TASK}, or pass allow_task_id=True and report that.")
     return is_revealed

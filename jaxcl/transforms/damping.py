@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._utils.selectors import Selector
+from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.transforms.gradient_projection import project_gradients
 
@@ -35,7 +36,7 @@ def damp_gradients(
     check_subspaces("subspaces", subspaces)
     wanted = {path: (*jnp.shape(s.rank), s.capacity) for path, s in subspaces.layers.items()}
     if (given := {path: jnp.shape(value) for path, value in importances.items()}) != wanted:
-        raise ValueError(f"importances must have the shapes {wanted}, got {given}.")
+        raise InputError(f"importances must have the shapes {wanted}, got {given}.")
     # Projecting off the bases M √λ gives the formula. At rank 0, no layer counts as full.
     layers = {
         path: Subspace(space.basis * jnp.sqrt(importances[path])[..., None, :], 0 * space.rank)

@@ -1,7 +1,6 @@
 """Projects gradients off the old tasks' subspaces, as optax transformations."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, matching_paths, selected
+from jaxcl.errors import ProtectionWarning
 from jaxcl.transforms.fingerprints import checksums, fingerprints
 from jaxcl.transforms.state import (
     ProjectGradientsState,
@@ -72,12 +72,11 @@ def _project_tree(
 def _warn_of_low_precision(arrays: Mapping[str, Array], policies: Mapping[str, Policy]) -> None:
     projected = [path for path, policy in policies.items() if policy == Policy.PROJECTED]
     if coarse := [path for path in projected if jnp.result_type(arrays[path]).itemsize < 4]:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"{len(coarse)} projected parameter(s), such as {coarse[0]!r}, or their updates are "
             f"{arrays[coarse[0]].dtype}. Rounding a projected step to so few digits moves part of "
             "it back into the protected space, so old outputs will drift. Keep parameters in "
-            "float32, and cast them inside the model.",
-            stacklevel=2,
+            "float32, and cast them inside the model."
         )
 
 
@@ -173,10 +172,9 @@ def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) ->
 
     state = optimizer.init(params)
     if any(map(is_schedule_free, jax.tree.leaves(state, is_leaf=is_schedule_free))):
-        warnings.warn(
+        ProtectionWarning.emit(
             "A schedule-free optimizer evaluates with its own copy of the weights, which is not "
-            "protected. Use optax.contrib.schedule_free(jaxcl.constrain(...), ...) instead.",
-            stacklevel=3,
+            "protected. Use optax.contrib.schedule_free(jaxcl.constrain(...), ...) instead."
         )
     return state
 

@@ -18,6 +18,7 @@ from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.checks import PerLayer, check_interval, check_layers
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.sharding import with_auto_axes
+from jaxcl.errors import InputError
 from jaxcl.subspaces.linalg import matmul
 
 
@@ -58,7 +59,7 @@ def absorb_batch(
     batch = read_layer_inputs(apply_fn, params, inputs, batch_mean=True)
     layout, new = batch.model.layout, dict(inverses)
     if unknown := layout.layers.keys() - inverses.keys():
-        raise ValueError(f"The layers {sorted(unknown)} have no projector.")
+        raise InputError(f"The layers {sorted(unknown)} have no projector.")
     for path, own in layout.per_layer("alpha", alpha).items():
         new[path] = batch.fold(path, functools.partial(_absorb_rows, alpha=own), new[path])
     return new, layout

@@ -1,6 +1,5 @@
 """Keeps the predicted KL divergence on old tasks within a limit, as an optax transformation."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from jaxcl._utils.eager import eager_check, is_traced
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
+from jaxcl.errors import InputError, ProtectionWarning
 from jaxcl.transforms.state import poison
 
 # Restoring older parameters can undo one update, but only a later optimizer reverses them all.
@@ -89,7 +89,7 @@ def limit_forgetting(
     if not is_traced(every):
         check_count("every", every if np.ndim(every) else np.asarray(every).item())
     if stateless and every != 1:
-        raise ValueError("A stateless limit counts no steps. Pass project= to update, not every=.")
+        raise InputError("A stateless limit counts no steps. Pass project= to update, not every=.")
     fingerprint = None if stateless else _fingerprint(curvature)
 
     def init(params: PyTree) -> optax.OptState:
@@ -118,7 +118,7 @@ def limit_forgetting(
         **_: Any,
     ) -> tuple[PyTree, Any]:
         if params is None:
-            raise ValueError(
+            raise InputError(
                 "limit_forgetting needs the parameters. Call update(updates, state, params)."
             )
         if project is None:
@@ -204,13 +204,13 @@ def _advance(
 @eager_check
 def _check_use(is_stale: Array, is_misplaced: Array) -> None:
     if is_stale:
-        raise ValueError(
+        raise InputError(
             "The optimizer's state was made with another curvature, such as an earlier task's, or "
             "was restored only in part. Make the optimizer from the curvature of all tasks so far, "
             "and call optimizer.init(params) again for each task."
         )
     if is_misplaced:
-        raise ValueError(
+        raise InputError(
             "The parameters keep moving against the updates of limit_forgetting, so it is limiting "
             "gradients and protects nothing. Chain it last, as in "
             "optax.chain(optax.adam(1e-3), jaxcl.limit_forgetting(...))."
@@ -220,9 +220,8 @@ def _check_use(is_stale: Array, is_misplaced: Array) -> None:
 @eager_check
 def _warn_of_frozen_changes(changed: Mapping[str, Array]) -> None:
     if paths := [path for path, flag in changed.items() if flag]:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"Frozen parameters, {some_of(paths)}, have changed since the curvature was collected, "
             "and the limit does not cover that change. Start from the parameters that it was "
-            "collected with, or from the result of jaxcl.project_params.",
-            stacklevel=4,
+            "collected with, or from the result of jaxcl.project_params."
         )

@@ -1,7 +1,6 @@
 """Puts a new task's subspaces into an optimizer state that is kept across tasks."""
 
 import collections
-import warnings
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +15,7 @@ from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import InputError, ProtectionWarning
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
 from jaxcl.transforms.fingerprints import fingerprints
 from jaxcl.transforms.gradient_projection import ConstrainState
@@ -41,7 +41,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
         subspaces: The subspaces of all tasks so far. It warns if they cover less than the state.
 
     Raises:
-        ValueError: If the state holds no projection, or one for another model.
+        InputError: If the state holds no projection, or one for another model.
     """
     if isinstance(opt_state, nnx.Optimizer):
         opt_state.opt_state = replace_subspaces(opt_state.opt_state, subspaces)
@@ -51,7 +51,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
         kind, subspaces = ProjectToNullSpaceState, subspaces.protected
     check_subspaces("subspaces", subspaces)
     if not _nodes(opt_state, kind):
-        raise ValueError(
+        raise InputError(
             "opt_state holds no subspaces of this type. Subspaces go with jaxcl.project_gradients, "
             "from jaxcl.empty_subspaces for the first task, and null spaces with "
             "jaxcl.project_to_null_space."
@@ -63,7 +63,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
             return node
         old = nnx.as_pure(node)
         if old.fingerprints.ndim > 1:
-            raise ValueError("opt_state is stacked or replicated. Give one copy of it.")
+            raise InputError("opt_state is stacked or replicated. Give one copy of it.")
         held = _held_like(subspaces, old)
         _check_successor(old.subspaces, held, is_nested=kind is ProjectGradientsState)
         _check_restored(old, subspaces)
@@ -127,12 +127,11 @@ def _remembers_steps(state: Any) -> bool:
 
 def _warn_of_old_momentum(opt_state: Any) -> None:
     if _unprojected_states(opt_state):
-        warnings.warn(
+        ProtectionWarning.emit(
             "Momentum, an average or other state that is kept after the projection carries the "
             "last task's steps into the protected space. Put every stateful transformation inside "
             "jaxcl.constrain(projection, optimizer). One that must stay outside, as schedule_free "
-            "must, needs a new state from optimizer.init(params) for each task.",
-            stacklevel=3,
+            "must, needs a new state from optimizer.init(params) for each task."
         )
 
 
@@ -141,10 +140,9 @@ def _check_restored(old: ProjectionState, new: Subspaces) -> None:
     if is_traced(old, new) or old.fingerprints[1] in fingerprints(old.subspaces):
         return
     if old.fingerprints[1] not in fingerprints(new):
-        warnings.warn(
+        ProtectionWarning.emit(
             "The optimizer's state had lost part of its subspaces, as in a partial restore. If the "
-            "new ones were made with previous= from that state, an old task is unprotected.",
-            stacklevel=2,
+            "new ones were made with previous= from that state, an old task is unprotected."
         )
 
 
@@ -153,7 +151,7 @@ def _check_successor(current: Subspaces, new: Subspaces, *, is_nested: bool) -> 
     leaves = new.layout.by_path
     for leaf in current.layout.leaves:
         if leaf.path not in leaves and leaf.policy != Policy.FREE:
-            raise ValueError(
+            raise InputError(
                 f"The optimizer's state protects {leaf.path!r}, which the subspaces do not know. "
                 "Were they made for another model?"
             )
@@ -168,10 +166,9 @@ def _check_successor(current: Subspaces, new: Subspaces, *, is_nested: bool) -> 
     else:
         dropped = [leaf.path for leaf in protected if new.task_count <= current.task_count]
     if dropped:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"The subspaces protect less of {dropped} than the optimizer's state did. To cover all "
-            "tasks so far, make them with previous=.",
-            stacklevel=2,
+            "tasks so far, make them with previous=."
         )
 
 

@@ -15,6 +15,7 @@ from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.transforms.fingerprints import fingerprints
 
 DECLARED_FROZEN = "is named in frozen="
@@ -85,7 +86,7 @@ class ProjectionState(struct.PyTreeNode):
         if is_traced(is_stale):
             return is_stale
         if is_stale:
-            raise ValueError(
+            raise InputError(
                 f"The optimizer's state protects {own} task(s), but the optimizer was made with "
                 f"other subspaces, for {wanted}. Call optimizer.init(params) again for each task, "
                 "or jaxcl.replace_subspaces."
@@ -102,7 +103,7 @@ class ProjectionState(struct.PyTreeNode):
         if is_traced(is_damaged):
             return is_damaged
         if is_damaged:
-            raise ValueError(
+            raise InputError(
                 "The optimizer's state no longer holds the subspaces that were put into it. Was it "
                 "restored into a state with fewer projected parameters, another max_rank or "
                 "another dtype? Restore it into one like the saved one, or call "

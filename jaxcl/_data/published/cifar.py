@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
 from jaxcl._data.published.pickles import load_dictionary
+from jaxcl.errors import InputError
 
 _PIXELS = 3 * 32 * 32
 
@@ -22,7 +23,7 @@ def _parse_binary(content: bytes, spec: Spec) -> Examples:
     """Parses records of labels and pixels. CIFAR-100 has a coarse label before the fine one."""
     labels = 2 if spec.classes == 100 else 1
     if len(content) % (labels + _PIXELS):
-        raise ValueError(f"its {len(content)} bytes are not whole records of {labels + _PIXELS}")
+        raise InputError(f"its {len(content)} bytes are not whole records of {labels + _PIXELS}")
     records = np.frombuffer(content, np.uint8).reshape(-1, labels + _PIXELS)
     return _to_examples(records[:, labels:], records[:, labels - 1], spec)
 
@@ -32,7 +33,7 @@ def _parse_pickle(content: bytes, spec: Spec) -> Examples:
     batch, label_key = load_dictionary(content), "fine_labels" if spec.classes == 100 else "labels"
     if label_key in batch and isinstance(batch.get("data"), np.ndarray):
         return _to_examples(batch["data"], np.array(batch[label_key]), spec)
-    raise ValueError(f"it is not a batch of {spec.title}")
+    raise InputError(f"it is not a batch of {spec.title}")
 
 
 def _parse_batches(
@@ -70,6 +71,6 @@ def read_archive(
                 if member.isfile() and (file := tar.extractfile(member))
             }
         if missing := [name for name in files if name not in contents]:
-            raise ValueError(f"it lacks {', '.join(missing)}")
+            raise InputError(f"it lacks {', '.join(missing)}")
     members = [path / folder / name for name in files]
     return _parse_batches(members, lambda member: contents[member.name], spec)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from jaxcl._data.published import idx, svhn
+from jaxcl.errors import InputError
 
 
 class Remote(NamedTuple):
@@ -79,4 +80,4 @@ def fetch(remote: Remote, folder: Path) -> None:
     except OSError as error:  # The exceptions of `requests` derive from OSError.
         raise FileNotFoundError(f"Cannot download {remote.url}: {error}. {advice}") from error
     except ValueError as error:
-        raise ValueError(f"{remote.url} came with the wrong checksum. {advice}") from error
+        raise InputError(f"{remote.url} came with the wrong checksum. {advice}") from error

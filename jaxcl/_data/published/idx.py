@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcl._data.dataset import Examples, Spec, checked_examples, checked_images, reading
+from jaxcl.errors import InputError
 
 FILES = (
     "train-images-idx3-ubyte.gz",
@@ -29,12 +30,12 @@ def _read_array(path: Path) -> np.ndarray:
     if content.startswith(b"\x1f\x8b"):
         content = gzip.decompress(content)
     if len(content) < 4 or not content.startswith(b"\x00\x00\x08"):
-        raise ValueError("it is not an IDX file of unsigned bytes")
+        raise InputError("it is not an IDX file of unsigned bytes")
     dimensions = content[3]
     shape = struct.unpack_from(f">{dimensions}I", content, 4)
     values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
     if values.size != math.prod(shape):
-        raise ValueError(f"it holds {values.size} values, but its header gives {shape}")
+        raise InputError(f"it holds {values.size} values, but its header gives {shape}")
     return values.reshape(shape)
 
 
@@ -47,7 +48,7 @@ def read_array(path: Path) -> np.ndarray:
 def _read_checked_array(path: Path, spec: Spec) -> np.ndarray:
     array = _read_array(path)
     if (owner := _TITLE_BY_CRC.get(zlib.crc32(array.data), spec.title)) != spec.title:
-        raise ValueError(f"it belongs to {owner}, not to {spec.title}")
+        raise InputError(f"it belongs to {owner}, not to {spec.title}")
     return array
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from jaxcl._data.dataset import Examples, Spec, reading
+from jaxcl.errors import InputError
 
 _SUFFIXES = (".jpeg", ".jpg", ".png")
 _MINI_IMAGES_PER_CLASS = 600
@@ -52,9 +53,9 @@ def _files_by_class(folder: Path, spec: Spec) -> dict[str, list[Path]]:
         folders = [path for split in folders for path in _subfolders(split)]
     names = {path.name for path in folders}
     if len(names) < len(folders):
-        raise ValueError(f"{folder} has several folders for one class.")
+        raise InputError(f"{folder} has several folders for one class.")
     if not 2 <= len(names) <= spec.classes:
-        raise ValueError(
+        raise InputError(
             f"{folder} needs a folder for each of {spec.title}'s {spec.classes} classes, "
             f"and has {len(names)}."
         )
@@ -69,7 +70,7 @@ def _decode(
     for index, path in enumerate(paths):
         with reading(path), Image.open(path, formats=("JPEG", "PNG")) as file:
             if not resize and file.size != (width, height):
-                raise ValueError(f"it is {file.width}x{file.height}, not {width}x{height}")
+                raise InputError(f"it is {file.width}x{file.height}, not {width}x{height}")
             image = file.convert("RGB" if channels else "L")
             images[index] = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS))
     return Examples(images, np.array(labels, np.uint8))
@@ -87,7 +88,7 @@ def _hold_out(
     train, test = [], []
     for paths in classes:
         if len(paths) < 2:
-            raise ValueError(f"{paths[0].parent} needs an image to train on and one to test on.")
+            raise InputError(f"{paths[0].parent} needs an image to train on and one to test on.")
         size = max(len(paths) // one_in, 1)
         train.append(paths[:-size])
         test.append(paths[-size:])
@@ -100,7 +101,7 @@ def read_two_splits(
     """Reads a training and a test folder, each with one folder per class."""
     train, test = (_files_by_class(path, spec) for path in paths)
     if train.keys() != test.keys():
-        raise ValueError(f"{paths[0]} and {paths[1]} do not have the same class folders.")
+        raise InputError(f"{paths[0]} and {paths[1]} do not have the same class folders.")
     return (
         _decode_classes([*train.values()], spec, resize=resize),
         _decode_classes([*test.values()], spec, resize=resize),
@@ -150,7 +151,7 @@ def read_tiny_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Exa
         rows = [line.split() for line in annotations.read_text(encoding="utf-8").splitlines()]
         wnid_of = {row[0]: row[1] for row in rows if len(row) > 1}
         if unknown := [name for name in files if wnid_of.get(name) not in label_of]:
-            raise ValueError(f"it gives {unknown[0]} none of the classes in {train_folder}")
+            raise InputError(f"it gives {unknown[0]} none of the classes in {train_folder}")
     if missing := wnid_of.keys() - files.keys():
         raise FileNotFoundError(f"{min(missing)} is listed in {annotations}, but is missing.")
     test = _decode([*files.values()], [label_of[wnid_of[name]] for name in files], spec)

@@ -8,6 +8,7 @@ from jaxcl._data.dataset import Dataset
 from jaxcl._data.published import downloads, idx, npz
 from jaxcl._data.published.catalog import CATALOG, IDX, Format
 from jaxcl._utils.files import local_path
+from jaxcl.errors import InputError
 
 
 def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Dataset:
@@ -25,12 +26,12 @@ def load_dataset(name: str, data_dir: Path, *, download: bool = False) -> Datase
 
     Raises:
         FileNotFoundError: If files are missing or cannot be downloaded.
-        ValueError: If a file is damaged, or is not of this data set.
+        InputError: If a file is damaged, or is not of this data set.
     """
     if name == "demo_digits":
         return npz.read_demo_digits()
     if name not in CATALOG:
-        raise ValueError(f"There is no data set {name!r}, only demo_digits, {', '.join(CATALOG)}.")
+        raise InputError(f"There is no data set {name!r}, only demo_digits, {', '.join(CATALOG)}.")
     data_dir = local_path("data_dir", data_dir).expanduser()
     dataset = _read(name, data_dir)
     if dataset is None and download and name in downloads.REMOTES:

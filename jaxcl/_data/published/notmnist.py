@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
 from jaxcl._data.published.pickles import load_dictionary
+from jaxcl.errors import InputError
 
 FILES = ("notmnist_train.pkl", "notmnist_test.pkl")
 # The split's author enlarged the images from 28 × 28, and the benchmark uses them at that size.
@@ -19,7 +20,7 @@ def _parse(content: bytes, spec: Spec) -> Examples:
         case {"features": np.ndarray() as images, "labels": np.ndarray() as labels}:
             channels_last = np.moveaxis(images, 1, -1) if images.ndim == 4 else images
             return checked_examples(channels_last, labels, spec._replace(shape=_SHAPE))
-    raise ValueError("it does not hold the uint8 arrays 'features' and 'labels'")
+    raise InputError("it does not hold the uint8 arrays 'features' and 'labels'")
 
 
 def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
@@ -38,6 +39,6 @@ def read_archive(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]
     with reading(path), zipfile.ZipFile(path) as archive:
         members = {PurePosixPath(name).name: name for name in archive.namelist()}
         if missing := [name for name in FILES if name not in members]:
-            raise ValueError(f"it lacks {', '.join(missing)}")
+            raise InputError(f"it lacks {', '.join(missing)}")
         train, test = (_parse(archive.read(members[name]), spec) for name in FILES)
     return train, test

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcl._data.dataset import Dataset, Examples, Spec, checked_examples, reading
 from jaxcl._utils.archives import Archive
+from jaxcl.errors import InputError
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 _DEMO_TEST_SIZE = 1000
@@ -19,7 +20,7 @@ def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
     with reading(path), path.open("rb") as file:
         archive = Archive(file)
         if missing := [key for key in _KEYS if key not in archive]:
-            raise ValueError(f"it lacks {', '.join(missing)}")
+            raise InputError(f"it lacks {', '.join(missing)}")
         return (
             checked_examples(archive["x_train"], archive["y_train"], spec),
             checked_examples(archive["x_test"], archive["y_test"], spec),

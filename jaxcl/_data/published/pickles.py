@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl.errors import InputError
+
 _ARRAY_NAMES = {
     ("numpy", "dtype"),
     ("numpy", "ndarray"),
@@ -29,7 +31,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> type:
         if (module, name) not in _ARRAY_NAMES:
-            raise ValueError(f"it would run {module}.{name}, which no published data set does")
+            raise InputError(f"it would run {module}.{name}, which no published data set does")
         return _Stub
 
 

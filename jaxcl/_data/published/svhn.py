@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
+from jaxcl.errors import InputError
 
 FILES = ("train_32x32.mat", "test_32x32.mat")
 
@@ -18,7 +19,7 @@ def read(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
         with reading(path):
             arrays = scipy.io.loadmat(path)
             if not {"X", "y"} <= arrays.keys():
-                raise ValueError("it lacks X or y")
+                raise InputError("it lacks X or y")
             digits = np.where(arrays["y"] == 10, 0, arrays["y"])
             return checked_examples(np.moveaxis(arrays["X"], -1, 0), digits, spec)
 

@@ -3,7 +3,6 @@
 import collections
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from jaxcl._data.image_files import SUFFIXES, is_image
 from jaxcl._data.labels import FolderNames
 from jaxcl._data.user.listing import list_files, sub_folders, warn_of_unread
+from jaxcl.errors import DataWarning, InputError
 
 # The usual names of each split. The validation split is used only if there is no test split.
 SPLIT_NAMES = {
@@ -29,16 +29,16 @@ class Files(NamedTuple):
 
 def _labelled_files(folder: Path) -> Files:
     if not (class_folders := sub_folders(folder)):
-        raise ValueError(
+        raise InputError(
             f"{folder} needs a sub-folder of images for each class, and has none. Labels are not "
             "read from a file, or from the images' names."
         )
     found, others = Files([], FolderNames()), []
     for class_folder in class_folders:
         if not (files := list_files(class_folder)):
-            raise ValueError(f"The class {class_folder} is empty.")
+            raise InputError(f"The class {class_folder} is empty.")
         if not (images := list(filter(is_image, files))):
-            raise ValueError(
+            raise InputError(
                 f"The class {class_folder} has only files that jaxcl cannot read, such as "
                 f"{files[0].name}. Convert them to one of {' '.join(SUFFIXES)}."
             )
@@ -60,12 +60,11 @@ def _warn_of_a_second_level(root: Path, files: Files) -> None:
     # A single folder, like each class's images/ in TinyImageNet, divides nothing.
     for (_, label), names in sorted(levels.items()):
         if len(names) > 1 and (shared := sorted(name for name in names if len(owners[name]) > 1)):
-            warnings.warn(
+            DataWarning.emit(
                 f"The classes are the folders in {root}, such as {label}/, and not "
                 f"{' and '.join(f'{name}/' for name in shared[:2])} in each of them. If they are "
                 "domains, give each as a --dataset with --scenario=domains. If they are splits, "
-                "name them train and test.",
-                stacklevel=1,
+                "name them train and test."
             )
             return
 
@@ -100,11 +99,11 @@ def _choose_splits(root: Path) -> tuple[dict[str, Path], Sequence[Path]]:
     # A folder "train" that has no sub-folders is a class, like "car", and not a split.
     if not any(map(sub_folders, named["train"])):
         if len(inner) > 1 and len(inner) == sum(map(len, named.values())):
-            raise ValueError(f"{inner[0]} needs a sub-folder of images for each class.")
+            raise InputError(f"{inner[0]} needs a sub-folder of images for each class.")
         return {"train": root}, []
     for paths in named.values():
         if len(paths) > 1:
-            raise ValueError(f"{paths[0]} and {paths[1]} name the same split. Move one away.")
+            raise InputError(f"{paths[0]} and {paths[1]} name the same split. Move one away.")
     classes = {path.name for path in sub_folders(_unwrap(named["train"][0]))}
 
     def is_labelled(folder: Path) -> bool:
@@ -123,7 +122,7 @@ def find_files(root: Path) -> dict[str, Files]:
     used, unused = _choose_splits(_unwrap(root))
     for path in unused:
         splits = " and ".join(f"{folder.name}/" for folder in used.values())
-        warnings.warn(f"{path} is not read, only the class folders in {splits}.", stacklevel=1)
+        DataWarning.emit(f"{path} is not read, only the class folders in {splits}.")
     folders = {split: _unwrap(folder) for split, folder in used.items()}
     found = {split: _labelled_files(folder) for split, folder in folders.items()}
     _warn_of_a_second_level(folders["train"], found["train"])

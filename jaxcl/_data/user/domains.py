@@ -1,7 +1,6 @@
 """Gives several data sets the same classes and the same form, so that one network serves all."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.forms import Form, convert_inputs
 from jaxcl._data.labels import Label
+from jaxcl.errors import DataWarning, InputError
 
 
 def _name(datasets: Sequence[Dataset], index: int) -> str:
@@ -22,15 +22,13 @@ def _common_classes(datasets: Sequence[Dataset]) -> tuple[Label, ...]:
     for index, dataset in enumerate(datasets):
         own, every = (set(map(str, labels)) for labels in (dataset.classes, classes))
         if unknown := [label for label in dataset.classes if str(label) not in every]:
-            raise ValueError(
+            raise InputError(
                 f"Domains must share their classes, but {_name(datasets, index)} has "
                 f"{unknown[0]!r}, and {_name(datasets, fullest)} does not. Give them the same "
                 "labels."
             )
         if missing := [label for label in classes if str(label) not in own]:
-            warnings.warn(
-                f"The classes {missing} are not in {_name(datasets, index)}.", stacklevel=1
-            )
+            DataWarning.emit(f"The classes {missing} are not in {_name(datasets, index)}.")
     return classes
 
 
@@ -43,9 +41,9 @@ def _common_form(datasets: Sequence[Dataset]) -> Form:
         channels = {form.shape[2:], first.shape[2:]}
         can_resize = channels == {(1,), (3,)} or (len(channels) == 1 and len(form.shape) > 1)
         if form.shape != first.shape and not can_resize:
-            raise ValueError(f"The examples of {names} are {first.shape} and {form.shape}.")
+            raise InputError(f"The examples of {names} are {first.shape} and {form.shape}.")
         if form.scale != first.scale and not (form.is_pixels and first.is_pixels):
-            raise ValueError(f"Only one of {names} holds pixels. Put both on the same scale.")
+            raise InputError(f"Only one of {names} holds pixels. Put both on the same scale.")
     size = max((form.shape[:2] for form in forms), key=math.prod)
     scalings = {(form.kind, form.scale) for form in forms}
     if len(scalings) > 1 and all(form.is_pixels for form in forms):
@@ -64,7 +62,7 @@ def align_domains(datasets: Sequence[Dataset]) -> list[Dataset]:
     """Returns the data sets with one list of classes and one input form.
 
     Raises:
-        ValueError: If their classes, kinds of example or scales differ.
+        InputError: If their classes, kinds of example or scales differ.
     """
     classes, form = _common_classes(datasets), _common_form(datasets)
     places = {str(label): place for place, label in enumerate(classes)}

@@ -1,10 +1,10 @@
 """Lists a user's folders in the same order on all machines, without hidden and system files."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxcl._data.labels import natural_order
+from jaxcl.errors import DataWarning, InputError
 
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 
@@ -26,20 +26,20 @@ def list_files(root: Path) -> list[Path]:
     """Returns the files at any depth, and follows symbolic links.
 
     Raises:
-        ValueError: If a link is broken or circular, or makes a folder appear twice.
+        InputError: If a link is broken or circular, or makes a folder appear twice.
     """
     visited: dict[Path, Path] = {}
 
     def walk(folder: Path) -> Iterator[Path]:
         if (first := visited.setdefault(folder.resolve(), folder)) != folder:
-            raise ValueError(f"{folder} and {first} are the same folder, by a link. Remove it.")
+            raise InputError(f"{folder} and {first} are the same folder, by a link. Remove it.")
         for path in entries(folder):
             if not path.exists():
-                raise ValueError(f"{path} is a broken link. Mend or remove it.")
+                raise InputError(f"{path} is a broken link. Mend or remove it.")
             if not path.is_dir():
                 yield path
             elif folder.resolve().is_relative_to(path.resolve()):
-                raise ValueError(f"{path} is a circular link. Remove it.")
+                raise InputError(f"{path} is a circular link. Remove it.")
             else:
                 yield from walk(path)
 
@@ -51,4 +51,4 @@ def warn_of_unread(paths: Sequence[Path], reason: str) -> None:
     if paths:
         names = ", ".join(map(str, paths[:3]))
         verb = "is" if len(paths) == 1 else "are"
-        warnings.warn(f"{names} {verb} not read ({len(paths):,} in all): {reason}.", stacklevel=1)
+        DataWarning.emit(f"{names} {verb} not read ({len(paths):,} in all): {reason}.")

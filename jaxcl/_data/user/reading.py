@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from jaxcl._data.user.listing import entries, warn_of_unread
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import local_path
+from jaxcl.errors import DataWarning, InputError
 
 # Maps "train", "test" or "validation" to that split's inputs and labels.
 _Splits = dict[str, tuple[Any, Any]]
@@ -54,7 +54,7 @@ def make_dataset(
         image_size: Images with a longer side than this are shrunk to it.
 
     Raises:
-        ValueError: If the data is unusable or ambiguous. The message names the cause.
+        InputError: If the data is unusable or ambiguous. The message names the cause.
     """
     dataset = _make_dataset(x_train, y_train, x_test, y_test, channels, image_size)
     if channels and not _has_channel_axis(x_train, x_test):
@@ -68,10 +68,9 @@ def _has_channel_axis(*inputs: Any) -> bool:
 
 def _warn_of_unused_channels(name: str, dataset: Dataset, reason: str) -> None:
     if len(dataset.input_form.shape) > 1:
-        warnings.warn(
+        DataWarning.emit(
             f"--channels (in Python, channels=) has no effect on how {name} is read, because "
-            f"{reason}. It applies only to NumPy arrays with four axes.",
-            stacklevel=3,
+            f"{reason}. It applies only to NumPy arrays with four axes."
         )
 
 
@@ -79,16 +78,16 @@ def _make_dataset(
     x_train: Any, y_train: Any, x_test: Any, y_test: Any, channels: str | None, image_size: int
 ) -> Dataset:
     if (x_test is None) != (y_test is None):
-        raise ValueError("Give both x_test and y_test, or neither.")
+        raise InputError("Give both x_test and y_test, or neither.")
     form = find_form("x_train", x_train, channels=channels, image_size=image_size)
     inputs = convert_inputs("x_train", x_train, form)
     labels = read_labels("y_train", y_train, count=len(inputs))
     if len(classes := find_classes(labels)) < 2:
-        raise ValueError(f"The data has only the class {classes[0]!r}, and needs two or more.")
+        raise InputError(f"The data has only the class {classes[0]!r}, and needs two or more.")
     train = Examples(inputs, class_indices("y_train", labels, classes))
     if x_test is None:
         if (counts := np.bincount(train.labels)).min() < 2:
-            raise ValueError(
+            raise InputError(
                 f"The class {classes[counts.argmin()]!r} has one example, and needs one to train "
                 "on and one to test on."
             )
@@ -97,7 +96,7 @@ def _make_dataset(
     labels = read_labels("y_test", y_test, count=len(inputs))
     test = Examples(inputs, class_indices("The test data", labels, classes))
     if untested := [classes[i] for i in np.setdiff1d(train.labels, test.labels)]:
-        warnings.warn(f"The test data has no example of the classes {untested}.", stacklevel=3)
+        DataWarning.emit(f"The test data has no example of the classes {untested}.")
     return Dataset(train, test, "arrays", classes, form)
 
 
@@ -145,7 +144,7 @@ def read_dataset(
     try:
         dataset = _make_dataset(*arrays, channels if is_archive else "last", image_size)
     except ValueError as error:
-        raise ValueError(f"{source}: {error}") from error
+        raise InputError(f"{source}: {error}") from error
     if channels and not _has_channel_axis(*arrays[::2]):
         _warn_of_unused_channels(str(source), dataset, "its images have no channel axis")
     elif channels and not is_archive:
@@ -184,7 +183,7 @@ def _array_names(keys: Collection[str], spellings: Collection[str]) -> list[str]
         found.append([key for key in keys if key.lower() in names])
     inputs, labels = found
     if len(inputs) > 1 or len(labels) > 1:
-        raise ValueError(
+        raise InputError(
             f"a split needs one array of inputs and one of labels, not {inputs + labels}"
         )
     return inputs + labels if inputs and labels else []
@@ -195,7 +194,7 @@ def refuse_table(path: Path) -> None:
     if delimiter := _DELIMITERS.get(path.suffix.lower()):
         options = f"delimiter={delimiter!r}, skiprows=1, quotechar='\"', comments=None"
         target = str(path.with_suffix(".npz"))
-        raise ValueError(
+        raise InputError(
             f"{path} is a table, which jaxcl does not read. If it has one header line and its "
             "labels in the last column, these lines make it an .npz file:\n"
             "    import numpy as np\n"
@@ -208,15 +207,15 @@ def _read_archive(path: Path) -> _Splits:
     refuse_table(path)
     with reading(path), path.open("rb") as file:
         if file.read(2) != b"PK":
-            raise ValueError("it is neither an .npz file nor a folder")
+            raise InputError("it is neither an .npz file nor a folder")
         archive = Archive(file)
         named = {split: _array_names(archive, names) for split, names in SPLIT_NAMES.items()}
         named["train"] = named["train"] or _array_names(archive, [""])
         if not named["train"]:
-            raise ValueError(f"it lacks x_train and y_train, and has {list(archive)[:8]}")
+            raise InputError(f"it lacks x_train and y_train, and has {list(archive)[:8]}")
         used = [split for split in named if named[split]][:2]
         others = sorted(archive.keys() - {key for split in used for key in named[split]})
         if others:
             has = "has further arrays" if "test" in used else "has no labelled test split"
-            warnings.warn(f"{path} {has}. {others} are not read.", stacklevel=3)
+            DataWarning.emit(f"{path} {has}. {others} are not read.")
         return {split: (archive[named[split][0]], archive[named[split][1]]) for split in used}

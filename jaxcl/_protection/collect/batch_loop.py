@@ -1,6 +1,5 @@
 """The loop over a loader's batches that all collectors share, with its checks."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from jaxcl._utils.checks import PerLayer, option_values
 from jaxcl._utils.compiling import jit_by_content
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import BatchStatisticsWarning, InputError, ProtectionWarning
 
 T = TypeVar("T")
 
@@ -50,18 +50,16 @@ def _trace(
 
 def _warn_of_training_mode(model: TracedModel, params: PyTree, inputs: PyTree) -> None:
     if model.program.find("random_bits"):
-        warnings.warn(
+        ProtectionWarning.emit(
             "apply_fn draws random numbers, so what is protected may not be what the layers see at "
-            f"test time. Is dropout on? {_EVALUATION_MODE}",
-            stacklevel=4,
+            f"test time. Is dropout on? {_EVALUATION_MODE}"
         )
     # The methods collect under `jit`, and the papers' AlexNet predicts with batch statistics.
     if not is_traced(params) and normalizes_by_batch(model.program, params, inputs):
-        warnings.warn(
+        BatchStatisticsWarning.emit(
             "apply_fn normalises along the first axis of its inputs. If that axis holds examples, "
             f"only these very batches are protected. Is batch norm in training mode? "
-            f"{_EVALUATION_MODE}",
-            stacklevel=4,
+            f"{_EVALUATION_MODE}"
         )
 
 
@@ -123,9 +121,9 @@ def collect(
             masks = jax.tree.leaves(input_mask(restore_static_leaves(inputs)))
             has_tokens = all(np.any(np.asarray(mask)[:limit]) for mask in masks)
     if total is None:
-        raise ValueError("batches holds no data. Is it an iterator that was used up before?")
+        raise InputError("batches holds no data. Is it an iterator that was used up before?")
     if not has_tokens:
-        raise ValueError(
+        raise InputError(
             "input_mask leaves no token. It must be True for real ones, not for padding."
         )
     return total, model

@@ -55,7 +55,7 @@ def collect_moments(
             all the energy. Language models need it.
 
     Raises:
-        ValueError: If there is no data, a layer's inputs are not finite, or the moments of all
+        InputError: If there is no data, a layer's inputs are not finite, or the moments of all
             layers would not fit on a device.
     """
     apply_fn, params = traceable_model(apply_fn, params)
@@ -109,7 +109,7 @@ def collect_samples(
         normalize: Whether every row is scaled to norm 1, as in `collect_moments`.
 
     Raises:
-        ValueError: If there is no data, or a layer's inputs are not finite.
+        InputError: If there is no data, or a layer's inputs are not finite.
     """
     apply_fn, params = traceable_model(apply_fn, params)
     add = functools.partial(

@@ -13,6 +13,7 @@ from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import join_layouts
 from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.subspaces.energy import Moment
 from jaxcl.subspaces.sketch import Sketch
 
@@ -95,7 +96,7 @@ class Moments(InputStatistics):
     def joined(self, other: Self) -> Self:
         """Returns the moments of both data sets together."""
         if self.is_normalized != other.is_normalized:
-            raise ValueError(
+            raise InputError(
                 "Moments from normalize=True cannot be added to others, because one kind would "
                 "drown out the other. Collect all of them alike."
             )
@@ -105,7 +106,7 @@ class Moments(InputStatistics):
 def _add_moments(leaf: Leaf, first: Moment | Sketch, second: Moment | Sketch) -> Moment | Sketch:
     shapes = [jax.tree.leaves(moment)[0].shape for moment in (first, second)]
     if shapes[0] != shapes[1]:
-        raise ValueError(
+        raise InputError(
             f"The moments of layer {leaf.path!r} have the shapes {shapes}, and cannot be added. "
             "Collect them with the same sketch_rank."
         )
@@ -159,6 +160,6 @@ def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "i
     for path in layout.layers:
         for array in jax.tree.leaves(layers.get(path)):
             if not is_finite(array):
-                raise ValueError(
+                raise InputError(
                     f"The {what} of layer {path!r} are NaN, infinite or too large for float32."
                 )

@@ -1,6 +1,5 @@
 """Warns, as an optimizer starts, of adapters that cannot learn or would change old outputs."""
 
-import warnings
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxcl._utils.eager import is_traced, is_tracing
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import NoRoomWarning, ProtectionWarning
 
 
 def check_adapters(
@@ -35,22 +35,21 @@ def check_adapters(
         if paths := [
             p for p in arrays if p in leaves and _is_unprojected(subspaces, leaves[p], arrays[p])
         ]:
-            warnings.warn(
+            ProtectionWarning.emit(
                 f"The adapters {some_of(paths)} respond to old inputs, so training them would "
                 "change the old outputs. Start from the parameters that jaxcl.extend_protection "
-                "returns, or from a checkpoint of those.",
-                stacklevel=3,
+                "returns, or from a checkpoint of those."
             )
     if fresh:
+        is_freed = freed.issuperset(fresh)
         problem = (
             "Freeing them ends the protection"
-            if freed.issuperset(fresh)
+            if is_freed
             else "As they are protected now, they can learn little or nothing"
         )
-        warnings.warn(
+        (ProtectionWarning if is_freed else NoRoomWarning).emit(
             f"{some_of(fresh)} look like the zero output factors of fresh adapters. {problem}. "
-            "Call jaxcl.extend_protection, and train from the parameters that it returns.",
-            stacklevel=3,
+            "Call jaxcl.extend_protection, and train from the parameters that it returns."
         )
 
 

@@ -9,6 +9,7 @@ from jaxcl._protection.collect.statistics import InputStatistics
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.errors import InputError
 
 
 def grow_tables(tree: PyTree, params: PyTree) -> PyTree:
@@ -18,7 +19,7 @@ def grow_tables(tree: PyTree, params: PyTree) -> PyTree:
     def grow_leaf(leaf: Leaf) -> Leaf:
         shape = weights[leaf.path].shape
         if shape != leaf.shape and (leaf.lookup_axis is None or leaf.input_axes is not None):
-            raise ValueError(
+            raise InputError(
                 f"{leaf.path!r} is not a table, so it cannot grow from {leaf.shape} to {shape}."
             )
         return dataclasses.replace(leaf, shape=shape)

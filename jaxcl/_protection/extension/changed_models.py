@@ -1,7 +1,6 @@
 """Carries protection over to a model that has changed since the old tasks, without their data."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, TypeVar, cast
 
@@ -25,6 +24,7 @@ from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import place, sharding_of
+from jaxcl.errors import InputError, NoRoomWarning
 
 Spaces = TypeVar("Spaces", bound=Subspaces | NullSpaces)
 
@@ -75,7 +75,7 @@ def extend_protection(
         They give the same outputs as `params`, which are left as they are.
 
     Raises:
-        ValueError: If the model has changed in any other way, which would change old outputs.
+        InputError: If the model has changed in any other way, which would change old outputs.
     """
     protected = protected_part("spaces", spaces)
     traceable, arrays = traceable_model(apply_fn, params)
@@ -84,7 +84,7 @@ def extend_protection(
     changes = _find_changes(model, arrays, old, protected)
     paths = values.keys() if trainable is None else selected("trainable", trainable, arrays)
     if stuck := sorted(changes.stuck.intersection(paths)):
-        raise ValueError(f"The fresh adapters {some_of(stuck)} cannot be trained. {_NO_BASIS}")
+        raise InputError(f"The fresh adapters {some_of(stuck)} cannot be trained. {_NO_BASIS}")
     heads = output_layers(model, through_sums=False)
     leaves = [_new_leaf(use, old.get(use.path), changes, heads) for use in model.layout.leaves]
     origins = {path: leaf.path for path, leaf in (old | changes.input_factors).items()}
@@ -93,10 +93,9 @@ def extend_protection(
     starts = _project_all(whole, {path: values[path] for path in changes.input_factors})
     starts = {path: place(start, sharding_of(values[path])) for path, start in starts.items()}
     if full := [path for path in full_parameters(whole) if path in starts]:
-        warnings.warn(
+        NoRoomWarning.emit(
             f"The old tasks use every input direction of {some_of(full)}, so these adapters cannot "
-            "learn. A lower energy would leave them room, but lets old outputs move more.",
-            stacklevel=2,
+            "learn. A lower energy would leave them room, but lets old outputs move more."
         )
     extended = whole.freezing(values.keys() - paths, "is not in trainable=")
     params = with_parameter_arrays(params, replace_leaves(arrays, starts))
@@ -153,7 +152,7 @@ def _find_changes(
         )
         if model.program.find("random_bits"):
             cause = "apply_fn draws random numbers. Switch dropout off, in the adapters too."
-        raise ValueError(
+        raise InputError(
             f"The new parameters {some_of(harmful)} would change the old tasks' outputs. {cause}"
         )
     unreached = without_effect(model, params, held) - held
@@ -210,7 +209,7 @@ def _new_leaf(use: Leaf, old: Leaf | None, changes: _Changes, heads: Collection[
 def _check_compatible(old: Leaf, use: Leaf, *, is_head: bool) -> None:
     """Raises unless a parameter is read as before, and has grown only by outputs or table rows."""
     if old.input_axes and use.input_axes and old.input_axes != use.input_axes:
-        raise ValueError(f"Parameter {use.path!r} is now read along other axes than by old tasks.")
+        raise InputError(f"Parameter {use.path!r} is now read along other axes than by old tasks.")
     if old.shape == use.shape:
         return
     role = old if use.policy == Policy.FREE else use
@@ -222,7 +221,7 @@ def _check_compatible(old: Leaf, use: Leaf, *, is_head: bool) -> None:
     if not has_grown(old.shape, use.shape) or any(
         size != use.shape[axis] for axis, size in enumerate(old.shape) if axis not in growable
     ):
-        raise ValueError(
+        raise InputError(
             f"Parameter {use.path!r} has gone from {old.shape} to {use.shape}, which would change "
             "the old tasks' outputs. Only a head's outputs, their biases and an embedding's rows "
             f"can grow, and this one {role.reason}."

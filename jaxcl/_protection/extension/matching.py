@@ -1,11 +1,11 @@
 """Matches the parameters that old tasks used to those of a model that has changed since."""
 
-import warnings
 from collections.abc import Mapping
 from posixpath import dirname
 
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.checks import some_of
+from jaxcl.errors import InputError, ProtectionWarning
 
 
 def has_grown(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
@@ -28,7 +28,7 @@ def match_parameters(
     inserted or removed keys, or else to the new parameter of its shape, if both are the only ones.
 
     Raises:
-        ValueError: If there is no such new path, or more than one.
+        InputError: If there is no such new path, or more than one.
     """
     known = old.by_path
     matched = {path: leaf for path, leaf in known.items() if path in shapes}
@@ -43,7 +43,7 @@ def match_parameters(
         modules = {dirname(p) for p, x in matched.items() if dirname(x.path) == dirname(leaf.path)}
         found = [path for path in found if dirname(path) in modules] or found
         if not found:
-            raise ValueError(
+            raise InputError(
                 f"{name} has no {leaf.path!r} of shape {leaf.shape}, which the old tasks use. Were "
                 "they collected for another model? Pass all parameters, with the old heads and "
                 "those that are not trained."
@@ -52,15 +52,14 @@ def match_parameters(
         has_twin = sum(other.shape == leaf.shape for other in old.leaves) > 1
         is_guess = not related and has_twin and dirname(found[0]) not in modules
         if len(found) > 1 or found[0] in matched or is_guess:
-            raise ValueError(
+            raise InputError(
                 f"It is unclear where {leaf.path!r} has moved to: {some_of(found)} would fit, "
                 "and perhaps another parameter too. Keep its old keys within its new path."
             )
         if not related:
-            warnings.warn(
+            ProtectionWarning.emit(
                 f"{leaf.path!r} is gone, and {found[0]!r} takes over its protection because it has "
-                "the same shape. If that is a new head, keep the old one among the parameters.",
-                stacklevel=3,
+                "the same shape. If that is a new head, keep the old one among the parameters."
             )
         matched[found[0]] = leaf
     return matched

@@ -11,6 +11,7 @@ from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, tree_nbytes
 from jaxcl._utils.selectors import Selector, selected
+from jaxcl.errors import InputError
 
 _BLIND = "shows no curvature"
 
@@ -57,7 +58,7 @@ def describe_curvature(
                 reason = f"is named in {name}="
                 leaves[path] = Leaf(path, np.shape(values[path]), policies[path], reason)
     elif free is not None or frozen is not None:
-        raise ValueError("free= and frozen= select among params, so pass those too.")
+        raise InputError("free= and frozen= select among params, so pass those too.")
     cells = {path: _cells(curvature, leaf) for path, leaf in leaves.items()}
 
     sentences = []

@@ -15,6 +15,7 @@ from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import InputError
 from jaxcl.subspaces.sketch import Sketch, sketch_factor
 
 
@@ -45,7 +46,7 @@ def drift(moments: Moments, old_params: PyTree, new_params: PyTree) -> Drift:
             layer, biases and embeddings may have grown.
 
     Raises:
-        ValueError: If the moments were made for another model.
+        InputError: If the moments were made for another model.
     """
     check_type("moments", moments, Moments, "collect_moments")
     moments.check_finite()
@@ -78,7 +79,7 @@ def _match(name: str, moments: Moments, values: Mapping[str, Any]) -> dict[str, 
             and all(shapes[path][axis] == leaf.shape[axis] for axis in fixed)
         )
         if leaf.policy != Policy.FREE and not fits:
-            raise ValueError(
+            raise InputError(
                 f"{name} has no {leaf.path!r} of shape {leaf.shape}. Were the moments made for "
                 "another model?"
             )

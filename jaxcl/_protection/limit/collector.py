@@ -1,7 +1,6 @@
 """Streams a task's batches through a model, and estimates the Fisher matrix of its predictions."""
 
 import functools
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 import jax
@@ -24,6 +23,7 @@ from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import InputError, NoRoomWarning, ProtectionWarning
 from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task, moment_trace
 from jaxcl.subspaces.linalg import divide_or_zero
 
@@ -77,7 +77,7 @@ def collect_curvature(
             use dozens of batches.
 
     Raises:
-        ValueError: If there is no data, or the inputs or gradients of a layer are not finite.
+        InputError: If there is no data, or the inputs or gradients of a layer are not finite.
     """
     if rank is not None:
         check_count("rank", rank)
@@ -169,25 +169,23 @@ def _add_layer(
 @eager_check
 def _check_estimates(estimates: Mapping[str, Array], blind: Mapping[str, Array]) -> None:
     if bad := [path for path, values in estimates.items() if not is_finite(values)]:
-        raise ValueError(
+        raise InputError(
             f"The inputs or gradients of {some_of(bad)} are NaN, infinite or too large for float32."
         )
     if unseen := [path for path, flags in blind.items() if np.any(flags)]:
-        warnings.warn(
+        NoRoomWarning.emit(
             f"The predictions show no curvature for {some_of(unseen)}, so the limit could not "
             "bound a change there, and those parameters are frozen. This happens next to a factor "
-            "that is zero, as in a new adapter. jaxcl.summary shows what can still train.",
-            stacklevel=4,
+            "that is zero, as in a new adapter. jaxcl.summary shows what can still train."
         )
 
 
 @eager_check
 def _warn_of_probabilities(are_probabilities: Array) -> None:
     if are_probabilities:
-        warnings.warn(
+        ProtectionWarning.emit(
             "An output of apply_fn looks like probabilities. Read as logits, they would hide most "
-            "of the forgetting. Return the logits, before the softmax.",
-            stacklevel=4,
+            "of the forgetting. Return the logits, before the softmax."
         )
 
 
@@ -198,27 +196,25 @@ def _warn_of_dominant_inputs(layers: Mapping[str, tuple[Factor, Array]]) -> None
         return inputs.vectors.shape[-2] > 1 and bool(is_one.any())
 
     if paths := [path for path, parts in layers.items() if is_dominated(*parts)]:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"One direction holds nearly all the energy of the inputs of {some_of(paths)}. Float32 "
             "may have lost the others, which the limit would then leave free. Standardise the "
-            "inputs, and check the result with jaxcl.testing.measure_kl.",
-            stacklevel=4,
+            "inputs, and check the result with jaxcl.testing.measure_kl."
         )
 
 
 def _warn_of_late_parameters(paths: Collection[str]) -> None:
     if paths:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"{some_of(sorted(paths))} did not exist when the earlier tasks were collected, so the "
             "limit does not protect those tasks from them. That is safe only if their outputs do "
-            "not depend on them, as with a new head, and not with an adapter.",
-            stacklevel=3,
+            "not depend on them, as with a new head, and not with an adapter."
         )
 
 
 def _check_all_present(paths: Iterable[str], weights: Mapping[str, Array]) -> None:
     if missing := [path for path in paths if path not in weights]:
-        raise ValueError(
+        raise InputError(
             f"The earlier tasks use {some_of(missing)}, which params lacks. Pass all parameters, "
             "including the earlier tasks' heads."
         )

@@ -17,6 +17,7 @@ from jaxcl._utils.eager import eager_check, is_traced
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
+from jaxcl.errors import InputError
 from jaxcl.subspaces.ellipsoid import kept_fractions, quadratic_form
 from jaxcl.subspaces.kronecker import Coordinates, Kronecker, scale_change, split_change
 
@@ -168,7 +169,7 @@ def _project(
 @eager_check
 def _check_repairable(changed: Mapping[str, Array]) -> None:
     if paths := [path for path, flag in changed.items() if np.asarray(flag)]:
-        raise ValueError(
+        raise InputError(
             f"{some_of(paths)} have changed, but layers= left them out, so the curvature has no "
             "copy to restore. Put their old values back, or collect without layers=."
         )
@@ -190,7 +191,7 @@ def project_params(
         free: Parameters to leave as they are, as in `predicted_kl`.
 
     Raises:
-        ValueError: If a parameter that `layers=` left out has changed. Under `jit` the result is
+        InputError: If a parameter that `layers=` left out has changed. Under `jit` the result is
             NaN instead.
     """
     check_type("curvature", curvature, Curvature, "collect_curvature")

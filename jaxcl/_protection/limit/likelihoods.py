@@ -10,6 +10,7 @@ from jax import Array
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import TokenMask
 from jaxcl._tracing.program import Operand, Program
+from jaxcl.errors import InputError
 
 
 class Likelihood(NamedTuple):
@@ -67,7 +68,7 @@ def with_predictions(apply_fn: ApplyFn, likelihood: str) -> ApplyFn:
         if likelihood != "categorical":
             output = output[:, None] if output.ndim == 1 else output
         elif output.ndim == 1 or output.shape[-1] == 1:
-            raise ValueError(
+            raise InputError(
                 "Categorical logits have the shape (..., classes), with a batch axis and at least "
                 f"two classes, but an output has the shape {output.shape}. For a single logit pass "
                 "likelihood='bernoulli', and for regression 'gaussian'."

@@ -1,6 +1,5 @@
 """Warns when a rule protects less of a layer's inputs than its options seem to promise."""
 
-import warnings
 from collections.abc import Mapping
 
 import jax
@@ -14,6 +13,7 @@ from jaxcl._tracing.layout import Leaf
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.eager import eager_check
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import ProtectionWarning
 from jaxcl.subspaces.basis import Complement, Subspace, project_off
 from jaxcl.subspaces.energy import Moment, energy_kept
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
@@ -73,11 +73,10 @@ def warn_of_small_sketches(unseen: Mapping[str, Array], energies: Mapping[str, f
     shown = {path: 1 - float(np.max(share)) for path, share in unseen.items()}
     if short := {path: share for path, share in shown.items() if share < energies[path] - 1e-6}:
         worst = min(short, key=short.__getitem__)
-        warnings.warn(
+        ProtectionWarning.emit(
             f"The sketches of {len(short)} layer(s) are too small to reach the energy: that of "
             f"{worst!r} shows {short[worst]:.1%}, for energy={float(energies[worst]):g}. All that "
-            "they show is protected. To protect more, collect with a larger sketch_rank.",
-            stacklevel=4,
+            "they show is protected. To protect more, collect with a larger sketch_rank."
         )
 
 
@@ -93,11 +92,10 @@ def warn_of_uncovered_rows(subspaces: Subspaces, statistics: Moments | Samples) 
         and is_exposed(leaves[path], subspaces.layers[path], statistics.distinct[sources[path]])
     ]
     if exposed:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"Typical inputs of {some_of(exposed)} may be largely unprotected: a few rows hold "
             "most of the energy, or the others are too small to square in float32. Collect "
-            "with normalize=True, which gives every row the same weight.",
-            stacklevel=4,
+            "with normalize=True, which gives every row the same weight."
         )
 
 

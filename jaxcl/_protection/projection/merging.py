@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.projection.spaces import Subspaces, join_subspaces, warn_of_full_layers
+from jaxcl.errors import InputError
 
 T = TypeVar("T", Moments, Subspaces)
 
@@ -21,7 +22,7 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
         max_rank: Fixes the size of every merged basis, as in `principal_subspaces`.
 
     Raises:
-        ValueError: If they were made for different models.
+        InputError: If they were made for different models.
     """
     kinds = {type(part) for part in (first, *others)}
     if kinds not in ({Moments}, {Subspaces}):
@@ -29,7 +30,7 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
         raise TypeError(f"merge takes only Moments or only Subspaces, as arguments; got {names}.")
     if isinstance(first, Moments):
         if max_rank is not None:
-            raise ValueError("max_rank applies to subspaces, not to moments.")
+            raise InputError("max_rank applies to subspaces, not to moments.")
         return functools.reduce(Moments.joined, others, first)  # type: ignore[arg-type]
     merged = functools.reduce(functools.partial(join_subspaces, max_rank=max_rank), others, first)
     warn_of_full_layers(first, merged)

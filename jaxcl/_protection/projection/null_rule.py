@@ -1,7 +1,6 @@
 """Finds the null space of the input covariance of all tasks so far, for Adam-NSCL and LRFR."""
 
 import functools
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -30,6 +29,7 @@ from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import InputError, ProtectionWarning
 from jaxcl.subspaces.basis import Complement, Subspace, bucket, extend
 from jaxcl.subspaces.energy import Moment, count_needed
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh
@@ -77,7 +77,7 @@ def check_null_rule(energy: float | None, factor: float | None, max_rank: int | 
     """Raises unless at most one of the two rules is asked for, and all numbers are valid."""
     check_max_rank(max_rank)
     if energy is not None and factor is not None:
-        raise ValueError("Give energy or factor, not both: they are two rules.")
+        raise InputError("Give energy or factor, not both: they are two rules.")
     if energy is not None:
         check_interval("energy", energy, "(0, 1]")
     if factor is not None:
@@ -138,10 +138,10 @@ def null_spaces(
         elif factor is None:
             spectrum, unseen[source] = leaf.over_groups(split_sketched)(gathered(moment))
         else:
-            raise ValueError("factor= needs the smallest eigenvalue, which a sketch does not show.")
+            raise InputError("factor= needs the smallest eigenvalue, which a sketch does not show.")
         check_decomposed(source, spectrum)
         if max_rank is not None:
-            warn_if_capped(source, spectrum.needed, max_rank, stacklevel=4)
+            warn_if_capped(source, spectrum.needed, max_rank)
         basis = stored_basis(spectrum.directions, spectrum.protected, max_rank=max_rank)
         space = placed(leaf, basis, held_sharding(leaf, moment))
         for path in (path for path in sources if sources[path] == source):
@@ -258,7 +258,7 @@ def warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advi
     """Warns of layers with over a tenth of their energy released, and returns whether it did."""
     known = {p: np.max(s) for p, s in shares.items() if not is_traced(s)}
     if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
-        warnings.warn(
-            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}", stacklevel=3
+        ProtectionWarning.emit(
+            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}"
         )
     return bool(much)

@@ -1,7 +1,6 @@
 """The rules that decide, layer by layer, which input directions are protected."""
 
 import functools
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_ty
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, eager_check, is_traced
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import ProtectionWarning
 from jaxcl.subspaces.basis import WIDE_CAPACITY, Subspace, resize, shrink_to_bucket, union, widen
 from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
 from jaxcl.subspaces.local_models import LocalFit, LocalModel, fit_local_models, local_bases
@@ -183,11 +183,10 @@ def _add_local_spaces(
 @eager_check
 def _warn_of_low_coverage(path: str, shares: Array, fit: LocalFit) -> None:
     if (share := np.mean(np.asarray(shares))) < _LOW_COVERAGE:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"The local spaces protect only {share:.0%} of the input energy of layer {path!r}. "
             f"Raise bandwidth={fit.bandwidth} (a compact kernel needs about 1.5 or more), "
-            f"anchors={fit.anchors} or rank={fit.rank}.",
-            stacklevel=6,
+            f"anchors={fit.anchors} or rank={fit.rank}."
         )
 
 

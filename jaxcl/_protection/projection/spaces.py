@@ -1,6 +1,5 @@
 """The protected subspaces of a whole model, and how a task is added to them."""
 
-import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import gathered, with_auto_axes
+from jaxcl.errors import InputError, NoRoomWarning, ProtectionWarning
 from jaxcl.subspaces.basis import (
     Complement,
     Subspace,
@@ -123,13 +123,12 @@ def check_decomposed(path: str, result: PyTree) -> None:
 
 
 @eager_check
-def warn_if_capped(path: str, rank: Array, max_rank: int, *, stacklevel: int = 6) -> None:
+def warn_if_capped(path: str, rank: Array, max_rank: int) -> None:
     """Warns if a layer needs a larger rank than `max_rank` allows."""
     if (needed := np.max(np.asarray(rank))) > max_rank:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"Layer {path!r} needs rank {needed}, but max_rank={max_rank}: the weakest of the "
-            "directions that it needs are not protected.",
-            stacklevel=stacklevel,
+            "directions that it needs are not protected."
         )
 
 
@@ -213,7 +212,7 @@ def grow_subspaces(
     }
     subspaces = Subspaces(layers, read_rows, joint, jax.device_put(xp.add(previous.task_count, 1)))
     if warn_if_full:
-        warn_of_full_layers(previous, subspaces, stacklevel=5)
+        warn_of_full_layers(previous, subspaces)
     return subspaces
 
 
@@ -224,7 +223,7 @@ def _pad(subspace: Subspace) -> Subspace:
 
 def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
     if (old.capacity if is_traced(old) else np.max(np.asarray(old.rank))) > max_rank:
-        raise ValueError(
+        raise InputError(
             f"max_rank={max_rank} would drop directions that layer {path!r} protects already."
         )
     warn_if_capped(path, new.rank, max_rank)
@@ -259,15 +258,12 @@ def full_parameters(subspaces: Subspaces) -> list[str]:
 
 
 @eager_check
-def warn_of_full_layers(
-    previous: Subspaces | None, subspaces: Subspaces, *, stacklevel: int = 4
-) -> None:
+def warn_of_full_layers(previous: Subspaces | None, subspaces: Subspaces) -> None:
     """Warns of the layers that the newest task has filled."""
     known = full_parameters(previous) if previous else []
     # The optimizer warns of these, unless `extend_protection` has freed them by then.
     known += [leaf.path for leaf in subspaces.layout.leaves if leaf.reason == ZERO_FACTOR]
     if full := [path for path in full_parameters(subspaces) if path not in known]:
-        warnings.warn(
-            f"No room is left in {some_of(full)}: updates are zero. {NO_ROOM_ADVICE}",
-            stacklevel=stacklevel,
+        NoRoomWarning.emit(
+            f"No room is left in {some_of(full)}: updates are zero. {NO_ROOM_ADVICE}"
         )

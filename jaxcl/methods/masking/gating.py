@@ -19,6 +19,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 from jaxcl.methods.task_statistics import task_layout
 
@@ -77,7 +78,7 @@ def find_chain(params: PyTree, task: Task) -> tuple[Link, ...]:
     """Finds the model's hidden layers, in order.
 
     Raises:
-        ValueError: If closing a unit's gate would not cut it off from the outputs.
+        InputError: If closing a unit's gate would not cut it off from the outputs.
     """
     leaves, statistics = task_layout(params, task).leaves, task.statistics_paths(params)
     places = [i for i, leaf in enumerate(leaves) if leaf.input_axes is not None]
@@ -109,8 +110,8 @@ def find_chain(params: PyTree, task: Task) -> tuple[Link, ...]:
     return tuple(chain)
 
 
-def _no_chain(cause: str) -> ValueError:
-    return ValueError(
+def _no_chain(cause: str) -> InputError:
+    return InputError(
         f"hat needs a plain chain of layers, but {cause}. It cannot serve residual connections, "
         "layer norm, grouped layers, or images that are flattened with their channels first."
     )

@@ -11,6 +11,7 @@ from jax import Array
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
+from jaxcl.errors import InputError
 from jaxcl.methods.base import (
     Method,
     MethodState,
@@ -100,7 +101,7 @@ def hat(*, max_slope: float = 400.0, sparsity: float = 0.75) -> Method:
         fed = {link.reader: link.layer for learnt in state.memory for link in learnt.chain}
         for link in chain if old.held else ():
             if link.reader in old.held.layout.layers and fed.get(link.reader) != link.layer:
-                raise ValueError(
+                raise InputError(
                     f"hat cannot protect {link.reader!r}: this task feeds it from {link.layer!r}, "
                     "and earlier tasks did not."
                 )

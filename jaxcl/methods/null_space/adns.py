@@ -195,7 +195,7 @@ def _shared_layers(
         )
         check_decomposed(path, directions)
         if max_rank is not None:
-            warn_if_capped(path, protected, max_rank, stacklevel=4)
+            warn_if_capped(path, protected, max_rank)
             protected = jnp.minimum(protected, max_rank)
         basis = stored_basis(directions, protected, max_rank=max_rank)
         layers[path] = placed(leaf, basis, held_sharding(leaf, moment))

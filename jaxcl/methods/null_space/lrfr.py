@@ -7,7 +7,7 @@ Stability and Plasticity in Continual Learning". With w_j the weights of unit j,
     in stage 2   L(W), with w_j = 0 for the units whose norm after stage 1 is small.
 
 Every step of both stages obeys C ΔW = 0, where C = Σ F Fᵀ is the covariance of the old tasks' layer
-inputs F. `null_step.py` has that constraint, and `_protection/projection/null_rule.py` finds C's null space.
+inputs F. `null_step.py` has that constraint, and `jaxcl.null_spaces` finds the null space of C.
 """
 
 import functools
@@ -26,6 +26,7 @@ from jaxcl._tracing.model import trace_model
 from jaxcl._utils.checks import check_choice, check_interval
 from jaxcl._utils.eager import array_module, is_among_largest
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
 from jaxcl.methods.null_space import null_step
@@ -75,7 +76,7 @@ def lrfr(
     check_interval("keep", keep, "(0, 1]")
     check_choice("norm_layers", norm_layers, ("per_task", "frozen"))
     if (ranking, norm_layers) == ("norm_scales", "frozen"):
-        raise ValueError("ranking='norm_scales' needs norm_layers='per_task', to learn the scales.")
+        raise InputError("ranking='norm_scales' needs norm_layers='per_task', to learn the scales.")
     options = NullOptions(
         energy=energy,
         factor=factor,
@@ -93,7 +94,7 @@ def lrfr(
         task_layout(params, task)
         task_units(params, task)
         if norm_layers == "frozen" and task.statistics_paths(params):
-            raise ValueError(
+            raise InputError(
                 "A model with running statistics needs norm_layers='per_task': a pruned unit's "
                 "variance decays to zero, and a later task would divide by it."
             )

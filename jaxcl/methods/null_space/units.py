@@ -1,11 +1,11 @@
 """Finds the parameters that make up the units that LRFR may prune."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.topology import output_layers
+from jaxcl.errors import InputError, JaxclWarning
 
 
 class Units(NamedTuple):
@@ -33,27 +33,26 @@ def find_units(model: TracedModel, named: Sequence[Sequence[str]], *, ranking: s
     for paths in named:
         if isinstance(paths, str) or (unknown := [p for p in paths if p not in leaves]):
             unknown = [paths] if isinstance(paths, str) else unknown
-            raise ValueError(
+            raise InputError(
                 f"units must be lists of paths among {list(leaves)}, got {unknown[0]!r}."
             )
         if len({leaves[path].shape[-1:] for path in paths} - {()}) != 1:
-            raise ValueError(f"The units {list(paths)} differ in the size of their last axis.")
+            raise InputError(f"The units {list(paths)} differ in the size of their last axis.")
         # Zeroing a step along an input axis would turn it out of the null space.
         if inputs := [p for p in paths if len(leaves[p].shape) - 1 in (leaves[p].input_axes or ())]:
-            raise ValueError(
+            raise InputError(
                 f"units must lie on a last axis of outputs, but {inputs} has inputs there."
             )
         if heads := sorted(outputs.intersection(paths)):
-            warnings.warn(
+            JaxclWarning.emit(
                 f"units names {heads}, whose results are outputs of the model. Pruning will set "
-                "some of those outputs to zero.",
-                stacklevel=2,
+                "some of those outputs to zero."
             )
         is_matrix = ranking == "columns"
         if ranked := [path for path in paths if (len(leaves[path].shape) > 1) == is_matrix]:
             found.append(Units(ranked[0], tuple(paths)))
     if not found:
-        raise ValueError(
+        raise InputError(
             f"ranking={ranking!r} finds no units to prune. Name each hidden layer's parameters, "
             'as in units=[["dense/kernel", "norm/scale", "norm/bias"]].'
         )

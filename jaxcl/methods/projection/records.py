@@ -1,6 +1,5 @@
 """The records that TRGP, CUBER and LMSP keep of each task, and the functions that fill them."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
@@ -15,6 +14,7 @@ from jaxcl._tracing.layout import Layout
 from jaxcl._utils.checks import PerLayer
 from jaxcl._utils.eager import array_module, first_indices, is_traced
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError, NoRoomWarning
 from jaxcl.methods.base import MethodState, Task
 from jaxcl.methods.projection.step import Constraint, Release
 from jaxcl.methods.task_statistics import task_layout
@@ -161,7 +161,7 @@ class Memory(struct.PyTreeNode):
     def protected(self) -> Subspaces:
         """Returns the protected subspaces of the finished tasks."""
         if self.subspaces is None:
-            raise ValueError("No task has been finished yet; call after_task first.")
+            raise InputError("No task has been finished yet; call after_task first.")
         return self.subspaces
 
     def shared_layers(self, layout: Layout) -> Iterator[tuple[str, list[Candidates], Subspace]]:
@@ -171,7 +171,7 @@ class Memory(struct.PyTreeNode):
             lost := subspaces.layers.keys()
             - subspaces.layout.tightened(layout.leaves).layers.keys()
         ):
-            raise ValueError(f"This task uses {sorted(lost)} in another way than earlier tasks.")
+            raise InputError(f"This task uses {sorted(lost)} in another way than earlier tasks.")
         for path in filter(self.candidates, layout.layers):
             yield path, self.candidates(path), subspaces.layers[path]
 
@@ -191,8 +191,8 @@ def init_memory(params: PyTree, task: Task, **options: PerLayer[float]) -> Metho
     """Returns the state before the first task, after checking the per-layer `options`."""
     layers = task_layout(params, task, **options).layers
     if grouped := [path for path, leaf in layers.items() if leaf.stack]:
-        warnings.warn(
-            f"The layers {grouped} have groups, so they are protected but not scaled.", stacklevel=2
+        NoRoomWarning.emit(
+            f"The layers {grouped} have groups, so they are protected but not scaled."
         )
     return MethodState(Memory())
 

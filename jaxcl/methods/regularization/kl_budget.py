@@ -18,6 +18,7 @@ from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.eager import array_module, eager_check
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.shuffling import permutation
+from jaxcl.errors import BatchStatisticsWarning, ProtectionWarning
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
 from jaxcl.methods.task_statistics import freeze_all_but_layers
@@ -118,9 +119,8 @@ def kl_budget(
         size = min(batch_size, len(order))
         # Whole batches only, so that the model is compiled for one shape.
         batches = order[: len(order) // size * size].reshape(-1, size)
-        with warnings.catch_warnings():
-            # The papers' networks also predict with the statistics of each batch.
-            warnings.filterwarnings("ignore", "apply_fn normalises")
+        # The papers' networks also predict with the statistics of each batch.
+        with warnings.catch_warnings(action="ignore", category=BatchStatisticsWarning):
             curvature = collect_curvature(
                 key,
                 task.apply_fn,
@@ -177,11 +177,10 @@ def _with_all_lookups(curvature: Curvature, params: PyTree, task: Task) -> Curva
 def _warn_unless_classes(labels: Array) -> None:
     is_float = jnp.issubdtype(labels.dtype, jnp.floating)
     if is_float and not (labels.ndim > 1 and np.allclose(np.sum(labels, axis=-1), 1, atol=1e-2)):
-        warnings.warn(
+        ProtectionWarning.emit(
             "The labels are neither classes nor probabilities, but kl_budget reads the outputs as "
             "the logits of a softmax, and would miss some changes. Pass likelihood='gaussian' for "
-            "regression, or 'bernoulli' for independent labels.",
-            stacklevel=3,
+            "regression, or 'bernoulli' for independent labels."
         )
 
 
@@ -202,19 +201,17 @@ def _warn_of_new_classes(largest: Array | None, params: PyTree, task: Task) -> N
     batch = task.take(np.arange(min(task.size, 2)))
     logits = np.asarray(jax.jit(batch.apply_fn)(params, batch.inputs))
     if logits[..., : int(largest) + 1].max() > _MASKED:
-        warnings.warn(
+        ProtectionWarning.emit(
             "This task brings new classes to the old tasks' head. Their probability on old inputs "
             "was near zero, so the KL divergence of a softmax does not keep their logits from "
-            "overtaking the old ones. Pass likelihood='gaussian', and a max_kl of about 0.1.",
-            stacklevel=3,
+            "overtaking the old ones. Pass likelihood='gaussian', and a max_kl of about 0.1."
         )
 
 
 @eager_check
 def _warn_if_outside(kl: Array, max_kl: Array) -> None:
     if kl > _ROUNDING * max_kl:
-        warnings.warn(
+        ProtectionWarning.emit(
             f"The task ended with a predicted KL divergence of {kl:.3g}, above its limit of "
-            f"{max_kl:.3g}. Its last step must project: end with a whole pass, or set every=1.",
-            stacklevel=3,
+            f"{max_kl:.3g}. Its last step must project: end with a whole pass, or set every=1."
         )

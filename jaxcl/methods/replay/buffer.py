@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.memory import check_fits
 from jaxcl._utils.pytrees import tree_nbytes
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 
 _EMPTY = -1
@@ -58,7 +59,7 @@ class Buffer(struct.PyTreeNode):
         old, new = [*self.inputs, self.labels], jax.tree.leaves(task)
         before, now = ([leaf.shape[1:] for leaf in leaves] for leaves in (old, new))
         if before != now:
-            raise ValueError(f"Replay needs examples of one shape: {before} before, and now {now}.")
+            raise InputError(f"Replay needs examples of one shape: {before} before, and now {now}.")
         *inputs, labels = (x.astype(jnp.result_type(x, y)) for x, y in zip(old, new, strict=True))
         return self.replace(inputs=inputs, labels=labels)
 

@@ -12,6 +12,7 @@ from jax import Array
 from jaxcl import transforms
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task
 from jaxcl.methods.chains import train_params
 from jaxcl.methods.replay.buffer import Buffer, share_with
@@ -128,7 +129,7 @@ def _episodic_method(
 
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         if state.plan.finished >= capacity:
-            raise ValueError(f"capacity={capacity} leaves no example for one more task.")
+            raise InputError(f"capacity={capacity} leaves no example for one more task.")
         return method.before_task(key, state, params, task)
 
     return method._replace(before_task=before_task)

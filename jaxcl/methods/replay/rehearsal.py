@@ -4,7 +4,6 @@ A stored example is scored with the current task's `apply_fn`. All tasks therefo
 `apply_fn`, which reads the task's index from its inputs.
 """
 
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -15,6 +14,7 @@ from jax import Array
 
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import ProtectionWarning
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task
 from jaxcl.methods.replay.buffer import Buffer
 
@@ -66,11 +66,10 @@ def replay_method(
         if state.memory is not None:
             loss = _newest_loss(state.plan, params, example)
             if not np.isclose(loss, state.memory, rtol=0.01, atol=1e-4):
-                warnings.warn(
+                ProtectionWarning.emit(
                     f"The stored examples had a loss of {state.memory:.3g} under their own task's "
                     f"apply_fn, and have {loss:.3g} under this one's. Replay protects nothing "
-                    "unless all tasks share an apply_fn that reads the task from its inputs.",
-                    stacklevel=2,
+                    "unless all tasks share an apply_fn that reads the task from its inputs."
                 )
         return state
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxcl.errors import InputError
+
 _UNSET = object()
 
 
-class AnotherRunError(ValueError):
+class AnotherRunError(InputError):
     """Raised for a folder that was written with other settings."""
 
 

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl.errors import InputError
+
 # Orbax refuses empty arrays, and takes as long over a scalar as over a matrix.
 _INLINE_BYTES = 256
 # jaxcl's classes and fields that were renamed, and the old names under which they are still stored.
@@ -39,8 +41,8 @@ def _stored_fields(kind: Any) -> dict[str, str]:
     return {_stored_name(kind, name): name for name in names}
 
 
-class _UnknownRecordError(TypeError, ValueError):
-    """A type that cannot be saved. As a `ValueError`, the command reports it as a mistake."""
+class _UnknownRecordError(TypeError, InputError):
+    """A type that cannot be saved. As an `InputError`, the command reports it as a mistake."""
 
 
 def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarray]]:
@@ -52,7 +54,7 @@ def encode(value: Any, records: Iterable[type]) -> tuple[Any, dict[str, np.ndarr
     """
     known = set(records)
     if len(set(map(_stored_name, known))) < len(known):
-        raise ValueError(f"Two records have one name: {sorted(map(_stored_name, known))}.")
+        raise InputError(f"Two records have one name: {sorted(map(_stored_name, known))}.")
     arrays: dict[str, np.ndarray] = {}
     described: dict[int, dict[str, Any]] = {}
 
@@ -127,7 +129,7 @@ def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[t
             case {"tuple": items}:
                 return tuple(map(walk, items))
             case {"record": name} if name not in known:
-                raise ValueError(f"What was saved holds a {name}, which this method does not have.")
+                raise InputError(f"What was saved holds a {name}, which this method does not have.")
             case {"record": name, "member": member}:
                 return known[name][member]
             case {"record": name, "fields": fields}:
@@ -138,4 +140,4 @@ def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[t
     try:
         return walk(structure)
     except (TypeError, KeyError) as error:
-        raise ValueError(f"This was saved by another version of jaxcl: {error}") from error
+        raise InputError(f"This was saved by another version of jaxcl: {error}") from error

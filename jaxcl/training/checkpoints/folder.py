@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ import numpy as np
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods.base import Method
 from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.checkpoints.storage import DamagedError, Stored, read_stored, write_stored
@@ -62,7 +62,7 @@ def read_newest(paths: Sequence[Path]) -> tuple[Path, Stored]:
             errors.append(error)
             continue
         for damage in errors:
-            warnings.warn(f"{damage} Falling back to {path.name}.", stacklevel=3)
+            JaxclWarning.emit(f"{damage} Falling back to {path.name}.")
         return path, stored
     raise DamagedError(f"{errors[0]} No earlier checkpoint can be used.")
 
@@ -90,7 +90,7 @@ def restore_progress(stored: Stored, method: Method, like: PyTree) -> Progress:
     def as_tree(leaves: Mapping[str, Any]) -> PyTree:
         there, here = (jax.tree.map(np.shape, part) for part in (leaves, leaves_by_path(like)))
         if paths := [path for path in {**there, **here} if there.get(path) != here.get(path)]:
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint is of another model: {paths[0]!r} has the shape "
                 f"{there.get(paths[0])} there and {here.get(paths[0])} here."
             )
@@ -154,7 +154,7 @@ def open_checkpoints(
         notes: Any other JSON data to keep with each checkpoint.
 
     Raises:
-        ValueError: If the checkpoints are another run's, are all damaged, or have a newer format.
+        InputError: If the checkpoints are another run's, are all damaged, or have a newer format.
         OSError: If another run has the folder open, or it cannot be written.
     """
     check_interval("interval", interval, "[0, inf]")

@@ -25,6 +25,7 @@ from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.files import local_path
 from jaxcl._utils.memory import check_fits
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.subspaces.energy import Moment
@@ -40,7 +41,7 @@ _RECORDS = (
 )
 
 
-class DamagedError(ValueError):
+class DamagedError(InputError):
     """Raised when a part of a checkpoint is missing or has changed."""
 
 
@@ -155,10 +156,10 @@ def _read_arrays(path: Path, structure: Any) -> Mapping[str, np.ndarray]:
 
 def _verify_checksums(path: Path, header: Mapping[str, Any]) -> None:
     if _checksum(header["content"]) != header["crc32"]:
-        raise ValueError("its header has another checksum than was saved")
+        raise InputError("its header has another checksum than was saved")
     for name, checksum in header["content"]["files"].items():
         if _file_checksum(path / name) != checksum:
-            raise ValueError(f"{name} has another checksum than was saved")
+            raise InputError(f"{name} has another checksum than was saved")
 
 
 def read_stored(path: Path) -> Stored:
@@ -166,7 +167,7 @@ def read_stored(path: Path) -> Stored:
 
     Raises:
         DamagedError: If a part is missing or has changed.
-        ValueError: If it has a newer format, or is too large for this machine.
+        InputError: If it has a newer format, or is too large for this machine.
     """
     try:
         header = json.loads((path / _HEADER).read_bytes())
@@ -176,7 +177,7 @@ def read_stored(path: Path) -> Stored:
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
     if is_newer:
-        raise ValueError(f"{path} has format {header['format_version']}; upgrade jaxcl.")
+        raise InputError(f"{path} has format {header['format_version']}; upgrade jaxcl.")
     about, structure = header["content"]["about"], header["content"]["structure"]
     return Stored(about, structure, _read_arrays(path, structure))
 
@@ -190,11 +191,11 @@ def load_state(path: str | os.PathLike[str], *, method: Method) -> MethodState:
     """Loads a method's state from a folder that `save_state` wrote.
 
     Raises:
-        ValueError: If the folder is damaged, holds something else, or has a newer format.
+        InputError: If the folder is damaged, holds something else, or has a newer format.
     """
     if not local_path("path", path).is_dir():
         raise FileNotFoundError(f"There is no folder {path}.")
     state = read_stored(Path(path)).value(method.records)
     if not isinstance(state, MethodState):
-        raise ValueError(f"{path} was not written by save_state.")
+        raise InputError(f"{path} was not written by save_state.")
     return state

@@ -19,6 +19,7 @@ from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl.errors import InputError
 from jaxcl.methods.base import FastPathRule, Step, StepRule, Task, TrainFn, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.subspaces.linalg import matmul
@@ -107,7 +108,7 @@ class _ReducedModel:
         model = trace_model(self.apply_fn, whole, inputs)
         for path in params.layers:
             if not _is_reducible(model, self.layout, path, in_bulk=path in bulk):
-                raise ValueError(f"The model uses {path!r} in a way that depends on batch size.")
+                raise InputError(f"The model uses {path!r} in a way that depends on batch size.")
 
         def outputs(site: Site, rows: Array) -> Array | None:
             if (path := site.leaf.path) not in params.layers:

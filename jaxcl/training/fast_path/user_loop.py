@@ -11,6 +11,7 @@ from jax import Array
 from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._utils.checks import check_count, check_type
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState, StepRule, Task, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.training.epochs import Chunk, Chunking, choose_chunking, run_chunk
@@ -37,11 +38,11 @@ class FastSGD:
         """
         indices, size = np.asarray(batches), self._problem.task.size
         if indices.ndim != 2 or not indices.size or indices.dtype.kind not in "iu":
-            raise ValueError(
+            raise InputError(
                 f"batches must be indices (steps, batch size), got {indices.dtype} {indices.shape}."
             )
         if not 0 <= indices.min() <= indices.max() < size:
-            raise ValueError(f"batches must index the task's {size} examples.")
+            raise InputError(f"batches must index the task's {size} examples.")
         chunk = Chunk(jax.random.split(key, len(indices)), jnp.asarray(indices), len(indices))
         rates = Rates(learning_rate, learning_rate, learning_rate)
         problem, losses = run_chunk(self._problem, chunk, rates=rates, chunking=self._chunking)

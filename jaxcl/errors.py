@@ -1,0 +1,45 @@
+"""The errors and warnings that jaxcl gives, by whose classes you can catch or filter them."""
+
+import inspect
+import warnings
+
+__all__ = [
+    "BatchStatisticsWarning",
+    "DataWarning",
+    "InputError",
+    "JaxclWarning",
+    "NoRoomWarning",
+    "ProtectionWarning",
+]
+
+
+class InputError(ValueError):
+    """Raised for an argument, a setting, a file or data that jaxcl refuses."""
+
+
+class JaxclWarning(UserWarning):
+    """Base class of jaxcl's warnings. By itself it is about a run's flags or files."""
+
+    @classmethod
+    def emit(cls, message: str) -> None:
+        """Gives this warning, and attributes it to the nearest caller outside jaxcl."""
+        frame, level = inspect.currentframe(), 1
+        while frame and frame.f_globals.get("__name__", "").startswith("jaxcl."):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, cls, stacklevel=level)
+
+
+class ProtectionWarning(JaxclWarning):
+    """An old task may be less protected than you expect."""
+
+
+class BatchStatisticsWarning(ProtectionWarning):
+    """A model normalises by its batch, so its outputs depend on which examples it sees together."""
+
+
+class NoRoomWarning(JaxclWarning):
+    """A parameter is frozen or full, and so learns little or nothing. Old tasks lose nothing."""
+
+
+class DataWarning(JaxclWarning):
+    """Data may have been read otherwise than you meant, or in part."""
