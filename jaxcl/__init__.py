@@ -22,6 +22,7 @@ from jaxcl._protection.projection.rules import (
 )
 from jaxcl._protection.projection.spaces import Subspaces, empty_subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.roles import Role
 from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
 from jaxcl.transforms.limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.null_projection import project_to_null_space
@@ -44,6 +45,7 @@ __all__ = [
     "Policy",
     "ProjectGradientsState",
     "ProjectToNullSpaceState",
+    "Role",
     "Samples",
     "Subspaces",
     "collect_curvature",

@@ -11,7 +11,6 @@ import numpy as np
 from jaxcl._protection.collect.batch_loop import collect
 from jaxcl._protection.inspection.diagnostics import diagnose
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, real_predictions, with_predictions
-from jaxcl._protection.overrides import Selector
 from jaxcl._protection.projection.null_rule import NullSpaces
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.model import ApplyFn
@@ -20,6 +19,7 @@ from jaxcl._tracing.program import trace_program
 from jaxcl._tracing.traceable import restore_static_leaves, traceable_model
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl._utils.selectors import Selector
 from jaxcl.subspaces.basis import Complement, Subspace, as_subspace
 
 __all__ = [

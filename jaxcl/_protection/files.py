@@ -3,33 +3,46 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcl._protection.collect.statistics import Moments
-from jaxcl._protection.curvature_files import curvature_entries, read_curvature
-from jaxcl._protection.limit.curvature import Curvature
+from jaxcl._protection.limit.curvature import Curvature, diagonal_paths
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.roles import Role, fields_of_stored_reason
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.files import replacing
+from jaxcl._utils.pytrees import as_tuples, leaves_by_path
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace, as_subspace
-from jaxcl.subspaces.energy import Moment
+from jaxcl.subspaces.kronecker import Factor, Kronecker
+from jaxcl.subspaces.moments import Moment, Sketch
 from jaxcl.subspaces.row_norms import NORM_BINS
-from jaxcl.subspaces.sketch import Sketch
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+# (name, shape, dtype) -> the checked array. None in the shape stands for any size.
+_ReadArray = Callable[[str, tuple[int | None, ...], Any], Array]
 
 
-def _entries(value: Moments | Subspaces) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the header's entries and the arrays that stand for moments or subspaces."""
+def _stored_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(jnp.promote_types(dtype, np.float32))  # A `.npy` file cannot hold bfloat16.
+
+
+def _entries(value: Moments | Subspaces | Curvature) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the header's entries and the arrays that stand for a value."""
+    if isinstance(value, Curvature):
+        dtypes = {path: weight.dtype.name for path, weight in value.reference.items()}
+        widened = {p: w.astype(_stored_dtype(w.dtype)) for p, w in value.reference.items()}
+        header = {"kind": "curvature", "dtypes": dtypes, "left_out": sorted(value.checksums)}
+        return header, leaves_by_path(value.replace(reference=widened))
     arrays: dict[str, Any] = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
     first: dict[int, str] = {}
     layers = value.layers
@@ -48,12 +61,12 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -
         raise TypeError(
             f"save takes a path and Moments, Subspaces or Curvature, not {type(value).__name__}."
         )
-    header, arrays = curvature_entries(value) if isinstance(value, Curvature) else _entries(value)
+    header, arrays = _entries(value)
     arrays = {name: np.asarray(gathered(array)) for name, array in arrays.items()}
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise InputError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
     leaves = [
-        {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower()}
+        {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower(), "role": leaf.role.name}
         for leaf in value.layout.leaves
     ]
     header = {"format_version": FORMAT_VERSION, "leaves": leaves, **header}
@@ -87,7 +100,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 def _read(
     header: Mapping[str, Any], archive: Mapping[str, np.ndarray]
 ) -> Moments | Subspaces | Curvature:
-    def array(name: str, shape: tuple[int | None, ...], dtype: Any) -> jax.Array:
+    def array(name: str, shape: tuple[int | None, ...], dtype: Any) -> Array:
         value = archive[name]
         fits = value.ndim == len(shape) and all(
             wanted in (None, size) for wanted, size in zip(shape, value.shape, strict=True)
@@ -97,7 +110,7 @@ def _read(
         return jnp.asarray(value)
 
     def moment(leaf: Leaf) -> Moment | Sketch:
-        def field(name: str, *shape: int | None) -> jax.Array:
+        def field(name: str, *shape: int | None) -> Array:
             return array(f"{name}/{leaf.path}", (*leaf.stack, *shape), np.float32)
 
         norms = field("norms", NORM_BINS) if f"norms/{leaf.path}" in archive else None
@@ -114,7 +127,7 @@ def _read(
 
     layout = Layout(tuple(map(_read_leaf, header["leaves"])))
     if header["kind"] == "curvature":
-        return read_curvature(header, layout, array)
+        return _read_curvature(header, layout, array)
     sources = header["sources"]
     leaves, dtype = layout.layers, {"moments": np.float32, "subspaces": np.bool_}[header["kind"]]
     lookups = {
@@ -129,16 +142,44 @@ def _read(
     return Subspaces(layers, lookups, layout, jnp.asarray(header["tasks"], jnp.int32))
 
 
-def _read_leaf(fields: Mapping[str, Any]) -> Leaf:
-    input_axes, old_shape = fields["input_axes"], fields.get("old_shape")
-    return Leaf(
-        path=fields["path"],
-        shape=tuple(fields["shape"]),
-        policy=Policy[fields["policy"].upper()],
-        reason=fields["reason"],
-        input_axes=None if input_axes is None else tuple(input_axes),
-        group_axes=tuple((axis, count) for axis, count in fields["group_axes"]),
-        lookup_axis=fields["lookup_axis"],
-        old_shape=None if old_shape is None else tuple(old_shape),
-        is_partial=bool(fields.get("is_partial")),
+def _read_leaf(stored: Mapping[str, Any]) -> Leaf:
+    fields = {name: as_tuples(value) for name, value in stored.items()}
+    fields["policy"] = Policy[fields["policy"].upper()]
+    if "reason" in fields:  # Formats 1 and 2.
+        fields |= fields_of_stored_reason(fields.pop("reason"))
+    else:
+        fields["role"] = Role[fields["role"]]
+    return Leaf(**fields)
+
+
+def _read_curvature(header: Mapping[str, Any], layout: Layout, array: _ReadArray) -> Curvature:
+    leaves, diagonals = layout.by_path, diagonal_paths(layout)
+
+    def factor(name: str, stack: tuple[int, ...], size: int) -> Factor:
+        vectors = array(f"{name}/vectors", (*stack, size, None), np.float32)
+        values = array(f"{name}/values", (*stack, vectors.shape[-1]), np.float32)
+        return Factor(vectors, values, array(f"{name}/rest", stack, np.float32))
+
+    def kronecker(leaf: Leaf) -> Kronecker:
+        return Kronecker(
+            factor(f"layers/{leaf.path}/inputs", leaf.stack, leaf.width),
+            factor(f"layers/{leaf.path}/outputs", leaf.stack, leaf.outputs),
+            array(f"layers/{leaf.path}/trace", leaf.stack, np.float32),
+        )
+
+    def reference(path: str) -> Array:
+        dtype = jnp.dtype(header["dtypes"][path])
+        return array(f"reference/{path}", leaves[path].shape, _stored_dtype(dtype)).astype(dtype)
+
+    projected = [leaf.path for leaf in layout.leaves if leaf.policy == Policy.PROJECTED]
+    return Curvature(
+        layers={path: kronecker(leaf) for path, leaf in layout.layers.items()},
+        diagonals={p: array(f"diagonals/{p}", leaves[p].shape, np.float32) for p in diagonals},
+        blind={p: array(f"blind/{p}", leaves[p].stack, bool) for p in (*layout.layers, *diagonals)},
+        lookups={p: array(f"lookups/{p}", (leaves[p].table_rows,), bool) for p in layout.tables},
+        reference={path: reference(path) for path in {*projected, *header["dtypes"]}},
+        checksums={path: array(f"checksums/{path}", (), np.uint32) for path in header["left_out"]},
+        depth=array("depth", (), np.int32),
+        task_count=array("task_count", (), np.int32),
+        layout=layout,
     )

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxcl._tracing.influence import follow_influence
-from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Policy
+from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._tracing.model import TracedModel
-from jaxcl._tracing.weights import ADDED
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.eager import is_traced, is_tracing
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 
@@ -42,7 +42,7 @@ def find_zeros(model: TracedModel, params: PyTree) -> Zeros:
     values, leaves = leaves_by_path(params), model.layout.by_path
     floats = {p: v for p, v in values.items() if jnp.issubdtype(v.dtype, jnp.floating)}
     zeros = {path for path, is_zero in jax.device_get(_are_zero(floats)).items() if is_zero}
-    biases = {path for path in zeros if leaves[path].reason == ADDED}
+    biases = {path for path in zeros if leaves[path].role == Role.BIAS}
     if zeros == biases:
         return Zeros(biases, set())
     return Zeros(
@@ -65,7 +65,7 @@ def mark_fresh_adapters(layout: Layout, model: TracedModel, params: PyTree) -> L
     outputs = zeros.switches & without_effect(model, params, inputs | zeros.biases)
     return Layout(
         tuple(
-            dataclasses.replace(leaf, reason=ZERO_FACTOR) if leaf.path in outputs else leaf
+            dataclasses.replace(leaf, role=Role.ZERO_FACTOR) if leaf.path in outputs else leaf
             for leaf in layout.leaves
         )
     )

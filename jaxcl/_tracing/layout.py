@@ -13,18 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.checks import PerLayer, option_values, some_of
 from jaxcl._utils.memory import check_fits
 from jaxcl.errors import InputError
 
 # Decomposing a matrix holds its eigenvectors, and twice as much again as workspace.
 EIGH_MATRICES = 3
-
-# The reasons that mark an adapter's B before `extend_protection`, and its A and B afterwards.
-# Saved files hold them, so rewording one changes the format.
-ZERO_FACTOR = "is the zero output factor of a fresh adapter"
-INPUT_FACTOR = "is an adapter's input factor"
-OUTPUT_FACTOR = "is an adapter's output factor, which old inputs do not reach"
 
 T = TypeVar("T")
 
@@ -45,7 +40,7 @@ class Leaf:
         path: Its keys in the parameter tree, joined by "/".
         shape: Its shape.
         policy: Whether it is free, projected or frozen.
-        reason: Why it has that policy, as a phrase such as "reaches no output".
+        role: Why it has that policy.
         input_axes: If it is multiplied, the axes longer than 1 that are contracted with the
             layer's input, in ascending order. Flattened, they are the input's features.
         group_axes: (axis, count) for each axis that splits into `count` equal blocks with separate
@@ -56,17 +51,24 @@ class Leaf:
             block to which its policy applies. The entries beyond that block are free.
         is_partial: Whether it is projected, but some of the old tasks did not use it. Its basis
             then says nothing about their inputs.
+        primitive: The JAX primitive that uses it, if its role names one.
     """
 
     path: str
     shape: tuple[int, ...]
     policy: Policy
-    reason: str
+    role: Role
     input_axes: tuple[int, ...] | None = None
     group_axes: tuple[tuple[int, int], ...] = ()
     lookup_axis: int | None = None
     old_shape: tuple[int, ...] | None = None
     is_partial: bool = False
+    primitive: str = ""
+
+    @property
+    def reason(self) -> str:
+        """Its role as a phrase, such as "reaches no output"."""
+        return self.role.value.format(self.primitive)
 
     @property
     def width(self) -> int:
@@ -127,9 +129,9 @@ class Leaf:
         ]
         return jnp.where(functools.reduce(jnp.logical_and, is_old), constrained, update)
 
-    def frozen(self, reason: str) -> "Leaf":
-        """Returns this leaf with the policy `FROZEN` and the given reason."""
-        return Leaf(self.path, self.shape, Policy.FROZEN, reason)
+    def frozen(self, role: Role, primitive: str = "") -> "Leaf":
+        """Returns this leaf with the policy `FROZEN` and the given role."""
+        return Leaf(self.path, self.shape, Policy.FROZEN, role, primitive=primitive)
 
 
 def tighter(old: Leaf, new: Leaf) -> Leaf:
@@ -151,10 +153,9 @@ def tighter(old: Leaf, new: Leaf) -> Leaf:
     multiplied = old if old.input_axes is not None else new
     # Freezing rows and projecting inputs commute only if they act on different axes.
     if len(products) > 1 or len(lookups) > 1 or lookups.intersection(multiplied.input_axes or ()):
-        return old.frozen("is read along different axes")
+        return old.frozen(Role.MIXED_AXES)
     if products and lookups:
-        reason = "is looked up and multiplied, as a tied embedding is"
-        return dataclasses.replace(multiplied, reason=reason, lookup_axis=lookups.pop())
+        return dataclasses.replace(multiplied, role=Role.TIED, lookup_axis=lookups.pop())
     return old
 
 

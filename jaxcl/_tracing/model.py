@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._tracing.layout import INPUT_FACTOR, OUTPUT_FACTOR, ZERO_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.program import Operation, Program, trace_program
+from jaxcl._tracing.roles import Role
 from jaxcl._tracing.sites import Lookup, Site
-from jaxcl._tracing.weights import ADDED, JOINED, MERGED, follow_parameters
+from jaxcl._tracing.weights import follow_parameters
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
@@ -21,10 +22,9 @@ from jaxcl.errors import InputError, NoRoomWarning
 
 ApplyFn = Callable[[PyTree, PyTree], PyTree]
 
-NOT_COLLECTED = "is not in layers="
-
 # A frozen matrix of at least this size is probably a layer that the user expects to keep training.
 _LARGE_MATRIX = 1024
+_FROZEN_BY_DESIGN = (Role.BIAS, Role.JOINED, Role.MERGED_FACTOR)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class TracedModel:
         paths = selected("layers", layers, params)
         layout = Layout(
             tuple(
-                leaf.frozen(NOT_COLLECTED)
+                leaf.frozen(Role.NOT_COLLECTED)
                 if leaf.policy == Policy.PROJECTED and leaf.path not in paths
                 else leaf
                 for leaf in self.layout.leaves
@@ -125,8 +125,7 @@ def trace_model(apply_fn: ApplyFn, params: PyTree, inputs: PyTree) -> TracedMode
     program, output_structure = trace_program(apply_fn, params, inputs)
     values = leaves_by_path(params)
     unused = [
-        Leaf(path, jnp.shape(value), Policy.FREE, "reaches no output")
-        for path, value in values.items()
+        Leaf(path, jnp.shape(value), Policy.FREE, Role.UNUSED) for path, value in values.items()
     ]
     uses = follow_parameters(program, unused, len(jax.tree.leaves(inputs)))
     if not uses.leaves:
@@ -174,18 +173,16 @@ def join_layouts(old: Layout, new: Layout) -> Layout:
     before, after = old.by_path, new.by_path
 
     def updated(leaf: Leaf) -> Leaf:
-        if leaf.reason == OUTPUT_FACTOR and leaf.path not in after:
-            return leaf.frozen("is an adapter's output factor that a later task's model lacked")
+        if leaf.role == Role.OUTPUT_FACTOR and leaf.path not in after:
+            return leaf.frozen(Role.DROPPED_FACTOR)
         uses = [before.get(leaf.path), after.get(leaf.path)][0 if before else 1 :]
         used = [use for use in uses if use and use.policy != Policy.FREE]
         is_partial = len(used) < len(uses) or any(use.is_partial for use in used)
         # Whether an adapter is still fresh is a matter of the newest task that uses it.
-        is_marked = {ZERO_FACTOR, INPUT_FACTOR}.intersection(use.reason for use in used)
-        return dataclasses.replace(
-            leaf,
-            reason=used[-1].reason if is_marked else leaf.reason,
-            is_partial=is_partial and leaf.policy == Policy.PROJECTED,
-        )
+        is_marked = {Role.ZERO_FACTOR, Role.INPUT_FACTOR}.intersection(use.role for use in used)
+        if is_marked:
+            leaf = dataclasses.replace(leaf, role=used[-1].role, primitive=used[-1].primitive)
+        return dataclasses.replace(leaf, is_partial=is_partial and leaf.policy == Policy.PROJECTED)
 
     return Layout(tuple(map(updated, joint.leaves)))
 
@@ -193,7 +190,7 @@ def join_layouts(old: Layout, new: Layout) -> Layout:
 def is_missed_layer(leaf: Leaf) -> bool:
     """Returns whether a large matrix is frozen although it may well be a layer."""
     is_large = sum(size > 1 for size in leaf.shape) > 1 and math.prod(leaf.shape) >= _LARGE_MATRIX
-    return is_large and leaf.policy == Policy.FROZEN and leaf.reason not in (ADDED, JOINED, MERGED)
+    return is_large and leaf.policy == Policy.FROZEN and leaf.role not in _FROZEN_BY_DESIGN
 
 
 def _warn_if_missed(leaf: Leaf) -> None:

@@ -15,6 +15,7 @@ from jaxcl._tracing.axes import Axes, Axis, Part, flatten, reshape
 from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._tracing.products import Index, Product
 from jaxcl._tracing.program import Operand, Operation
+from jaxcl._tracing.roles import Role
 
 State = TypeVar("State")
 
@@ -220,10 +221,9 @@ def make_site(view: View, product: Product, operand: Operand) -> Site | None:
     order = [list(counts).index(axis) for axis, _ in (*view.picks, *indices)]
     groups = numbers.transpose(order)[tuple(index for _, index in view.picks)]
 
-    reason = f"is the weight of {operand.route[-1].name!r}"
-    leaf = Leaf(
-        view.leaf.path, shape, Policy.PROJECTED, reason, tuple(input_axes), tuple(counts.items())
-    )
+    axes = tuple(input_axes), tuple(counts.items())
+    primitive = operand.route[-1].name
+    leaf = Leaf(view.leaf.path, shape, Policy.PROJECTED, Role.WEIGHT, *axes, primitive=primitive)
     return Site(leaf, view, product, operand, grouped, tuple(np.ravel(groups).tolist()))
 
 
@@ -262,6 +262,5 @@ def make_lookup(view: View, index: Index, route: tuple[Operation, ...]) -> Looku
     """Returns the lookup along one axis, or None unless that is a whole axis of the parameter."""
     if (axis := view.whole_axis(view.axes[index.axis])) is None:
         return None
-    reason = "is looked up, as an embedding is"
-    leaf = Leaf(view.leaf.path, view.leaf.shape, Policy.PROJECTED, reason, lookup_axis=axis)
+    leaf = Leaf(view.leaf.path, view.leaf.shape, Policy.PROJECTED, Role.TABLE, lookup_axis=axis)
     return Lookup(leaf, Operand(route, index.position), index.column)

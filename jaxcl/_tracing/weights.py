@@ -16,16 +16,13 @@ from jaxcl._tracing.axes import COPYING, REARRANGING, moved, own_axes, unknown_a
 from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._tracing.products import read_indices, read_product
 from jaxcl._tracing.program import Operand, Operation, Program
+from jaxcl._tracing.roles import Role
 from jaxcl._tracing.sites import Lookup, Site, View, make_lookup, make_site
 
-# A parameter that is frozen for one of these reasons is not a missed layer, and draws no warning.
-ADDED = "is added to activations, as a bias is"
-JOINED = "is joined to activations, as a class token or a first state is"
-MERGED = "is the output factor of an adapter that is added to a weight"
-_REASONS = {
-    **dict.fromkeys(("add", "add_any", "sub"), ADDED),
-    **dict.fromkeys(("concatenate", "stack", "select_n"), JOINED),
-    **dict.fromkeys(("mul", "div"), "scales activations, as a norm scale does"),
+_ROLES = {
+    **dict.fromkeys(("add", "add_any", "sub"), Role.BIAS),
+    **dict.fromkeys(("concatenate", "stack", "select_n"), Role.JOINED),
+    **dict.fromkeys(("mul", "div"), Role.SCALE),
 }
 _SUMS = {"add", "add_any", "sub", "neg"}
 
@@ -68,7 +65,7 @@ def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int
         parameters = [_Value((View(leaf, own_axes(leaf.shape)),)) for leaf in leaves]
         inputs = [_Value(is_data=True, is_examples=input_count == 1)] * input_count
         for output in walk.through(program, parameters + inputs):
-            walk.freeze(output, "is an output")
+            walk.freeze(output, Role.OUTPUT)
         return walk.uses
 
     # A product without data either builds a weight (A @ B in merged LoRA) or applies a layer to a
@@ -85,11 +82,11 @@ def follow_parameters(program: Program, leaves: Sequence[Leaf], input_count: int
 
 
 def _name_merged_factors(uses: Uses) -> Uses:
-    """Gives B in x (W + A B) its reason. It is frozen by design, and is not a missed layer."""
+    """Gives B in x (W + A B) its role. It is frozen by design, and is not a missed layer."""
     frozen = {use.path for use in uses.leaves if use.policy == Policy.FROZEN}
     projected = {use.path for use in uses.leaves} - frozen
     merged = [
-        leaf.frozen(MERGED)
+        leaf.frozen(Role.MERGED_FACTOR)
         for leaf, others in uses.pairs
         if leaf.path in frozen and others and all(other.path in projected for other in others)
     ]
@@ -105,8 +102,8 @@ class _Walk:
     layers: Collection[str]
     calls: tuple[Operation, ...] = ()
 
-    def freeze(self, value: _Value, reason: str) -> None:
-        self.uses.leaves.extend(view.leaf.frozen(reason) for view in value.views)
+    def freeze(self, value: _Value, role: Role) -> None:
+        self.uses.leaves.extend(view.leaf.frozen(role) for view in value.views)
 
     def through(self, program: Program, arguments: Sequence[_Value]) -> list[_Value]:
         values = dict(enumerate(arguments))
@@ -141,7 +138,7 @@ class _Walk:
                     v._replace(axes=v.axes[1:], loops=(*v.loops, v.axes[0])) for v in value.views
                 ]
             elif carry >= 0 and changes[carry]:
-                self.freeze(value, JOINED)
+                self.freeze(value, Role.JOINED)
                 value, views = state, []
             else:
                 views = [view._replace(loops=(*view.loops, unknown)) for view in value.views]
@@ -156,7 +153,7 @@ class _Walk:
                 ]
                 results.append(_Value(tuple(views), value.is_data))
             elif changes[index]:
-                self.freeze(value, JOINED)
+                self.freeze(value, Role.JOINED)
                 results.append(state)
             else:
                 results.append(operands[loop.constants + index])
@@ -173,9 +170,9 @@ class _Walk:
                     for result, prepared in zip(results, views, strict=True):
                         result.append(prepared)
                     continue
-                reason = f"is used by {operation.name!r} in a way that is not a known layer"
-                known = _REASONS.get(operation.name) if is_data else None
-                self.uses.leaves.append(view.leaf.frozen(known or reason))
+                role = _ROLES.get(operation.name) if is_data else None
+                unknown = view.leaf.frozen(Role.UNKNOWN_USE, operation.name)
+                self.uses.leaves.append(view.leaf.frozen(role) if role else unknown)
         is_examples = _keeps_examples(operation) and operands[0].is_examples
         # Without dropping repeats, w + w applied n times would leave 2ⁿ views.
         return [_Value(tuple(dict.fromkeys(views)), is_data, is_examples) for views in results]

@@ -44,3 +44,8 @@ def tree_nbytes(tree: PyTree) -> int:
 def within(grown: Array, old: Array) -> Array:
     """Returns `grown` with its leading corner overwritten by `old`, which may be smaller."""
     return jax.lax.dynamic_update_slice(grown, jnp.asarray(old), (0,) * grown.ndim)
+
+
+def as_tuples(value: Any) -> Any:
+    """Returns JSON data with its lists as tuples, which can be hashed."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value

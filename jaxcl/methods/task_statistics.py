@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxcl._protection.collect.collectors import collect_moments, collect_samples
 from jaxcl._protection.collect.statistics import Moments, Samples, check_finite
-from jaxcl._protection.projection.spaces import Subspaces, grow_subspaces
+from jaxcl._protection.projection.spaces import Subspaces, protect_task
 from jaxcl._tracing.batch_norm import normalizes_by_batch
 from jaxcl._tracing.gradients import LayerGradients, layer_gradients
 from jaxcl._tracing.layer_inputs import read_layer_inputs
@@ -214,4 +214,4 @@ def task_layout(params: PyTree, task: Task, **options: PerLayer[float]) -> Layou
 def freeze_all_but_layers(previous: Subspaces | None, params: PyTree, task: Task) -> Subspaces:
     """Protects a task's biases, norm layers and embedding rows, and leaves its layers free."""
     layout = task_layout(params, task)
-    return grow_subspaces(previous, layout, _task_lookups(params, task, layout), lambda _, old: old)
+    return protect_task(previous, layout, _task_lookups(params, task, layout), lambda _, old: old)

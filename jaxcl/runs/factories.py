@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ml_collections import config_dict
 
 from jaxcl._networks.custom import parameters_of
+from jaxcl._utils.pytrees import as_tuples
 from jaxcl.errors import InputError
 
 
@@ -62,11 +63,6 @@ class Factory(NamedTuple):
             return ""
         code = ast.unparse(ast.parse(Path(file).read_bytes()))
         return hashlib.sha256(code.encode()).hexdigest()[:8]
-
-
-def as_tuples(value: Any) -> Any:
-    """Returns JSON data with its lists as tuples, as a config holds them."""
-    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _as_field(parameter: inspect.Parameter) -> Any:

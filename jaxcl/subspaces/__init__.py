@@ -1,7 +1,7 @@
 """Linear algebra on plain arrays. Every function here runs under `jit` and `vmap`."""
 
 from jaxcl.subspaces.basis import Subspace, project_off, project_onto, union
-from jaxcl.subspaces.energy import Moment, accumulate, cover_energy
+from jaxcl.subspaces.energy import cover_energy
 from jaxcl.subspaces.local_models import (
     LocalFit,
     LocalModel,
@@ -13,6 +13,7 @@ from jaxcl.subspaces.local_models import (
     reconstruct,
     reconstruction_error,
 )
+from jaxcl.subspaces.moments import Moment, accumulate
 
 __all__ = [
     "LocalFit",

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.subspaces.energy import Moment
-from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_svd, matmul
-from jaxcl.subspaces.sketch import Sketch, sketch_factor
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, matmul
+from jaxcl.subspaces.moments import AnyMoment
 
 # Round-off leaves about this share of the trace outside eigenvectors that miss nothing.
 _ROUND_OFF = 1e-5
@@ -61,17 +60,8 @@ class Kronecker(NamedTuple):
         return self.trace * jnp.outer(a, b)
 
 
-def moment_trace(moment: Moment | Sketch) -> Array:
-    """Returns the sum of the squares of all rows that a moment or a sketch has seen."""
-    return moment.trace if isinstance(moment, Sketch) else jnp.einsum("...ii->...", moment.gram)
-
-
-def _size(moment: Moment | Sketch) -> int:
-    return len(moment.product if isinstance(moment, Sketch) else moment.gram)
-
-
 def _mix(
-    moment: Moment | Sketch,
+    moment: AnyMoment,
     old: Factor | None,
     share: Array,
     rank: int | None,
@@ -82,15 +72,9 @@ def _mix(
 
     The fraction `shrinkage` of the moment's trace is first spread evenly over all directions.
     """
-    isotropic = share * shrinkage / _size(moment) + ((1 - share) * old.rest if old else 0)
+    isotropic = share * shrinkage / moment.width + ((1 - share) * old.rest if old else 0)
     roots = [jnp.sqrt(1 - share) * old.root()] if old else []
-    share *= 1 - shrinkage
-    if isinstance(moment, Sketch):
-        vectors, values = left_svd(jnp.hstack([jnp.sqrt(share) * sketch_factor(moment), *roots]))
-        values = jnp.square(values)
-    else:
-        matrix = share * divide_or_zero(moment.gram, moment_trace(moment))
-        values, vectors = eigh(sum((matmul(root, root.T) for root in roots), matrix))
+    values, vectors = moment.eigenpairs_with(share * (1 - shrinkage), roots)
     values = jnp.where(values <= GRAM_NOISE_FLOOR * values[0], 0, values)[:rank] + isotropic
     others, left_out = len(vectors) - len(values), 1 - jnp.sum(values)
     rest = jnp.where((left_out > _ROUND_OFF) & (others > 0), left_out / max(others, 1), 0)
@@ -100,8 +84,8 @@ def _mix(
 
 def add_task(
     old: Kronecker | None,
-    inputs: Moment | Sketch,
-    outputs: Moment | Sketch,
+    inputs: AnyMoment,
+    outputs: AnyMoment,
     trace: Array,
     *,
     rank: int | None,
@@ -114,7 +98,7 @@ def add_task(
     total = trace + old.trace if old else trace
     share = jnp.where(total > 0, divide_or_zero(trace, total), 1)
     # What the inputs miss is really unused. What a few random gradients miss is only unknown.
-    shrinkage = jnp.maximum(1 - outputs.count / (_ENOUGH_ROWS * _size(outputs)), 0)
+    shrinkage = jnp.maximum(1 - outputs.count / (_ENOUGH_ROWS * outputs.width), 0)
     return Kronecker(
         _mix(inputs, old.inputs if old else None, share, rank),
         _mix(outputs, old.outputs if old else None, share, rank, shrinkage=shrinkage),

@@ -1,4 +1,4 @@
-"""Checksums of subspaces, which show that an optimizer's state is stale or incomplete."""
+"""Identifies subspaces or a curvature by a number. Users' saved optimizer states hold these."""
 
 import math
 import zlib
@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxcl._protection.limit.curvature import Curvature, checksum
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.hashing import scramble
@@ -40,42 +41,53 @@ def _sums(array: Array) -> Array:
     return with_auto_axes(add, jnp.atleast_2d(array).astype(jnp.float32))
 
 
-def checksums(subspaces: Subspaces) -> tuple[Array, Array]:
-    """Returns a uint32 checksum for each leaf of the layout, and the plain sum of all bits.
+def _identifying(protection: Subspaces | Curvature, path: str) -> list[Array]:
+    """Returns the arrays that stand for one parameter. A Fisher matrix's trace is enough."""
+    layer, rows = protection.layers.get(path), protection.lookups.get(path)
+    if isinstance(protection, Curvature):
+        return jax.tree.leaves((layer and layer.trace, protection.diagonals.get(path), rows))
+    return jax.tree.leaves((layer, rows))
 
-    States that jaxcl 0.1.0 made hold the latter, which cannot tell span(e₀) from span(e₁).
+
+def checksums(protection: Subspaces | Curvature) -> tuple[Array, Array]:
+    """Returns a uint32 checksum for each leaf of the layout, and the fingerprint of older states.
+
+    The latter adds up all bits, and so cannot tell span(e₀) from span(e₁).
     """
-    leaves = subspaces.layout.leaves
-    groups = [
-        jax.tree.leaves((subspaces.layers.get(x.path), subspaces.lookups.get(x.path)))
-        for x in leaves
-    ]
-    sums = [_sums(array) for group in (*groups, [subspaces.task_count]) for array in group]
+    leaves = protection.layout.leaves
+    groups = [_identifying(protection, leaf.path) for leaf in leaves]
+    sums = [_sums(array) for group in (*groups, [protection.task_count]) for array in group]
     xp = array_module(sums)
     weighted, plain = xp.stack(sums).T
+    older = (
+        checksum(groups) if isinstance(protection, Curvature) else xp.sum(plain, dtype=np.uint32)
+    )
     owners = np.repeat(np.arange(len(leaves) + 1), [*map(len, groups), 1])
     # The path's factor tells apart layers that have swapped their bases.
     factors = np.array([zlib.crc32(leaf.path.encode()) | 1 for leaf in leaves], np.uint32)
     grown = [zlib.crc32(str(leaf.old_shape).encode()) if leaf.old_shape else 0 for leaf in leaves]
     by_leaf = xp.sum(weighted * (owners == np.arange(len(leaves))[:, None]), 1, dtype=np.uint32)
-    return (by_leaf + np.array(grown, np.uint32)) * factors, xp.sum(plain, dtype=np.uint32)
+    return (by_leaf + np.array(grown, np.uint32)) * factors, older
 
 
 def fingerprints(
-    subspaces: Subspaces, sums: tuple[Array, Array] | None = None, *, frozen: Collection[str] = ()
+    protection: Subspaces | Curvature,
+    sums: tuple[Array, Array] | None = None,
+    *,
+    frozen: Collection[str] = (),
 ) -> Array:
-    """Returns the three fingerprints with which a state may identify `subspaces`.
+    """Returns the three fingerprints with which a state may identify its protection.
 
     Args:
-        subspaces: The subspaces.
-        sums: Their `checksums`, if those are known.
+        protection: The subspaces or the curvature.
+        sums: Its `checksums`, if those are known.
         frozen: The parameters whose protection the state leaves out.
 
     Returns:
-        The fingerprint without `frozen`, that with them, and that of jaxcl 0.1.0.
+        The fingerprint without `frozen`, that with them, and that of older states.
     """
-    by_leaf, plain = sums or checksums(subspaces)
-    xp = array_module(by_leaf)
-    is_held = np.array([leaf.path not in frozen for leaf in subspaces.layout.leaves])
-    totals = [xp.sum(xp.asarray(by_leaf) * mask, dtype=np.uint32) for mask in (is_held, True)]
-    return xp.stack([*totals, xp.asarray(plain)])
+    by_leaf, older = sums or checksums(protection)
+    xp = array_module(by_leaf, older)
+    is_kept = np.array([leaf.path not in frozen for leaf in protection.layout.leaves])
+    totals = [xp.sum(xp.asarray(by_leaf) * mask, dtype=np.uint32) for mask in (is_kept, True)]
+    return xp.stack([*totals, xp.asarray(older)])

@@ -21,10 +21,10 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, matching_paths, selected
 from jaxcl.errors import ProtectionWarning
 from jaxcl.transforms.fingerprints import checksums, fingerprints
+from jaxcl.transforms.guard import check_current, poison
 from jaxcl.transforms.state import (
     ProjectGradientsState,
     ProjectionState,
-    poison,
     sharded_like_weights,
     without_bases,
 )
@@ -150,9 +150,11 @@ def make_projection(
                 subspaces, updates, dict.fromkeys(paths, subspaces.task_count > 0)
             ), state
         identity = fingerprints(subspaces, sums, frozen=selected("frozen", frozen, updates))
-        is_stale = state.check_stale(subspaces.task_count, identity)
+        is_stale = check_current(
+            state.subspaces, state.fingerprints, subspaces.task_count, identity
+        )
         faults = is_stale, state.check_complete()
-        return poison(project(state.subspaces, updates, state.held), *faults), state
+        return poison(project(state.subspaces, updates, state.is_frozen), *faults), state
 
     return Projection(init, update)
 

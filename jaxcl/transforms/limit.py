@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxcl._protection.limit.curvature import Curvature, checksum
+from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.limit.estimate import (
     changes_from,
     check_max_kl,
@@ -24,10 +24,16 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
 from jaxcl.errors import InputError, ProtectionWarning
-from jaxcl.transforms.state import poison
+from jaxcl.transforms.fingerprints import fingerprints
+from jaxcl.transforms.guard import check_complete, check_current, poison, refuse_if
 
 # Restoring older parameters can undo one update, but only a later optimizer reverses them all.
 _MAX_REVERSALS = 4
+_MISPLACED = (
+    "The parameters keep moving against the updates of limit_forgetting, so it is limiting "
+    "gradients and protects nothing. Chain it last, as in "
+    "optax.chain(optax.adam(1e-3), jaxcl.limit_forgetting(...))."
+)
 
 
 class LimitForgettingState(NamedTuple):
@@ -90,7 +96,7 @@ def limit_forgetting(
         check_count("every", every if np.ndim(every) else np.asarray(every).item())
     if stateless and every != 1:
         raise InputError("A stateless limit counts no steps. Pass project= to update, not every=.")
-    fingerprint = None if stateless else _fingerprint(curvature)
+    identity = None if stateless else fingerprints(curvature)
 
     def init(params: PyTree) -> optax.OptState:
         # `optax.tree_map_params` calls `init` on a stand-in without leaves.
@@ -100,12 +106,12 @@ def limit_forgetting(
             if not stateless:
                 parts = protected_leaves(curvature, params, free=free)
                 _warn_of_frozen_changes(frozen_changes(curvature, *parts))
-        if fingerprint is None:
+        if identity is None:
             return optax.EmptyState()
         reference = {p: curvature.reference[p] for p in (*curvature.layers, *curvature.diagonals)}
         rows = {p: jnp.zeros(value.shape[-1:], jnp.float32) for p, value in reference.items()}
-        held, zero = curvature.replace(reference=reference), jnp.int32(0)
-        state = LimitForgettingState(zero, held, fingerprint, rows, rows, zero)
+        stored, zero = curvature.replace(reference=reference), jnp.int32(0)
+        state = LimitForgettingState(zero, stored, jnp.asarray(identity[0]), rows, rows, zero)
         # A copy, so that a step that donates its state does not delete the user's curvature.
         return jax.tree.map(jnp.copy, state)
 
@@ -124,22 +130,20 @@ def limit_forgetting(
         if project is None:
             project = stateless or (isinstance(every, int) and every == 1)
             project = project or (state.steps + 1) % every == 0
-        held = curvature if stateless else state.curvature
-        limited, fixed = protected_leaves(held, updates, free=free, frozen=frozen)
+        current = curvature if stateless else state.curvature
+        limited, fixed = protected_leaves(current, updates, free=free, frozen=frozen)
         weights = leaves_by_path(params)
-        limited = _limit(held, {p: weights[p] for p in limited}, limited, max_kl, project)
+        limited = _limit(current, {p: weights[p] for p in limited}, limited, max_kl, project)
         updates = replace_leaves(updates, limited | optax.tree.zeros_like(fixed))
-        if stateless:
+        if identity is None:
             return updates, state
         state = _advance(state, weights, limited)
-        tasks = held.task_count, curvature.task_count
-        is_stale = (tasks[0] < tasks[1]) | (
-            (tasks[0] == tasks[1]) & (state.fingerprint != fingerprint)
+        faults = (
+            check_current(current, state.fingerprint, curvature.task_count, identity),
+            check_complete(current, state.fingerprint),
+            refuse_if(state.reversals >= _MAX_REVERSALS, _MISPLACED),
         )
-        is_stale |= state.fingerprint != _fingerprint(held)  # A restore may have dropped a layer.
-        is_misplaced = state.reversals >= _MAX_REVERSALS
-        _check_use(is_stale, is_misplaced)
-        return poison(updates, is_stale | is_misplaced), state
+        return poison(updates, *faults), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -173,11 +177,6 @@ def _limit(
     return projected() if project else without_frozen()
 
 
-def _fingerprint(curvature: Curvature) -> Array:
-    traces = {path: fisher.trace for path, fisher in curvature.layers.items()}
-    return checksum((traces, curvature.diagonals, curvature.lookups))
-
-
 def _advance(
     state: LimitForgettingState, weights: Mapping[str, Array], updates: Mapping[str, Array]
 ) -> LimitForgettingState:
@@ -199,22 +198,6 @@ def _advance(
         # A step that moves nothing, as while gradients accumulate, shows nothing either way.
         reversals=jnp.where(agreement > 0, 0, state.reversals + (agreement < 0)),
     )
-
-
-@eager_check
-def _check_use(is_stale: Array, is_misplaced: Array) -> None:
-    if is_stale:
-        raise InputError(
-            "The optimizer's state was made with another curvature, such as an earlier task's, or "
-            "was restored only in part. Make the optimizer from the curvature of all tasks so far, "
-            "and call optimizer.init(params) again for each task."
-        )
-    if is_misplaced:
-        raise InputError(
-            "The parameters keep moving against the updates of limit_forgetting, so it is limiting "
-            "gradients and protects nothing. Chain it last, as in "
-            "optax.chain(optax.adam(1e-3), jaxcl.limit_forgetting(...))."
-        )
 
 
 @eager_check

@@ -8,10 +8,9 @@ import optax
 from jax import Array
 
 from jaxcl._protection.overrides import resolve_policies
-from jaxcl._protection.projection.null_rule import NullSpaces
+from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Leaf, Policy
-from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
@@ -38,7 +37,7 @@ def _divide(leaf: Leaf, update: Array, rank: Array) -> Array:
 
 
 def project_to_null_space(
-    null: NullSpaces,
+    null: NullSpaces | Subspaces,
     *,
     free: Selector = None,
     frozen: Selector = None,
@@ -52,22 +51,22 @@ def project_to_null_space(
     as in `project_gradients`.
 
     Args:
-        null: From `null_spaces`.
+        null: From `null_spaces`. Its `protected` part is enough, and leaves out the moments.
         free: Parameters to leave unprotected, as in `project_gradients`.
         frozen: Parameters to freeze, given in the same way.
         normalize: Whether to divide by the root of the null space's size, as Adam-NSCL's code does.
             That is no projection, so `constrain` refuses it: chain it after the optimizer.
         stateless: Whether to keep nothing in the optimizer's state, as in `project_gradients`.
     """
-    check_type("null", null, NullSpaces, "null_spaces")
+    protected = protected_part("null", null)
     state_type = None if stateless else ProjectToNullSpaceState
-    projection = make_projection(null.protected, state_type, free=free, frozen=frozen)
+    projection = make_projection(protected, state_type, free=free, frozen=frozen)
     if not normalize:
         return projection
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         updates, state = projection.update(updates, state)
-        protected = null.protected if stateless else state.subspaces
-        return _normalize(protected, updates, free=free, frozen=frozen), state
+        current = protected if stateless else state.subspaces
+        return _normalize(current, updates, free=free, frozen=frozen), state
 
     return optax.GradientTransformationExtraArgs(projection.init, update)

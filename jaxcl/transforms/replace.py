@@ -13,6 +13,7 @@ from jaxcl._protection.collect.sharding import held_sharding, placed
 from jaxcl._protection.projection.null_rule import NullSpaces
 from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Leaf, Policy, tighter
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError, ProtectionWarning
@@ -20,7 +21,6 @@ from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
 from jaxcl.transforms.fingerprints import fingerprints
 from jaxcl.transforms.gradient_projection import ConstrainState
 from jaxcl.transforms.state import (
-    DECLARED_FROZEN,
     ProjectGradientsState,
     ProjectionState,
     ProjectToNullSpaceState,
@@ -87,8 +87,8 @@ def _held_like(new: Subspaces, state: ProjectionState) -> Subspaces:
         # After a restore, only the state's flags may know that a parameter is frozen.
         flags = dict(zip(sorted(old.layout.by_path), np.asarray(state.frozen), strict=True))
         restored = [x.path for x in old.layout.leaves if flags[x.path] and x.policy == Policy.FREE]
-        new = new.freezing(restored, "is frozen in the restored state")
-    frozen = [leaf.path for leaf in old.layout.leaves if leaf.reason == DECLARED_FROZEN]
+        new = new.freezing(restored, Role.RESTORED_FROZEN)
+    frozen = [leaf.path for leaf in old.layout.leaves if leaf.role == Role.DECLARED_FROZEN]
     new, known = without_bases(new, frozen), old.layout.layers
     layers = {
         path: placed(leaf, new.layers[path], held_sharding(leaf, old.layers[path]))

@@ -62,15 +62,16 @@ def test_the_summary_accounts_for_every_parameter():
     curvature = curvature.replace(blind=curvature.blind | {"stack": np.array([True, False])})
     printed = jaxcl.summary(curvature, EVERY_KIND, free="scale")
     rows = [line.split("|")[1:-1] for line in printed.splitlines() if line.startswith("| ")]
-    assert {row[0].strip(): (row[2].strip(), row[3].strip()) for row in rows[1:]} == {
-        "table": ("5 of 10 rows frozen", ""),
-        "hidden": ("frozen", ""),
-        "scale": ("free", ""),
-        "bias": ("limited", ""),
-        "stack": ("1 of 2 groups frozen", "2 of 16, 2 of 16"),
-        "head": ("limited", "2 of 16, 2 of 4"),
-        "unused": ("free", ""),
+    assert {row[0].strip(): tuple(map(str.strip, row[2:5])) for row in rows[1:]} == {
+        "table": ("projected", "5 of 10", "50%"),
+        "hidden": ("frozen", "", "0%"),
+        "scale": ("free", "", "100%"),
+        "bias": ("limited", "", "100%"),
+        "stack": ("limited", "2 of 16, 2 of 16", "50%"),
+        "head": ("limited", "2 of 16, 2 of 4", "100%"),
+        "unused": ("free", "", "100%"),
     }
-    assert "Old tasks use ['scale']" in printed
-    assert "cannot bound a change of ['stack']" in printed
-    assert f"{curvature.nbytes:,} bytes" in printed
+    assert "Old tasks use scale," in printed
+    assert "cannot bound a change of stack," in printed
+    assert jaxcl.diagnose(curvature)["stack"].role == jaxcl.Role.BLIND
+    assert f"{curvature.nbytes:,} bytes" in " ".join(printed.split())

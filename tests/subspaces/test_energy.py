@@ -85,7 +85,7 @@ def test_zero_and_constant_inputs_give_a_valid_basis(value, rank):
 
 def test_trgp_pools_old_and_new_directions_and_protects_every_new_one():
     old = padded_subspace(EYE[:, [3, 1, 9]])
-    extended, mask = pick_task_columns(old, GRAM, energy=0.9)
+    extended, mask = pick_task_columns(old, Moment(GRAM, 1.0), energy=0.9)
     assert_orthonormal(extended)
     np.testing.assert_array_equal(np.flatnonzero(mask), [1, 3, 4])
     np.testing.assert_allclose(projector(extended.basis * mask), projector(EYE[:, :3]), atol=1e-6)

@@ -82,14 +82,6 @@ def test_only_a_stale_state_poisons_and_it_poisons_every_update(name, run):
     chex.assert_trees_all_close(jax.device_get(current), expected)
 
 
-def test_a_state_can_still_be_checked_on_the_host_under_jit():
-    old, new = (jaxcl.project_gradients(spaces(tasks)).init(PARAMS) for tasks in (1, 2))
-    check = jax.jit(lambda state: state.checked_against(jnp.int32(2), new.fingerprints[-1]))
-    chex.assert_trees_all_equal(check(new), new)
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="other subspaces"):
-        jax.block_until_ready(check(old))
-
-
 def test_poisoning_keeps_narrow_floats_and_passes_integers():
     extra = {"narrow": jnp.ones(2, jnp.bfloat16), "count": np.int32(3)}
     extra["no_gradient"] = np.zeros(2, jax.dtypes.float0)

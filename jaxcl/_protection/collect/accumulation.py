@@ -24,9 +24,8 @@ from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.selectors import Selector
-from jaxcl.subspaces.energy import Moment, accumulate
+from jaxcl.subspaces.moments import AnyMoment, zero_moment
 from jaxcl.subspaces.row_norms import NORM_BINS, norm_histogram, unit_rows
-from jaxcl.subspaces.sketch import Sketch, add_to_sketch
 
 
 def update_moments(
@@ -81,13 +80,8 @@ def add_batch(
     )
     check_statistics_fit(layout, identify, columns=columns, shardings=shardings, advice=advice)
 
-    def measure(leaf: Leaf) -> Moment | Sketch:
-        rank = columns[leaf.path]
-        zero: Moment | Sketch = (
-            Sketch.zero(leaf.width, rank, stack=leaf.stack)
-            if rank < leaf.width
-            else Moment.zero(leaf.width, stack=leaf.stack)
-        )
+    def measure(leaf: Leaf) -> AnyMoment:
+        zero = zero_moment(leaf.width, columns[leaf.path], stack=leaf.stack)
         zero = zero.replace(norms=jnp.zeros((*leaf.stack, NORM_BINS), jnp.float32))
         moment = batch.fold(leaf.path, functools.partial(_add_rows, normalize=normalize), zero)
         return placed(leaf, replicated(moment), layer_sharding(leaf, shardings.get(leaf.path)))
@@ -97,13 +91,10 @@ def add_batch(
     return new if moments is None else moments.joined(new)
 
 
-def _add_rows(
-    moment: Moment | Sketch, rows: Array, is_real: Array, *, normalize: bool
-) -> Moment | Sketch:
+def _add_rows(moment: AnyMoment, rows: Array, is_real: Array, *, normalize: bool) -> AnyMoment:
     assert moment.norms is not None
     rows = unit_rows(rows) if normalize else rows
-    new = add_to_sketch(moment, rows) if isinstance(moment, Sketch) else accumulate(moment, rows)
-    return new.replace(
+    return moment.add(rows).replace(
         count=moment.count + jnp.sum(is_real), norms=moment.norms + norm_histogram(rows)
     )
 

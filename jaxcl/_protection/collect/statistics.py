@@ -14,8 +14,7 @@ from jaxcl._tracing.model import join_layouts
 from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
-from jaxcl.subspaces.energy import Moment
-from jaxcl.subspaces.sketch import Sketch
+from jaxcl.subspaces.moments import AnyMoment
 
 
 class InputStatistics(struct.PyTreeNode):
@@ -103,7 +102,7 @@ class Moments(InputStatistics):
         return self._joined(other, _add_moments).replace(is_normalized=self.is_normalized)
 
 
-def _add_moments(leaf: Leaf, first: Moment | Sketch, second: Moment | Sketch) -> Moment | Sketch:
+def _add_moments(leaf: Leaf, first: AnyMoment, second: AnyMoment) -> AnyMoment:
     shapes = [jax.tree.leaves(moment)[0].shape for moment in (first, second)]
     if shapes[0] != shapes[1]:
         raise InputError(

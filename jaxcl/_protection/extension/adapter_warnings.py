@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.projection.spaces import Subspaces
-from jaxcl._tracing.layout import INPUT_FACTOR, ZERO_FACTOR, Leaf
-from jaxcl._tracing.weights import MERGED
+from jaxcl._tracing.layout import Leaf
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.eager import is_traced, is_tracing
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
@@ -26,7 +26,7 @@ def check_adapters(
         values.keys() - selected("frozen", frozen, params),
         selected("free", free, params),
     )
-    fresh = [path for path in leaves if leaves[path].reason == ZERO_FACTOR and path in trained]
+    fresh = [path for path in leaves if leaves[path].role == Role.ZERO_FACTOR and path in trained]
     if not (is_tracing() or is_traced(subspaces, params)):
         arrays = {
             p: v for p, v in values.items() if p in trained and isinstance(v, Array | np.ndarray)
@@ -70,7 +70,7 @@ def _look_fresh(subspaces: Subspaces, arrays: Mapping[str, Array | np.ndarray]) 
 
     def is_stuck_or_new(path: str) -> bool:
         is_crowded = path in layers and 2 * np.min(layers[path].rank) > layers[path].width
-        return path not in leaves or leaves[path].reason == MERGED or bool(is_crowded)
+        return path not in leaves or leaves[path].role == Role.MERGED_FACTOR or bool(is_crowded)
 
     return [
         path
@@ -84,7 +84,7 @@ def _look_fresh(subspaces: Subspaces, arrays: Mapping[str, Array | np.ndarray]) 
 
 def _is_unprojected(subspaces: Subspaces, leaf: Leaf, value: Array | np.ndarray) -> bool:
     """Returns whether an adapter's A responds to old inputs, unlike `extend_protection`'s."""
-    if leaf.reason != INPUT_FACTOR:
+    if leaf.role != Role.INPUT_FACTOR:
         return False
     projected = subspaces.project(leaf, jnp.asarray(value))
     whole, kept = (np.asarray(gathered(x), float) for x in (value, projected))

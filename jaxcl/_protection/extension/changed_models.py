@@ -2,24 +2,24 @@
 
 import dataclasses
 from collections.abc import Collection, Hashable, Mapping
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import trace_batch
+from jaxcl._protection.extension.carrying import carried_over
 from jaxcl._protection.extension.matching import has_grown, match_parameters
 from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.projection.spaces import Subspaces, full_parameters
 from jaxcl._tracing.adapters import find_zeros, without_effect
 from jaxcl._tracing.influence import follow_influence
-from jaxcl._tracing.layout import INPUT_FACTOR, OUTPUT_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import ApplyFn, TracedModel
+from jaxcl._tracing.roles import Role
 from jaxcl._tracing.topology import output_layers, read_inputs
 from jaxcl._tracing.traceable import traceable_model, with_parameter_arrays
-from jaxcl._tracing.weights import ADDED
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, selected
@@ -89,7 +89,7 @@ def extend_protection(
     leaves = [_new_leaf(use, old.get(use.path), changes, heads) for use in model.layout.leaves]
     origins = {path: leaf.path for path, leaf in (old | changes.input_factors).items()}
 
-    whole = _carried_over(protected, Layout(tuple(leaves)), origins)
+    whole = carried_over(protected, Layout(tuple(leaves)), origins)
     starts = _project_all(whole, {path: values[path] for path in changes.input_factors})
     starts = {path: place(start, sharding_of(values[path])) for path, start in starts.items()}
     if full := [path for path in full_parameters(whole) if path in starts]:
@@ -97,11 +97,9 @@ def extend_protection(
             f"The old tasks use every input direction of {some_of(full)}, so these adapters cannot "
             "learn. A lower energy would leave them room, but lets old outputs move more."
         )
-    extended = whole.freezing(values.keys() - paths, "is not in trainable=")
+    layout = whole.freezing(values.keys() - paths, Role.NOT_TRAINABLE).layout
     params = with_parameter_arrays(params, replace_leaves(arrays, starts))
-    if isinstance(spaces, NullSpaces):
-        return cast(Spaces, _null_spaces_for(extended, spaces, origins)), params
-    return cast(Spaces, extended), params
+    return carried_over(spaces, layout, origins), params
 
 
 @jax.jit
@@ -122,7 +120,7 @@ def _find_changes(
     used = {
         path
         for path, leaf in old.items()
-        if leaf.policy != Policy.FREE or leaf.reason == OUTPUT_FACTOR
+        if leaf.policy != Policy.FREE or leaf.role == Role.OUTPUT_FACTOR
     }
     new = set(paths) - used
     # A new zero layer, such as a head, must not make the old layers below it look idle.
@@ -190,14 +188,13 @@ def _find_donor(
 def _new_leaf(use: Leaf, old: Leaf | None, changes: _Changes, heads: Collection[str]) -> Leaf:
     """Returns a parameter's policy, given how the new model uses it and how old tasks did."""
     if donor := changes.input_factors.get(use.path):
-        return dataclasses.replace(use, reason=INPUT_FACTOR, is_partial=donor.is_partial)
+        return dataclasses.replace(use, role=Role.INPUT_FACTOR, is_partial=donor.is_partial)
     if use.path in changes.output_factors:
-        return Leaf(use.path, use.shape, Policy.FREE, OUTPUT_FACTOR)
+        return Leaf(use.path, use.shape, Policy.FREE, Role.OUTPUT_FACTOR)
     if use.path in changes.zero_biases:
-        return use.frozen("is a new bias on old activations, and must stay zero")
+        return use.frozen(Role.NEW_BIAS)
     if old is None or old.policy == Policy.FREE:
-        reason = old.reason if old else "is new, and reaches no old output"
-        return Leaf(use.path, use.shape, Policy.FREE, reason)
+        return Leaf(use.path, use.shape, Policy.FREE, old.role if old else Role.NEW)
     _check_compatible(old, use, is_head=use.path in heads)
     is_table = old.lookup_axis is not None and old.input_axes is None  # Its new rows are unread.
     old_shape = None if old.shape == use.shape or is_table else old.shape
@@ -212,48 +209,17 @@ def _check_compatible(old: Leaf, use: Leaf, *, is_head: bool) -> None:
         raise InputError(f"Parameter {use.path!r} is now read along other axes than by old tasks.")
     if old.shape == use.shape:
         return
-    role = old if use.policy == Policy.FREE else use
-    growable = set(range(len(old.shape))) if role.reason == ADDED else set()
-    if role.input_axes is not None and (is_head or use.policy == Policy.FREE):
-        growable = set(range(len(old.shape))) - {*role.input_axes, *dict(role.group_axes)}
-    elif role.lookup_axis is not None:
-        growable = {role.lookup_axis}
+    read = old if use.policy == Policy.FREE else use
+    growable = set(range(len(old.shape))) if read.role == Role.BIAS else set()
+    if read.input_axes is not None and (is_head or use.policy == Policy.FREE):
+        growable = set(range(len(old.shape))) - {*read.input_axes, *dict(read.group_axes)}
+    elif read.lookup_axis is not None:
+        growable = {read.lookup_axis}
     if not has_grown(old.shape, use.shape) or any(
         size != use.shape[axis] for axis, size in enumerate(old.shape) if axis not in growable
     ):
         raise InputError(
             f"Parameter {use.path!r} has gone from {old.shape} to {use.shape}, which would change "
             "the old tasks' outputs. Only a head's outputs, their biases and an embedding's rows "
-            f"can grow, and this one {role.reason}."
+            f"can grow, and this one {read.reason}."
         )
-
-
-def _padded_rows(
-    lookups: Mapping[str, Array], layout: Layout, origins: Mapping[str, str]
-) -> dict[str, Array]:
-    rows = {path: lookups[origins[path]] for path in layout.tables}
-    return {p: jnp.pad(rows[p], (0, t.table_rows - len(rows[p]))) for p, t in layout.tables.items()}
-
-
-def _carried_over(old: Subspaces, layout: Layout, origins: Mapping[str, str]) -> Subspaces:
-    layers = {path: old.layers[origins[path]] for path in layout.layers}
-    return Subspaces(layers, _padded_rows(old.lookups, layout, origins), layout, old.task_count)
-
-
-def _null_spaces_for(
-    protected: Subspaces, old: NullSpaces, origins: Mapping[str, str]
-) -> NullSpaces:
-    """Carries the moments over too, since the next task's null spaces are found from them."""
-    layout, sources, layers = protected.layout, old.moments.sources, old.moments.layers
-    moments = old.moments.of(
-        layout,
-        _padded_rows(old.moments.lookups, layout, origins),
-        lambda path: sources[origins[path]],
-        lambda leaf: layers[origins[leaf.path]],
-    )
-    ranks, released = (
-        {path: values[origins[path]] for path in layout.layers}
-        for values in (old.covariance_ranks, old.energy_released)
-    )
-    moments = moments.replace(is_normalized=old.moments.is_normalized)
-    return NullSpaces(protected, moments, ranks, released)

@@ -16,7 +16,6 @@ from jaxcl._utils.checks import check_type
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError
-from jaxcl.subspaces.sketch import Sketch, sketch_factor
 
 
 class Drift(NamedTuple):
@@ -60,7 +59,8 @@ def drift(moments: Moments, old_params: PyTree, new_params: PyTree) -> Drift:
         # Entries that were appended since, as for new classes, are not part of the old outputs.
         before, after = (_leading_block(leaf, w) for w in (befores[leaf.path], new[path]))
         # Updates go just where a sketch that is too small shows nothing.
-        if leaf.policy == Policy.PROJECTED and not misses_directions(leaf, known.get(leaf.path)):
+        is_hidden = leaf.path in known and misses_directions(known[leaf.path])
+        if leaf.policy == Policy.PROJECTED and not is_hidden:
             layers[path] = _layer_drift(leaf, moments, before, after)
         elif not np.array_equal(before, after):
             unmeasured.append(path)
@@ -98,13 +98,7 @@ def _layer_drift(leaf: Leaf, moments: Moments, old: np.ndarray, new: np.ndarray)
     if leaf.input_axes is not None:
         moment = gathered(moments.layers[leaf.path])
         matrices = [np.asarray(leaf.to_matrix(jax.device_put(w)), np.float64) for w in weights]
-        if isinstance(moment, Sketch):
-            factor = np.asarray(leaf.over_groups(sketch_factor)(moment), np.float64)
-            factor *= np.sqrt(np.asarray(moment.trace))[..., None, None]
-            ratios.append(_ratio(*(np.sum((factor.mT @ matrix) ** 2) for matrix in matrices)))
-        else:
-            gram = np.asarray(moment.gram, np.float64)
-            ratios.append(_ratio(*(np.sum(matrix * (gram @ matrix)) for matrix in matrices)))
+        ratios.append(_ratio(*map(moment.energy_of, matrices)))
     if leaf.lookup_axis is not None:
         counts = np.asarray(moments.lookups[leaf.path], np.float64)
         tables = (np.moveaxis(w, leaf.lookup_axis, -1) for w in weights)

@@ -9,16 +9,17 @@ from typing import Any
 import jax
 from tabulate import tabulate
 
-from jaxcl._protection.inspection.curvature_summary import describe_curvature
 from jaxcl._protection.inspection.diagnostics import Diagnosis, diagnose
 from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.projection.spaces import NO_ROOM_ADVICE, Subspaces
-from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import is_missed_layer
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.pytrees import PyTree, tree_nbytes
 from jaxcl._utils.selectors import Selector
 
+_NO_KNOWN_LAYER = (Role.UNKNOWN_USE, Role.MIXED_AXES, Role.SCALE, Role.OUTPUT)
 _NUMBER = re.compile(r"(\d+)")
 
 
@@ -34,21 +35,22 @@ def summary(
     It starts with what needs attention, and goes on with the trainable share of the model and the
     bytes that are held. In the table that follows, repeated blocks share a row.
 
-    For a curvature, the table shows which parameters are limited, and how many eigenvectors their
-    factors of the inputs and of the outputs keep.
+    For a curvature, "Rank" shows how many eigenvectors the factors of a layer's inputs and of its
+    outputs keep.
     """
-    if isinstance(subspaces, Curvature):
-        sentences, cells = describe_curvature(subspaces, params, free=free, frozen=frozen)
-        groups = group_paths(cells, cells.__getitem__)
-        rows = [[name, *cells[paths[0]]] for name, paths in groups.items()]
-        header = ["Parameter", "Shape", "Policy", "Eigenvectors", "Because it"]
-    else:
-        protected = protected_part("subspaces", subspaces)
-        leaves = diagnose(protected, params, free=free, frozen=frozen)
-        rows = [_row(name, group) for name, group in _grouped(leaves).items()]
-        header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
-        sentences = [*_attention(protected.layout, leaves), _totals(subspaces, leaves)]
+    leaves = diagnose(subspaces, params, free=free, frozen=frozen)
+    protection = subspaces.protected if isinstance(subspaces, NullSpaces) else subspaces
+    groups = group_paths(leaves, lambda path: (*leaves[path][:3], leaves[path].full_rank))
+    rows = [[name, *_cells(protection, paths, leaves)] for name, paths in groups.items()]
+    size = sum(math.prod(leaf.shape) for leaf in leaves.values())
+    room = sum(leaf.room * math.prod(leaf.shape) for leaf in leaves.values())
+    totals = (
+        f"{int(protection.task_count)} task(s) are protected, and {100 * room / size:.3g}% of the "
+        f"{size:,} parameters' degrees of freedom can still change. {_sizes(subspaces, leaves)}"
+    )
+    sentences = [*_attention(protection.layout, leaves), totals]
     paragraphs = [textwrap.fill(text, 100, break_on_hyphens=False) for text in sentences]
+    header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
     return "\n\n".join([*paragraphs, tabulate(rows, header, "github", disable_numparse=True)])
 
 
@@ -82,43 +84,42 @@ def _percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
-def _grouped(leaves: Mapping[str, Diagnosis]) -> dict[str, list[Diagnosis]]:
-    groups = group_paths(leaves, lambda path: (*leaves[path][:3], leaves[path].full_rank))
-    return {name: [leaves[path] for path in paths] for name, paths in groups.items()}
-
-
-def _row(name: str, group: Sequence[Diagnosis]) -> list[str]:
-    first, ranks = group[0], [leaf.rank for leaf in group]
-    return [
-        name,
-        "×".join(map(str, first.shape)),
-        first.policy.name.lower(),
-        "" if first.rank is None else f"{_span(ranks, str)} of {first.full_rank}",
-        _span([leaf.room for leaf in group], _percent),
-        first.reason,
-    ]
+def _cells(
+    protection: Subspaces | Curvature, paths: Sequence[str], leaves: Mapping[str, Diagnosis]
+) -> list[str]:
+    """Returns the row that some parameters of one kind share."""
+    first, group = leaves[paths[0]], [leaves[path] for path in paths]
+    policy, rank = first.policy.name.lower(), ""
+    if first.rank is not None:
+        rank = f"{_span([leaf.rank for leaf in group], str)} of {first.full_rank}"
+    elif isinstance(protection, Curvature) and first.policy == Policy.PROJECTED:
+        policy, factors = "limited", protection.layers.get(paths[0], ())[:2]
+        rank = ", ".join(f"{f.vectors.shape[-1]} of {f.vectors.shape[-2]}" for f in factors)
+    room = _span([leaf.room for leaf in group], _percent)
+    return ["×".join(map(str, first.shape)), policy, rank, room, first.reason]
 
 
 def _attention(layout: Layout, leaves: Mapping[str, Diagnosis]) -> Iterator[str]:
     """Yields a sentence for each kind of parameter that may not do what the user expects."""
     used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
-
-    def is_missed(path: str, leaf: Diagnosis) -> bool:
-        is_chosen = leaf.reason.endswith("=")  # An option, such as layers=, has frozen it.
-        return not is_chosen and is_missed_layer(Leaf(path, *leaf[:3]))
-
     concerns: dict[str, Callable[[str, Diagnosis], bool]] = {
         "Old tasks use {}, which free= leaves unprotected.": lambda path, leaf: (
-            path in used and leaf.reason == "is named in free="
+            path in used and leaf.role == Role.DECLARED_FREE
         ),
         "The fresh adapters {} cannot learn until you call jaxcl.extend_protection.": (
-            lambda _, leaf: leaf.reason == ZERO_FACTOR
+            lambda _, leaf: leaf.role == Role.ZERO_FACTOR
         ),
         f"No room is left in {{}}. {NO_ROOM_ADVICE}": lambda _, leaf: (
-            leaf.rank is not None and not leaf.room and leaf.reason != ZERO_FACTOR
+            leaf.rank is not None and not leaf.room and leaf.role != Role.ZERO_FACTOR
+        ),
+        "The limit cannot bound a change of {}, so they are frozen.": (
+            lambda _, leaf: leaf.role == Role.BLIND
         ),
         "The matrices {} are frozen, because their use is not that of a known layer.": (
-            lambda path, leaf: leaf.reason != ZERO_FACTOR and is_missed(path, leaf)
+            lambda path, leaf: (
+                leaf.role in _NO_KNOWN_LAYER
+                and is_missed_layer(Leaf(path, leaf.shape, leaf.policy, leaf.role))
+            )
         ),
     }
     for sentence, applies in concerns.items():
@@ -126,16 +127,19 @@ def _attention(layout: Layout, leaves: Mapping[str, Diagnosis]) -> Iterator[str]
             yield sentence.format(", ".join(group_paths(paths, lambda _: None)))
 
 
-def _totals(spaces: Subspaces | NullSpaces, leaves: Mapping[str, Diagnosis]) -> str:
+def _sizes(spaces: Subspaces | NullSpaces | Curvature, leaves: Mapping[str, Diagnosis]) -> str:
+    if isinstance(spaces, Curvature):
+        return (
+            f"A task passes through at most {int(spaces.depth)} layer(s). The curvature holds "
+            f"{spaces.nbytes:,} bytes, of which {tree_nbytes(spaces.reference):,} are the "
+            "reference parameters."
+        )
     protected = protected_part("subspaces", spaces)
-    size = sum(math.prod(leaf.shape) for leaf in leaves.values())
-    room = sum(leaf.room * math.prod(leaf.shape) for leaf in leaves.values())
     kept = [path for path, leaf in leaves.items() if leaf.policy != Policy.FROZEN]
     # Layers with one input share their arrays here, but each has a copy in an optimizer's state.
     distinct = {id(array): array for array in jax.tree.leaves(spaces)}
     in_state = tree_nbytes([(protected.layers.get(p), protected.lookups.get(p)) for p in kept])
     return (
-        f"{int(protected.task_count)} task(s) are protected, and {100 * room / size:.3g}% of the "
-        f"{size:,} parameters' degrees of freedom can still change. With their padding, these "
-        f"spaces hold {tree_nbytes(distinct):,} bytes, and an optimizer's state {in_state:,} more."
+        f"With their padding, these spaces hold {tree_nbytes(distinct):,} bytes, and an "
+        f"optimizer's state {in_state:,} more."
     )

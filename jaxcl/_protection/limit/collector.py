@@ -10,12 +10,13 @@ from jax import Array
 
 from jaxcl._protection.collect.batch_loop import collect
 from jaxcl._protection.limit.curvature import Curvature, checksum, diagonal_paths, join_uses
-from jaxcl._protection.limit.fisher_sums import FisherSums, Moments, add_by_path, measure_batch
+from jaxcl._protection.limit.fisher_sums import FisherSums, LayerSums, add_by_path, measure_batch
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, with_predictions
 from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Policy
-from jaxcl._tracing.model import NOT_COLLECTED, ApplyFn
+from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn
+from jaxcl._tracing.roles import Role
 from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import check_choice, check_count, check_type, some_of
 from jaxcl._utils.compiling import quick_jit
@@ -24,7 +25,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError, NoRoomWarning, ProtectionWarning
-from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task, moment_trace
+from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task
 from jaxcl.subspaces.linalg import divide_or_zero
 
 # A trace below this share of the largest comes from a factor of the model that is nearly zero.
@@ -117,7 +118,7 @@ def collect_curvature(
         {p: (factors[p].inputs, a.count) for p, (a, _) in sums.layers.items() if p in factors}
     )
     used = [leaf for leaf in layout.leaves if leaf.policy != Policy.FREE and leaf.path in floats]
-    left_out = {leaf.path for leaf in used if leaf.reason == NOT_COLLECTED}
+    left_out = {leaf.path for leaf in used if leaf.role == Role.NOT_COLLECTED}
     _check_all_present([*old.reference, *old.checksums], floats)
     _warn_of_late_parameters({leaf.path for leaf in used} - old.layout.by_path.keys())
     return Curvature(
@@ -141,7 +142,7 @@ def collect_curvature(
 def _estimate(sums: FisherSums) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
     """Returns the layers' traces, the diagonal Fisher matrices, and where either is blind."""
     traces = {
-        path: divide_or_zero(moment_trace(a), a.count) * moment_trace(b) / sums.predictions
+        path: divide_or_zero(a.trace, a.count) * b.trace / sums.predictions
         for path, (a, b) in sums.layers.items()
     }
     # One more sample, of the mean, keeps an entry that is small by chance from being left free.
@@ -160,7 +161,7 @@ def _estimate(sums: FisherSums) -> tuple[dict[str, Array], dict[str, Array], dic
 
 @functools.partial(quick_jit, static_argnames="rank")
 def _add_layer(
-    old: Kronecker | None, moments: Moments, trace: Array, *, rank: int | None
+    old: Kronecker | None, moments: LayerSums, trace: Array, *, rank: int | None
 ) -> Kronecker:
     add = functools.partial(add_task, rank=rank)
     return (jax.vmap(add) if trace.ndim else add)(old, *moments, trace)

@@ -1,9 +1,5 @@
 """The quadratic model of how far old predictions move when the parameters change."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -11,11 +7,10 @@ from jax import Array
 
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import join_layouts
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.hashing import scramble
-from jaxcl._utils.pytrees import PyTree, tree_nbytes, within
+from jaxcl._utils.pytrees import PyTree, tree_nbytes
 from jaxcl.subspaces.kronecker import Kronecker
-
-DIAGONAL = "has a diagonal Fisher matrix"
 
 
 class Curvature(struct.PyTreeNode):
@@ -51,6 +46,10 @@ class Curvature(struct.PyTreeNode):
         """The size of all arrays in bytes, the reference parameters included."""
         return tree_nbytes(self)
 
+    def leaf_nbytes(self, path: str) -> int:
+        """Returns the size of one parameter's Fisher matrix, or of its mask of rows."""
+        return tree_nbytes([part.get(path) for part in (self.layers, self.diagonals, self.lookups)])
+
     def is_frozen(self, leaf: Leaf) -> Array:
         """Returns which entries of a projected parameter must stay, as a broadcastable mask."""
         if leaf.lookup_axis is not None:
@@ -61,24 +60,10 @@ class Curvature(struct.PyTreeNode):
         shape = (*leaf.stack, leaf.width, leaf.outputs)
         return leaf.from_matrix(jnp.broadcast_to(self.blind[leaf.path][:, None, None], shape))
 
-    def with_grown_tables(self, weights: Mapping[str, Array]) -> Self:
-        """Returns the curvature for embeddings or stacks of heads that have gained free rows."""
-        grown = {
-            path: dataclasses.replace(leaf, shape=weights[path].shape)
-            for path, leaf in self.layout.tables.items()
-            if weights[path].shape != leaf.shape
-        }
-        lookups = {p: within(jnp.zeros(grown[p].table_rows, bool), self.lookups[p]) for p in grown}
-        return self.replace(
-            lookups=self.lookups | lookups,
-            reference=self.reference | {p: within(weights[p], self.reference[p]) for p in grown},
-            layout=Layout(tuple((self.layout.by_path | grown).values())),
-        )
-
 
 def diagonal_paths(layout: Layout) -> list[str]:
     """Returns the paths of the parameters that have a diagonal Fisher matrix."""
-    return [leaf.path for leaf in layout.leaves if leaf.reason == DIAGONAL]
+    return [leaf.path for leaf in layout.leaves if leaf.role == Role.DIAGONAL]
 
 
 def join_uses(old: Layout, new: Layout) -> Layout:
@@ -89,7 +74,7 @@ def join_uses(old: Layout, new: Layout) -> Layout:
 
     joint, before = join_layouts(old, new), old.by_path
     return joint.tightened(
-        leaf.frozen("is used in different ways by different tasks")
+        leaf.frozen(Role.MIXED_USES)
         for leaf in new.leaves
         if leaf.path in before
         and leaf.policy == before[leaf.path].policy == Policy.PROJECTED

@@ -10,28 +10,26 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxcl._protection.limit.curvature import DIAGONAL, diagonal_paths, join_uses
+from jaxcl._protection.limit.curvature import diagonal_paths, join_uses
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, real_predictions
 from jaxcl._tracing.layer_inputs import LayerInputs
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.output_gradients import OutputGradients, read_output_gradients
+from jaxcl._tracing.roles import Role
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.memory import check_fits
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.subspaces.energy import Moment, accumulate
-from jaxcl.subspaces.kronecker import moment_trace
 from jaxcl.subspaces.linalg import divide_or_zero
-from jaxcl.subspaces.sketch import Sketch, add_to_sketch
+from jaxcl.subspaces.moments import AnyMoment, zero_moment
 
 # A sketch finds its leading eigenvectors well only if it has several columns for each.
 _OVERSAMPLING = 4
 # The sums, the next batch's, the eigenvectors and the workspace of `eigh`.
 _WORKING_COPIES = 4
-_TIED = "is both looked up and multiplied, as a tied embedding is"
 
-Moments = tuple[Moment | Sketch, Moment | Sketch]
+LayerSums = tuple[AnyMoment, AnyMoment]
 
 
 class FisherSums(struct.PyTreeNode):
@@ -48,7 +46,7 @@ class FisherSums(struct.PyTreeNode):
         layout: The policy of every parameter.
     """
 
-    layers: dict[str, Moments]
+    layers: dict[str, LayerSums]
     squares: dict[str, Array]
     lookups: dict[str, Array]
     predictions: Array
@@ -86,10 +84,10 @@ def _with_forms(model: TracedModel, diagonal: Collection[str]) -> TracedModel:
 
     def with_form(leaf: Leaf) -> Leaf:
         if leaf.path in diagonal and leaf.policy != Policy.FREE:
-            return Leaf(leaf.path, leaf.shape, Policy.PROJECTED, DIAGONAL)
+            return Leaf(leaf.path, leaf.shape, Policy.PROJECTED, Role.DIAGONAL)
         # The Fisher matrices of its two uses have no eigenvectors in common.
         is_tied = leaf.input_axes is not None and leaf.lookup_axis is not None
-        return leaf.frozen(_TIED) if is_tied else leaf
+        return leaf.frozen(Role.TIED) if is_tied else leaf
 
     layout = Layout(tuple(map(with_form, model.layout.leaves)))
     return dataclasses.replace(
@@ -125,24 +123,19 @@ def _check_memory(layout: Layout, rank: int | None) -> None:
 
 def _layer_moments(
     leaf: Leaf, batch: LayerInputs, gradients: OutputGradients, rank: int | None
-) -> Moments:
-    def zero(size: int) -> Moment | Sketch:
-        if (columns := _columns(size, rank)) < size:
-            return Sketch.zero(size, columns, stack=leaf.stack)
-        return Moment.zero(size, stack=leaf.stack)
+) -> LayerSums:
+    def zero(size: int) -> AnyMoment:
+        return zero_moment(size, _columns(size, rank), stack=leaf.stack)
 
-    def add(moment: Any, rows: Array) -> Any:
-        return (add_to_sketch if isinstance(moment, Sketch) else accumulate)(moment, rows)
-
-    def add_inputs(moment: Any, rows: Array, is_real: Array) -> Any:
-        return add(moment, rows).replace(count=moment.count + jnp.sum(is_real, dtype=jnp.float32))
+    def add_inputs(moment: AnyMoment, rows: Array, is_real: Array) -> AnyMoment:
+        return moment.add(rows).replace(count=moment.count + jnp.sum(is_real, dtype=jnp.float32))
 
     inputs = batch.fold(leaf.path, add_inputs, zero(leaf.width))
-    outputs = gradients.fold(leaf.path, add, zero(leaf.outputs))
+    outputs = gradients.fold(leaf.path, lambda total, rows: total.add(rows), zero(leaf.outputs))
     if leaf.path not in gradients.weights:
         return inputs, outputs.replace(count=inputs.count)
     # The scores of different predictions are independent, so GᵀG has the mean Σ ‖x‖² δδᵀ.
-    scale = divide_or_zero(inputs.count, moment_trace(inputs))
+    scale = divide_or_zero(inputs.count, inputs.trace)
     outputs = jax.tree.map(lambda total: (total.T * scale).T, outputs)
     return inputs, outputs.replace(count=jnp.minimum(inputs.count, leaf.width))
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,11 +13,11 @@ from jaxcl._utils.checks import some_of
 from jaxcl._utils.eager import eager_check
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import ProtectionWarning
-from jaxcl.subspaces.basis import Complement, Subspace, project_off
-from jaxcl.subspaces.energy import Moment, energy_kept
-from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
+from jaxcl.subspaces.basis import Complement, Subspace
+from jaxcl.subspaces.energy import energy_kept
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR
+from jaxcl.subspaces.moments import UNSEEN_BY_ROUND_OFF, AnyMoment
 from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm, unit_rows
-from jaxcl.subspaces.sketch import UNSEEN_BY_ROUND_OFF, Sketch, sketch_factor
 
 # Rows are uneven if their mean energy is this many times their median.
 _UNEVEN = 4.0
@@ -27,51 +26,49 @@ _MUCH_LEFT_OUT = 0.25
 
 
 @jax.jit
-def share_outside(protected: Subspace | Complement, moment: Moment | Sketch) -> Array:
-    """Returns the share of a group's energy outside a subspace. From a sketch, a lower bound."""
-    if isinstance(moment, Sketch):
-        return jnp.sum(jnp.square(project_off(protected, sketch_factor(moment))))
-    return divide_or_zero(jnp.trace(project_off(protected, moment.gram)), jnp.trace(moment.gram))
+def _shares(space: Subspace | Complement, moment: AnyMoment) -> tuple[Array, Array]:
+    return moment.share_outside(space), moment.unseen_share()
 
 
-def most_left_out(leaf: Leaf, space: Subspace | Complement, moment: Moment | Sketch) -> np.ndarray:
-    """Returns each group's `share_outside`, with all that a sketch does not show counted in."""
-    space, moment = gathered((space, moment))
-    share = leaf.over_groups(share_outside)(space, moment)
-    if isinstance(moment, Sketch):
-        share += _unseen(leaf, moment)
-    return np.asarray(share, float)
+def share_outside(leaf: Leaf, space: Subspace | Complement, moment: AnyMoment) -> Array:
+    """Returns the share of each group's energy outside a subspace. From a sketch, a lower bound."""
+    return leaf.over_groups(_shares)(*gathered((space, moment)))[0]
 
 
-def _unseen(leaf: Leaf, sketch: Sketch) -> np.ndarray:
-    """Returns `unseen_share` with its round-off, which next to a huge row may be all the others."""
-    factor = np.asarray(leaf.over_groups(sketch_factor)(gathered(sketch)), float)
-    return np.maximum(1 - np.sum(factor**2, axis=(-2, -1)), 0) * (total_energy(sketch) > 0)
+def most_left_out(leaf: Leaf, space: Subspace | Complement, moment: AnyMoment) -> np.ndarray:
+    """Returns `share_outside`, with all that a sketch does not show counted in."""
+    return np.add(*leaf.over_groups(_shares)(*gathered((space, moment))), dtype=float)
 
 
-def misses_directions(leaf: Leaf, moment: Moment | Sketch | None) -> bool:
+def total_energy(moment: AnyMoment) -> np.ndarray:
+    """Returns ‖X‖² of each group, in float64."""
+    return np.asarray(gathered(moment).trace, float)
+
+
+def misses_directions(moment: AnyMoment) -> bool:
     """Returns whether a sketch fails to show a noticeable part of the typical row."""
-    if not isinstance(moment, Sketch):
-        return False
     total = bulk = total_energy(moment)
     if moment.norms is not None:
         histogram = np.asarray(moment.norms, float)
         bulk = np.minimum(total, _UNEVEN * histogram.sum(axis=-1) * typical_squared_norm(histogram))
-    return bool(np.any(_unseen(leaf, moment) * total > UNSEEN_BY_ROUND_OFF * bulk))
-
-
-def total_energy(moment: Moment | Sketch) -> np.ndarray:
-    """Returns ‖X‖² of each group, in float64."""
-    if isinstance(moment, Sketch):
-        return np.asarray(moment.trace, float)
-    return np.einsum("...ii->...", np.asarray(gathered(moment.gram)), dtype=float)
+    # Next to a huge row, what looks like round-off may be all the other rows.
+    return bool(np.any(gathered(moment).unseen_share() * total > UNSEEN_BY_ROUND_OFF * bulk))
 
 
 @eager_check
-def warn_of_small_sketches(unseen: Mapping[str, Array], energies: Mapping[str, float]) -> None:
+def warn_of_small_sketches(moments: Moments, energies: Mapping[str, float]) -> None:
     """Warns of the layers whose sketch misses more of the energy than the rule may leave out."""
-    shown = {path: 1 - float(np.max(share)) for path, share in unseen.items()}
-    if short := {path: share for path, share in shown.items() if share < energies[path] - 1e-6}:
+    shown = {
+        path: 1 - float(np.max(gathered(moment).unseen_share()))
+        for path, moment in moments.distinct.items()
+        if not moment.is_exact
+    }
+    short = {
+        path: shown[source]
+        for path, source in moments.sources.items()
+        if shown.get(source, 1) < min(energies[path] - 1e-6, 1 - UNSEEN_BY_ROUND_OFF)
+    }
+    if short:
         worst = min(short, key=short.__getitem__)
         ProtectionWarning.emit(
             f"The sketches of {len(short)} layer(s) are too small to reach the energy: that of "
@@ -99,7 +96,7 @@ def warn_of_uncovered_rows(subspaces: Subspaces, statistics: Moments | Samples) 
         )
 
 
-def _is_moment_exposed(leaf: Leaf, space: Subspace | Complement, moment: Moment | Sketch) -> bool:
+def _is_moment_exposed(leaf: Leaf, space: Subspace | Complement, moment: AnyMoment) -> bool:
     """Compares the energy left out with what all rows would hold if each were the median one."""
     if moment.norms is None:
         return False

@@ -30,10 +30,10 @@ from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError, ProtectionWarning
-from jaxcl.subspaces.basis import Complement, Subspace, bucket, extend
-from jaxcl.subspaces.energy import Moment, count_needed
-from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh
-from jaxcl.subspaces.sketch import Sketch, factor_spectrum, sketch_factor, unseen_share
+from jaxcl.subspaces.basis import Complement, Subspace, bucket
+from jaxcl.subspaces.energy import reachable
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
+from jaxcl.subspaces.moments import AnyMoment
 
 DEFAULT_ENERGY = 0.99
 _MUCH_RELEASED = 0.1
@@ -127,18 +127,14 @@ def null_spaces(
     moments.check_finite()
     energy = energy or DEFAULT_ENERGY
     split = functools.partial(split_spectrum, energy=energy, factor=factor, max_rank=max_rank)
-    split_sketched = functools.partial(_split_sketch, energy=energy, max_rank=max_rank)
     leaves, sources = moments.layout.layers, moments.sources
     layers: dict[str, Subspace | Complement] = {}
-    ranks, released, unseen = {}, {}, {}
+    ranks, released = {}, {}
     for source, moment in moments.distinct.items():
-        leaf = leaves[source]
-        if isinstance(moment, Moment):
-            spectrum = leaf.over_groups(split)(gathered(moment.gram))
-        elif factor is None:
-            spectrum, unseen[source] = leaf.over_groups(split_sketched)(gathered(moment))
-        else:
+        if factor is not None and not moment.is_exact:
             raise InputError("factor= needs the smallest eigenvalue, which a sketch does not show.")
+        leaf = leaves[source]
+        spectrum = leaf.over_groups(split)(gathered(moment))
         check_decomposed(source, spectrum)
         if max_rank is not None:
             warn_if_capped(source, spectrum.needed, max_rank)
@@ -153,7 +149,7 @@ def null_spaces(
         for part, whose in ((previous.moments, "the earlier tasks'"), (newest, "the new task's")):
             warn_of_much_released(
                 {
-                    path: leaves[path].over_groups(share_outside)(*gathered((layers[path], moment)))
+                    path: share_outside(leaves[path], layers[path], moment)
                     for path, moment in part.layers.items()
                     if path in layers
                 },
@@ -165,7 +161,7 @@ def null_spaces(
     protected = Subspaces(layers, lookups, moments.layout, tasks)
     if warn_if_full:
         warn_of_full_layers(previous.protected if previous else None, protected)
-    warn_of_small_sketches(unseen, dict.fromkeys(unseen, energy))
+    warn_of_small_sketches(moments, dict.fromkeys(leaves, energy))
     warn_of_uncovered_rows(protected, newest)
     return NullSpaces(protected, moments, ranks, released)
 
@@ -190,45 +186,29 @@ class Spectrum(NamedTuple):
 
 @functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
 def split_spectrum(
-    gram: Array, *, energy: float, factor: float | None = None, max_rank: int | None = None
+    moment: AnyMoment, *, energy: float, factor: float | None = None, max_rank: int | None = None
 ) -> Spectrum:
-    """Finds the null space of XᵀX (width, width), given at any scale.
+    """Finds the null space of XᵀX, or of the part of it that a sketch shows.
 
     Inputs that were always zero are null outright. Of the other directions, the weakest that hold
     at most 1 − `energy` of the trace are null; or, given a `factor`, those with
     λ ≤ factor · max(λ_min, noise floor). On a singular matrix λ_min alone would be round-off.
     """
-    diagonal = jnp.diag(gram)
-    is_dead = diagonal == 0
-    # An eigenvalue of −1 keeps an input that was always zero from mixing with the weak directions.
-    values, directions = eigh(divide_or_zero(gram, jnp.max(diagonal)) - jnp.diag(is_dead))
-    is_live = jnp.arange(len(values)) < jnp.sum(~is_dead)
+    values, directions = moment.eigenpairs()
     floor = GRAM_NOISE_FLOOR * jnp.maximum(values[0], 0)
     signal = jnp.where(values > floor, values, 0)
     # Summing from the small end keeps the comparison exact at energy = 1.
-    tails = jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
+    shown = 1 - (unseen := moment.unseen_share())
+    tails = shown * jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
     if factor is None:
-        is_protected = tails > 1 - energy
+        is_protected = tails > 1 - reachable(moment, energy)
     else:
-        weakest = jnp.min(values, where=is_live, initial=jnp.inf)
+        weakest = jnp.min(values, where=values > -0.5, initial=jnp.inf)  # Dead inputs have −1.
         is_protected = values > factor * jnp.maximum(weakest, floor)
     needed = jnp.sum(is_protected)
     is_protected &= jnp.arange(len(values)) < (max_rank or len(values))
-    released = jnp.max(tails, where=~is_protected, initial=0)
+    released = unseen + jnp.max(tails, where=~is_protected, initial=0)
     return Spectrum(directions, needed, jnp.sum(is_protected), jnp.sum(signal > 0), released)
-
-
-@functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
-def _split_sketch(sketch: Sketch, *, energy: float, max_rank: int | None) -> tuple[Spectrum, Array]:
-    """Splits the directions that a sketch shows, and returns the share that it does not show."""
-    nothing = Subspace.empty(len(sketch.product))
-    factor = sketch_factor(sketch)
-    (shares, directions), unseen = factor_spectrum(nothing, factor), unseen_share(factor)
-    needed = count_needed(shares, jnp.minimum(energy + unseen, 1))
-    protected = jnp.minimum(needed, max_rank or needed)
-    released = unseen + jnp.sum(shares, where=jnp.arange(len(shares)) >= protected)
-    basis = extend(nothing, directions, protected).basis
-    return Spectrum(basis, needed, protected, jnp.sum(shares > 0), released), unseen
 
 
 def stored_basis(

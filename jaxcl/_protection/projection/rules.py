@@ -9,16 +9,16 @@ from jax import Array
 
 from jaxcl._protection.collect.statistics import Moments, Samples, layer_keys
 from jaxcl._protection.projection.coverage import warn_of_small_sketches, warn_of_uncovered_rows
-from jaxcl._protection.projection.spaces import Subspaces, grow_subspaces
+from jaxcl._protection.projection.spaces import Subspaces, protect_task
 from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_type
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, eager_check, is_traced
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import ProtectionWarning
 from jaxcl.subspaces.basis import WIDE_CAPACITY, Subspace, resize, shrink_to_bucket, union, widen
-from jaxcl.subspaces.energy import cover_energy, energy_kept, pick_task_columns
+from jaxcl.subspaces.energy import cover_moment, energy_kept, pick_task_columns
 from jaxcl.subspaces.local_models import LocalFit, LocalModel, fit_local_models, local_bases
-from jaxcl.subspaces.sketch import Sketch, cover_sketch, pick_from_sketch
+from jaxcl.subspaces.moments import AnyMoment
 
 _LOW_COVERAGE = 0.5
 
@@ -63,18 +63,16 @@ def principal_subspaces(
         Subspaces that cover the new task and all of `previous`.
     """
     energies, leaves = _layer_energies(moments, energy), moments.layout.layers
-    sources, layers, unseen = moments.sources, moments.layers, {}
+    sources, layers = moments.sources, moments.layers
 
     def grow(path: str, old: Subspace) -> Subspace:
-        moment, over_groups = gathered(layers[path]), leaves[path].over_groups
-        if isinstance(moment, Sketch):
-            cover_shown = functools.partial(cover_sketch, energy=energies[path])
-            new, unseen[path] = over_groups(cover_shown)(shrink_to_bucket(old), moment)
-            return new
-        cover = functools.partial(cover_energy, energy=energies[path])
-        return over_groups(cover)(_padded_for_energy_rule(old), moment.gram)
+        moment, cover = (
+            gathered(layers[path]),
+            functools.partial(cover_moment, energy=energies[path]),
+        )
+        return leaves[path].over_groups(cover)(_padded_for(moment, old), moment)
 
-    grown = grow_subspaces(
+    grown = protect_task(
         previous,
         moments.layout,
         moments.lookups,
@@ -84,13 +82,15 @@ def principal_subspaces(
         warn_if_full=warn_if_full,
         placed_like=layers,
     )
-    warn_of_small_sketches(unseen, energies)
+    warn_of_small_sketches(moments, energies)
     warn_of_uncovered_rows(grown, moments)
     return grown
 
 
-def _padded_for_energy_rule(old: Subspace) -> Subspace:
+def _padded_for(moment: AnyMoment, old: Subspace) -> Subspace:
     """Pads a basis so that all tasks share compiled code, or drops an empty one to save work."""
+    if not moment.is_exact:  # A sketch is for layers so wide that the padding would cost too much.
+        return shrink_to_bucket(old)
     is_wide_and_empty = old.width > WIDE_CAPACITY and not is_traced(old) and not np.any(old.rank)
     return resize(old, capacity=0) if is_wide_and_empty or not old.capacity else widen(old)
 
@@ -114,26 +114,19 @@ def task_subspaces(
         of the basis columns that belong to the task. Layers with groups follow GPM's rule, and
         have no mask.
     """
-    energies, layers, masks, unseen = _layer_energies(moments, energy), moments.layers, {}, {}
+    energies, layers, masks = _layer_energies(moments, energy), moments.layers, {}
 
     def grow(path: str, old: Subspace) -> Subspace:
         moment, share = gathered(layers[path]), energies[path]
-        leaf, old = moments.layout.layers[path], _padded_for_energy_rule(old)
-        if isinstance(moment, Sketch):
-            if leaf.stack:
-                cover = functools.partial(cover_sketch, energy=share)
-                new, unseen[path] = jax.vmap(cover)(old, moment)
-                return new
-            new, mask, unseen[path] = pick_from_sketch(old, moment, energy=share)
-        elif leaf.stack:
-            return jax.vmap(functools.partial(cover_energy, energy=share))(old, moment.gram)
-        else:
-            new, mask = pick_task_columns(old, moment.gram, energy=share)
+        old = _padded_for(moment, old)
+        if moments.layout.layers[path].stack:
+            return jax.vmap(functools.partial(cover_moment, energy=share))(old, moment)
+        new, mask = pick_task_columns(old, moment, energy=share)
         is_kept = np.arange(new.width) < (max_rank or new.width)
         masks[path] = jax.device_put(array_module(mask).logical_and(mask, is_kept))
         return new
 
-    grown = grow_subspaces(
+    grown = protect_task(
         previous,
         moments.layout,
         moments.lookups,
@@ -142,7 +135,7 @@ def task_subspaces(
         warn_if_full=warn_if_full,
         placed_like=layers,
     )
-    warn_of_small_sketches(unseen, energies)
+    warn_of_small_sketches(moments, energies)
     warn_of_uncovered_rows(grown, moments)
     return grown, masks
 
@@ -261,7 +254,7 @@ def local_subspaces(
             local_spaces[path] = found
         return new
 
-    subspaces = grow_subspaces(
+    subspaces = protect_task(
         previous,
         samples.layout,
         samples.lookups,

@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxcl._protection.collect.batch_loop import trace_batch
 from jaxcl._protection.collect.sharding import held_sharding, placed
-from jaxcl._tracing.layout import ZERO_FACTOR, Layout, Leaf, Policy
+from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import ApplyFn, join_layouts
+from jaxcl._tracing.roles import Role
 from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import check_count, check_type, some_of
 from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
@@ -92,10 +93,10 @@ class Subspaces(struct.PyTreeNode):
         protection = self.layers.get(leaf.path), self.lookups.get(leaf.path)
         return with_auto_axes(project, update, *protection, like=update)
 
-    def freezing(self, paths: Collection[str], reason: str) -> "Subspaces":
+    def freezing(self, paths: Collection[str], role: Role) -> "Subspaces":
         """Returns the subspaces with these parameters frozen, and without their bases."""
         leaves = self.layout.leaves
-        layout = Layout(tuple(x.frozen(reason) if x.path in paths else x for x in leaves))
+        layout = Layout(tuple(x.frozen(role) if x.path in paths else x for x in leaves))
         layers = {path: self.layers[path] for path in layout.layers}
         lookups = {path: self.lookups[path] for path in layout.tables}
         return Subspaces(layers, lookups, layout, self.task_count)
@@ -160,11 +161,11 @@ def empty_subspaces(
 def nothing_protected(layout: Layout, *, max_rank: int | None = None) -> Subspaces:
     """Returns the subspaces of no task."""
     lookups = {path: jnp.zeros(leaf.table_rows) for path, leaf in layout.tables.items()}
-    empty = grow_subspaces(None, layout, lookups, lambda path, old: old, max_rank=max_rank)
+    empty = protect_task(None, layout, lookups, lambda path, old: old, max_rank=max_rank)
     return empty.replace(task_count=jnp.zeros_like(empty.task_count))
 
 
-def grow_subspaces(
+def protect_task(
     previous: Subspaces | None,
     layout: Layout,
     lookups: Mapping[str, Array],
@@ -239,7 +240,7 @@ def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None)
             widen(old), as_subspace(gathered(second.layers[path]))
         )
 
-    joined = grow_subspaces(
+    joined = protect_task(
         first,
         second.layout,
         second.lookups,
@@ -262,7 +263,7 @@ def warn_of_full_layers(previous: Subspaces | None, subspaces: Subspaces) -> Non
     """Warns of the layers that the newest task has filled."""
     known = full_parameters(previous) if previous else []
     # The optimizer warns of these, unless `extend_protection` has freed them by then.
-    known += [leaf.path for leaf in subspaces.layout.leaves if leaf.reason == ZERO_FACTOR]
+    known += [leaf.path for leaf in subspaces.layout.leaves if leaf.role == Role.ZERO_FACTOR]
     if full := [path for path in full_parameters(subspaces) if path not in known]:
         NoRoomWarning.emit(
             f"No room is left in {some_of(full)}: updates are zero. {NO_ROOM_ADVICE}"

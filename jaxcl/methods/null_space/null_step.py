@@ -24,7 +24,6 @@ from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
-from jaxcl._utils.sharding import gathered
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
 from jaxcl.methods.task_statistics import fold_batches
 from jaxcl.subspaces.basis import Complement, Subspace
@@ -97,9 +96,8 @@ def in_null_space(
     """Enforces C ΔW = 0 for the old tasks' covariance C, by projecting the optimizer's update."""
     if plan.protected is None:
         return optimizer
-    # The plan leaves out the moments, which are large and which the projection does not read.
-    null = NullSpaces(plan.protected, Moments({}, {}, plan.protected.layout), {}, {})
-    return optax.chain(optimizer, project_to_null_space(null, normalize=normalize, stateless=True))
+    projection = project_to_null_space(plan.protected, normalize=normalize, stateless=True)
+    return optax.chain(optimizer, projection)
 
 
 def freezes_statistics(plan: NullPlan, *, options: NullOptions) -> bool:
@@ -168,7 +166,7 @@ def with_layers(state: MethodState, layers: dict[str, Subspace | Complement]) ->
     null = null.replace(protected=null.protected.replace(layers=layers))
     # The energy that the rule released is not that of these subspaces.
     released = {
-        path: leaf.over_groups(share_outside)(*gathered((layers[path], null.moments.layers[path])))
+        path: share_outside(leaf, layers[path], null.moments.layers[path])
         for path, leaf in null.protected.layout.layers.items()
     }
     spectra = {**last.spectra, "null_sizes": _null_sizes(layers), "energy_released": released}

@@ -10,13 +10,14 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.extension.carrying import grow_tables
 from jaxcl._protection.limit.collector import collect_curvature
 from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.limit.estimate import predicted_kl
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.eager import array_module, eager_check
-from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.shuffling import permutation
 from jaxcl.errors import BatchStatisticsWarning, ProtectionWarning
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
@@ -103,7 +104,7 @@ def kl_budget(
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         if state.plan is None:
             return state
-        curvature = state.plan.curvature.with_grown_tables(leaves_by_path(params))
+        curvature = grow_tables(state.plan.curvature, params)
         if likelihood == "categorical":
             _warn_of_new_classes(state.memory, params, task)
         return state.replace(plan=budget(curvature, task))

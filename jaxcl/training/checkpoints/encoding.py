@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._tracing.layout import Leaf
+from jaxcl._tracing.roles import fields_of_stored_reason
 from jaxcl.errors import InputError
 
 # Orbax refuses empty arrays, and takes as long over a scalar as over a matrix.
@@ -134,7 +136,10 @@ def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[t
                 return known[name][member]
             case {"record": name, "fields": fields}:
                 names = _stored_fields(known[name])
-                return known[name](**{names.get(key, key): walk(v) for key, v in fields.items()})
+                values = {names.get(key, key): walk(value) for key, value in fields.items()}
+                if known[name] is Leaf and "reason" in values:  # Format 1.
+                    values |= fields_of_stored_reason(values.pop("reason"))
+                return known[name](**values)
         return node
 
     try:

@@ -23,20 +23,21 @@ from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.projection.null_rule import NullSpaces
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.files import local_path
 from jaxcl._utils.memory import check_fits
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState
 from jaxcl.subspaces.basis import Complement, Subspace
-from jaxcl.subspaces.energy import Moment
+from jaxcl.subspaces.moments import Moment
 from jaxcl.training.checkpoints.encoding import array_entries, decode, encode
 from jaxcl.training.progress import Position, Progress
 from jaxcl.training.schedule import Plateau
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "header.json"
 _RECORDS = (
-    *(Progress, Position, Plateau, MethodState, Layout, Leaf, Policy),
+    *(Progress, Position, Plateau, MethodState, Layout, Leaf, Policy, Role),
     *(Subspaces, Subspace, Complement, NullSpaces, Moments, Moment),
 )
 
