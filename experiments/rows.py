@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxcl.cli.execution import finish_run
+from jaxcl.cli.progress import finish_with_progress
 from jaxcl.reporting.tables import Results, Rows
-from jaxcl.runs.preparation import check_same_run, prepare_run
+from jaxcl.runs.execution import stored_results
+from jaxcl.runs.identity import default_workdir
+from jaxcl.runs.preparation import prepare_run
 from jaxcl.runs.results import FILE_NAME, read_results
-from jaxcl.runs.settings import as_json, default_workdir, get_config
+from jaxcl.runs.settings import as_json, get_config
 
 
 class Row(NamedTuple):
@@ -45,12 +47,11 @@ class Runs:
         config = get_config(self.benchmark, row.method, preset=row.preset, scale=self.scale)
         config.method.update(row.settings)
         config.protocol.update(row.protocol)
-        workdir = default_workdir(self.root, self.benchmark, row.method, config, seed)
+        identity = {"benchmark": self.benchmark, "method": row.method, "seed": seed}
+        workdir = default_workdir(self.root, {**identity, "config": as_json(config)})
         if (workdir / FILE_NAME).exists():
-            # The folder's name leaves out the options that are at their defaults, which may change.
             stored = read_results(workdir)
-            check_same_run(workdir, stored, {**stored, "config": as_json(config)})
-            return stored
+            return stored_results(workdir, {**stored, "config": as_json(config)})
         if self.data_dir is None:
             return None
         run = prepare_run(
@@ -61,7 +62,7 @@ class Runs:
             data_dir=self.data_dir,
             download=self.download,
         )
-        return finish_run(run, workdir)
+        return finish_with_progress(run, workdir)
 
     def of(self, rows: Mapping[str, Row]) -> Rows:
         """Returns each row's results by seed, and leaves out the rows that have none."""

@@ -8,9 +8,8 @@ import scipy.io
 from PIL import Image
 
 from jaxcl._data.dataset import Dataset, Examples
-from jaxcl._scenarios.scenario import Normalization
-from jaxcl.benchmarks.paper_streams import ImageStream
-from jaxcl.benchmarks.streams import run_keys
+from jaxcl._scenarios.builders import Design, split_stream
+from jaxcl._scenarios.scenario import Normalization, run_keys
 
 # The shape of an image, and the number of classes.
 SIZES = {
@@ -46,11 +45,9 @@ def image_stream(network, *, tasks=2, width=2, side=8, augment=False):
         *(Examples(images[:, :side, :side], labels) for images, labels in parts), "noise"
     )
     norms = (Normalization((0.5,) * 3, (0.25,) * 3),)
-    make = ImageStream(
-        network=network, classes=2, normalizations=norms, total_classes=10, augment=augment
-    )
+    design = Design(network, norms, classes=10, tasks=5, augment=augment)
     settings = {"evaluate_on": "test", "validation_share": 0.0, "max_images": 0}
-    return make(run_keys(0)[0], [dataset], tasks=tasks, width=width, **settings)
+    return split_stream(run_keys(0)[0], [dataset], design, tasks=tasks, width=width, **settings)
 
 
 def write_dataset(name, data_dir, *, train_per_class, test_per_class):

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from jaxcl import cli, runs
-from jaxcl.runs.preparation import Run
+from jaxcl.runs.execution import Run
 from jaxcl.runs.results import read_results
 from jaxcl.runs.stored_scenario import SCENARIO_RECORDS
 from jaxcl.training.checkpoints.encoding import decode, encode

@@ -13,7 +13,8 @@ import jaxcl
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods import Task
 from jaxcl.metrics import average_accuracy, backward_transfer
-from jaxcl.runs.preparation import Run, prepare_run
+from jaxcl.runs.execution import Run
+from jaxcl.runs.preparation import prepare_run
 from jaxcl.runs.settings import get_config
 from jaxcl.training.evaluation import evaluate
 from jaxcl.training.loop import place

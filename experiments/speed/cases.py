@@ -14,13 +14,15 @@ import numpy as np
 from jaxcl import Subspaces, empty_subspaces
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.loading import load_dataset
+from jaxcl._scenarios.scenario import run_keys
 from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.benchmarks.definition import split_protocol
 from jaxcl.benchmarks.protocols import BENCHMARKS
-from jaxcl.benchmarks.streams import run_keys, split_protocol
 from jaxcl.methods import METHODS, Method, MethodState, Task
 from jaxcl.methods.null_space.null_step import NullPlan
 from jaxcl.methods.projection.step import Constraint, identity_scalings
+from jaxcl.runs.identity import schedule_of
 from jaxcl.runs.settings import get_config
 from jaxcl.subspaces.basis import Complement, Subspace, shrink_to_bucket, widen
 from jaxcl.training import Schedule, TaskData, learn_tasks
@@ -158,7 +160,8 @@ def _dataset(name: str) -> Dataset:
 
 
 def _stream(benchmark: str, method: str, scale: str) -> tuple[Any, Schedule]:
-    schedule, settings = split_protocol(BENCHMARKS[benchmark].protocol(scale, method))
+    protocol = BENCHMARKS[benchmark].protocol(scale, method)
+    schedule, (_, settings) = schedule_of(protocol), split_protocol(protocol)
     datasets = list(map(_dataset, BENCHMARKS[benchmark].datasets))
     return BENCHMARKS[benchmark].stream(run_keys(0)[0], datasets, **settings), schedule
 

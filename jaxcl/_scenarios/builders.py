@@ -1,210 +1,225 @@
-"""Chooses a network and a normalisation for the user's own data, and divides it into tasks."""
+"""Builds the initial parameters and the tasks of each scenario, for a paper's data or a user's.
+
+A builder takes the run's keys, the data sets, a `Design`, and the protocol's settings that are not
+a `Schedule`'s.
+"""
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import numpy as np
 
-from jaxcl._data.dataset import Dataset
-from jaxcl._data.forms import Form, chunks
+from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.labels import Label
 from jaxcl._data.user.domains import align_domains
-from jaxcl._networks.architectures import MLP, ConvNet, MLPWithHeads
+from jaxcl._networks.architectures import MLP
 from jaxcl._networks.custom import CustomNetwork, NetworkFactory, make_body
-from jaxcl._scenarios.holdout import split_rows
-from jaxcl._scenarios.permuted import build_permuted_stream, held_out_size
-from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec
-from jaxcl._scenarios.shared_head import (
-    SharedClassifier,
-    SharedHead,
-    build_class_stream,
-    group_classes,
-    head_size,
+from jaxcl._scenarios.choices import (
+    choose_network,
+    describe_choices,
+    describe_groups,
+    fit_normalization,
 )
-from jaxcl._scenarios.split import Classifier, Split, build_split_stream, split_by_class
-from jaxcl._utils.checks import check_choice, check_count
+from jaxcl._scenarios.holdout import split_rows, stream_with_holdout
+from jaxcl._scenarios.permuted import Permuted
+from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec, initial_params
+from jaxcl._scenarios.shared_head import SharedClassifier, SharedHead
+from jaxcl._scenarios.split import Classifier, Split
+from jaxcl._utils.checks import check_count
 from jaxcl.errors import InputError
+from jaxcl.training.progress import TaskData
 
-NETWORK_NAMES = ("auto", "convnet", "mlp")
-_OWN_NETWORK = "your own, with its outputs as the features"
-_SMALLEST_CONVOLVED_SIDE = 8
-
-
-def _fit_normalization(*datasets: Dataset) -> tuple[Normalization, str]:
-    """Returns the training data's mean and standard deviation, and a sentence that says so."""
-    inputs, form = datasets[0].train.images, datasets[0].input_form
-    width = 1 if form.is_pixels and inputs.ndim == 2 else inputs.shape[-1]
-    parts = [chunk for dataset in datasets for chunk in chunks(dataset.train.images)]
-    count = sum(chunk.size for chunk in parts) // width
-
-    def rows(chunk: np.ndarray) -> np.ndarray:
-        return chunk.reshape(-1, width).astype(np.float64)
-
-    mean = sum(rows(chunk).sum(axis=0) for chunk in parts) / count
-    std = np.sqrt(sum(((rows(chunk) - mean) ** 2).sum(axis=0) for chunk in parts) / count)
-    std = np.where(std > 1e-6 * np.abs(mean), std, np.maximum(1, np.abs(mean)))
-    over = "all values" if width == 1 else "each feature" if inputs.ndim == 2 else "each channel"
-    norm = Normalization(*map(tuple, np.array([mean / 255, std / 255], np.float32).tolist()))
-    return norm, f"Normalisation: by the training mean and deviation of {over}."
+_PERMUTED_VALIDATION_SHARE = 0.1
 
 
-def _describe_data(dataset: Dataset) -> str:
-    shape = dataset.input_form.shape
-    what = (
-        f"{shape[0]} features"
-        if len(shape) == 1
-        else "{} × {} × {} images (see --image_size)".format(*shape)
-    )
-    return (
-        f"Data: {len(dataset.train.labels):,} training and {len(dataset.test.labels):,} test "
-        f"examples of {len(dataset.classes)} classes, read as {what}, from {dataset.source}."
-    )
+class Design(NamedTuple):
+    """What is fixed in advance. All that is left out is chosen from the user's own data.
+
+    Attributes:
+        network: Makes a paper's network, from the numbers of tasks and classes and its settings.
+        normalizations: The statistics by which a paper normalises each of its data sets.
+        classes: The number of classes in a paper's data set.
+        tasks: The number of tasks that they are divided into, of which a run may learn the first.
+        shuffles_classes: Whether the seed always orders the classes, as in TRGP's code.
+        augment: Whether training batches are cropped and flipped.
+        split_seed: The seed of the validation split, if it is not the run's.
+        factory: The user's own network, which replaces any other.
+    """
+
+    network: Callable[..., nn.Module] | None = None
+    normalizations: tuple[Normalization, ...] = ()
+    classes: int = 0
+    tasks: int = 0
+    shuffles_classes: bool = False
+    augment: bool = False
+    split_seed: int | None = None
+    factory: NetworkFactory = None
+
+    def normalization(self, datasets: Sequence[Dataset]) -> Normalization:
+        """Returns one normalisation for all the data."""
+        return self.normalizations[0] if self.normalizations else fit_normalization(datasets)
+
+    def take_network(self, settings: dict[str, Any], shape: tuple[int, ...], classes: int) -> Any:
+        """Removes the network's settings, and returns it with one head of so many outputs."""
+        check_count("spare_classes", spare := settings.pop("spare_classes", 0), minimum=0)
+        if self.factory:
+            return CustomNetwork(0, classes + spare, make_body(self.factory, shape))
+        kind = self.network or choose_network(settings.pop("network"), shape)
+        check_count("width", settings["width"])
+        options = {name: settings.pop(name) for name in ("width", "shortcut") if name in settings}
+        return kind(0, classes + spare, **options)
+
+    def group_classes(self, dataset: Dataset, tasks: int, seed: int | None) -> list[np.ndarray]:
+        """Divides classes among tasks, in order or as a seed shuffles them. Early ones get more."""
+        count = self.classes or len(dataset.classes)
+        if tasks > (most := self.tasks or count):
+            raise InputError(f"{count} classes make at most --tasks={most} here, not {tasks}.")
+        order = np.arange(count) if seed is None else np.random.RandomState(seed).permutation(count)
+        return np.array_split(order, self.tasks or tasks)[:tasks]
 
 
-def _describe_groups(dataset: Dataset, groups: Iterable[np.ndarray]) -> str:
-    names = ([str(dataset.classes[i]) for i in group] for group in groups)
-    listed = (", ".join(each) if len(each) < 5 else f"{each[0]}, ..., {each[-1]}" for each in names)
-    return f"Tasks: {' | '.join(listed)}."
+def _labels(dataset: Dataset, indices: Iterable[int]) -> tuple[Label, ...]:
+    return tuple(dataset.classes[i] if dataset.classes else int(i) for i in indices)
 
 
-def _take_network(
-    settings: dict[str, Any], form: Form, factory: NetworkFactory
-) -> tuple[Callable[[int, int], nn.Module], str]:
-    """Removes the network's settings. Returns a function of tasks and classes, and a summary."""
-    if factory:
-        return functools.partial(CustomNetwork, body=make_body(factory, form.shape)), _OWN_NETWORK
-    network, width = settings.pop("network"), settings.pop("width")
-    check_choice("network", network, NETWORK_NAMES)
-    check_count("width", width)
-    if network == "auto":
-        is_image = len(form.shape) > 1 and min(form.shape[:2]) >= _SMALLEST_CONVOLVED_SIDE
-        network = "convnet" if is_image else "mlp"
-    elif network == "convnet" and len(form.shape) == 1:
-        raise InputError("network=convnet needs images, and these are feature vectors.")
-    kind, summary = {
-        "convnet": (ConvNet, f"three convolutions from {width} channels, a dense layer"),
-        "mlp": (MLPWithHeads, f"two dense layers of {16 * width} units"),
-    }[network]
-    return functools.partial(kind, width=width), f"{network}, with {summary}"
+def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Dataset]:
+    """Returns a data set for each group of labels, relabelled by their index in the group."""
+
+    def part(examples: Examples, wanted: np.ndarray, *, needs_all: bool) -> Examples:
+        indices, labels = np.nonzero(examples.labels[:, None] == wanted)
+        missing = set(wanted.tolist()) - set(examples.labels[indices].tolist())
+        if missing and (needs_all or not len(indices)):
+            names = list(_labels(dataset, sorted(missing)))
+            which = "example" if needs_all else "test example"
+            raise InputError(f"The data ({dataset.source}) has no {which} of the classes {names}.")
+        return Examples(examples.images[indices], labels)
+
+    # The user's own data may lack test examples of a rare class, but a benchmark may not.
+    return [
+        dataset._replace(
+            train=part(dataset.train, wanted, needs_all=True),
+            test=part(dataset.test, wanted, needs_all=not dataset.classes),
+        )
+        for wanted in groups
+    ]
 
 
-def user_split_stream(
-    keys: Keys,
-    datasets: Sequence[Dataset],
-    *,
-    tasks: int,
-    factory: NetworkFactory = None,
-    **rest: Any,
+def _described(stream: Stream, design: Design, *choices: Any) -> Stream:
+    is_chosen = not design.normalizations
+    return dataclasses.replace(stream, choices=describe_choices(*choices)) if is_chosen else stream
+
+
+def split_stream(
+    keys: Keys, datasets: Sequence[Dataset], design: Design, *, tasks: int, **settings: Any
 ) -> Stream:
-    """Assigns the classes to tasks in order. If they do not divide, early tasks get one more."""
-    (dataset,) = datasets
-    form = dataset.input_form
-    make, summary = _take_network(rest, form, factory)
-    if tasks > (most := len(dataset.classes) // 2):
+    """Gives each task its own head. Without `design.tasks`, each of a paper's data sets is one."""
+    first, shape, norms = datasets[0], datasets[0].input_form.shape, design.normalizations
+    if not design.classes and tasks > (most := len(first.classes) // 2):
         raise InputError(
-            f"A task needs two classes, so {len(dataset.classes)} make at most --tasks={most}, "
+            f"A task needs two classes, so {len(first.classes)} make at most --tasks={most}, "
             f"not {tasks}."
         )
-    groups = group_classes(len(dataset.classes), tasks=tasks, seed=None)
-    norm, norm_summary = _fit_normalization(dataset)
-    specs = tuple(TaskSpec(tuple(dataset.classes[i] for i in group), form) for group in groups)
-    scenario = Split(Classifier.for_tasks(make(0, 0), (norm,) * tasks, specs), specs, form.shape)
-    stream = build_split_stream(keys, split_by_class(dataset, groups), scenario, **rest)
-    choices = (
-        _describe_data(dataset),
-        _describe_groups(dataset, groups),
-        f"Network: {summary}, and a head for each task.",
-        norm_summary,
-    )
-    return dataclasses.replace(stream, choices=choices)
+    if design.classes and not design.tasks:
+        parts, groups = datasets, [np.arange(design.classes)] * len(datasets)
+        shape = (*max(dataset.train.images.shape[1:3] for dataset in datasets), 3)
+    else:
+        groups = design.group_classes(first, tasks, keys.seed if design.shuffles_classes else None)
+        parts, norms = split_by_class(first, groups), (design.normalization(datasets),) * tasks
+    labels = [_labels(first, group) for group in groups]
+    specs = tuple(map(TaskSpec, labels, (part.input_form for part in parts)))
+    network = design.take_network(settings, shape, 0)
+    scenario = Split(Classifier.for_tasks(network, norms, specs), specs, shape, design.augment)
+    keys = keys if design.split_seed is None else keys._replace(seed=design.split_seed)
+    stream = stream_with_holdout(keys, parts, scenario, **settings)
+    heads = "a head for each task"
+    return _described(stream, design, datasets, describe_groups(labels), network, heads)
 
 
-def user_class_stream(
+def class_stream(
     keys: Keys,
     datasets: Sequence[Dataset],
+    design: Design,
     *,
     tasks: int,
     shuffle_classes: bool,
-    spare_classes: int,
-    factory: NetworkFactory = None,
-    **rest: Any,
+    **settings: Any,
 ) -> Stream:
     """Assigns the classes to tasks that share one head."""
     (dataset,) = datasets
-    count = len(dataset.classes)
-    make, summary = _take_network(rest, dataset.input_form, factory)
-    groups = group_classes(count, tasks=tasks, seed=keys.seed if shuffle_classes else None)
-    norm, norm_summary = _fit_normalization(dataset)
-    model = SharedClassifier(make(0, head_size(count, spare_classes)), norm)
-    choices = (
-        _describe_data(dataset),
-        _describe_groups(dataset, groups),
-        f"Network: {summary}, and one shared head.",
-        norm_summary,
-    )
-    stream = build_class_stream(keys, dataset, groups, model, **rest)
-    return dataclasses.replace(stream, choices=choices)
+    groups = design.group_classes(dataset, tasks, keys.seed if shuffle_classes else None)
+    labels = [_labels(dataset, group) for group in groups]
+    counts = tuple(itertools.accumulate(map(len, groups)))
+    form = dataset.input_form
+    if len(form.shape) == 2:  # A convolution needs the channel axis of grey images too.
+        form = form._replace(shape=(*form.shape, 1))
+    network = design.take_network(settings, form.shape, design.classes or len(dataset.classes))
+    model = SharedClassifier(network, design.normalization(datasets))
+
+    def in_head_order(examples: Examples, first: int) -> Examples:
+        return examples._replace(labels=first + examples.labels)
+
+    parts = [
+        part._replace(train=in_head_order(part.train, first), test=in_head_order(part.test, first))
+        for part, first in zip(split_by_class(dataset, groups), (0, *counts), strict=False)
+    ]
+    scenario = SharedHead(model, sum(labels, ()), counts, form, design.augment)
+    stream = stream_with_holdout(keys, parts, scenario, **settings)
+    return _described(stream, design, datasets, describe_groups(labels), network)
 
 
-def user_domain_stream(
-    keys: Keys,
-    datasets: Sequence[Dataset],
-    *,
-    spare_classes: int,
-    factory: NetworkFactory = None,
-    **rest: Any,
+def domain_stream(
+    keys: Keys, datasets: Sequence[Dataset], design: Design, **settings: Any
 ) -> Stream:
     """Builds one task from each data set. They share their classes, head and normalisation."""
     if len(datasets) < 2:
         raise InputError("The scenario domains needs two or more data sets: a --dataset for each.")
     datasets = align_domains(datasets)
     classes, form = datasets[0].classes, datasets[0].input_form
-    make, summary = _take_network(rest, form, factory)
+    network = design.take_network(settings, form.shape, len(classes))
     # Statistics for each domain would have to be told an input's domain.
-    norm, norm_summary = _fit_normalization(*datasets)
-    model = SharedClassifier(make(0, head_size(len(classes), spare_classes)), norm)
+    model = SharedClassifier(network, design.normalization(datasets))
     scenario = SharedHead(model, classes, (len(classes),) * len(datasets), form)
-    choices = (
-        *map(_describe_data, datasets),
-        f"Tasks: {len(datasets)} domains, in that order.",
-        f"Network: {summary}, and one shared head.",
-        norm_summary,
-    )
-    stream = build_split_stream(keys, datasets, scenario, **rest)
-    return dataclasses.replace(stream, choices=choices)
+    stream = stream_with_holdout(keys, datasets, scenario, **settings)
+    return _described(stream, design, datasets, f"{len(datasets)} domains, in that order", network)
 
 
-def user_permuted_stream(
+def permuted_stream(
     keys: Keys,
     datasets: Sequence[Dataset],
+    design: Design,
     *,
     tasks: int,
-    factory: NetworkFactory = None,
-    **rest: Any,
+    evaluate_on: str,
+    width: int = 100,
 ) -> Stream:
-    """Builds tasks as in Permuted MNIST, but draws the validation examples at random."""
+    """Builds permuted tasks, and holds out a tenth of the training data for validation."""
     (dataset,) = datasets
-    size, classes = math.prod(dataset.input_form.shape), len(dataset.classes)
-    network: nn.Module
-    if factory:
-        network, summary = CustomNetwork(0, classes, make_body(factory, (size,))), _OWN_NETWORK
-    else:
-        check_count("width", width := rest.pop("width"))
-        network = MLP((width, width), classes)
-        summary = f"mlp, with two dense layers of {width} units"
-    norm, norm_summary = _fit_normalization(dataset)
-    # Users' data is often sorted by class, so its first tenth would not be representative.
-    order = np.random.default_rng(keys.seed).permutation(len(dataset.train.labels))
-    rows = split_rows(order, dataset.train.labels, held_out=held_out_size(dataset), name="The data")
-    shuffled = dataset._replace(train=dataset.train.take(np.concatenate(rows)))
-    stream = build_permuted_stream(keys, shuffled, network, norm, tasks=tasks, **rest)
-    choices = (
-        _describe_data(dataset),
-        f"Tasks: {tasks} orders of the {size} inputs.",
-        f"Network: {summary}, and one shared head.",
-        norm_summary,
-    )
-    return dataclasses.replace(stream, choices=choices)
+    classes = dataset.classes or tuple(range(design.classes))
+    count, size = len(dataset.train.labels), math.prod(dataset.input_form.shape)
+    check_count("width", width)
+    network: nn.Module = MLP((width, width), len(classes))
+    if design.factory:
+        network = design.take_network({}, (size,), len(classes))
+    if not (held_out := round(_PERMUTED_VALIDATION_SHARE * count)):
+        raise InputError(f"{count} training examples are too few to split.")
+    rows: Any = np.s_[:held_out], np.s_[held_out:]
+    if not design.classes:  # Users' data is often sorted by class, unlike MNIST's first tenth.
+        order = np.random.default_rng(keys.seed).permutation(count)
+        rows = split_rows(order, dataset.train.labels, held_out=held_out, name="The data")
+    validation, train = map(dataset.train.take, rows)
+    evaluation = {"test": dataset.test, "validation": validation}[evaluate_on]
+    key_data, spec = jax.random.key_data(keys.data), TaskSpec(classes, dataset.input_form)
+    scenario = Permuted(network, tuple(key_data.tolist()), design.normalization(datasets), spec)
+
+    def make_data(index: int) -> TaskData:
+        return TaskData(scenario.task(index, train), scenario.evaluation_task(index, evaluation))
+
+    makers = [functools.partial(make_data, index) for index in range(tasks)]
+    stream = Stream(initial_params(scenario, keys.init), makers, scenario)
+    return _described(stream, design, datasets, f"{tasks} orders of the {size} inputs", network)

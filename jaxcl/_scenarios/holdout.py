@@ -1,8 +1,15 @@
-"""Divides a task's examples between validation and training, without losing a class."""
+"""Divides each task's examples between training and validation, without losing a class."""
+
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
+from jaxcl._data.dataset import Dataset
+from jaxcl._scenarios.scenario import Keys, Scenario, Stream, initial_params
+from jaxcl._utils.checks import check_count, check_interval
 from jaxcl.errors import DataWarning, InputError
+from jaxcl.training.progress import TaskData
 
 
 def split_rows(
@@ -36,3 +43,47 @@ def split_rows(
 def validation_size(validation_share: float, count: int) -> int:
     """Returns how many of `count` examples to hold out. A positive share gives at least one."""
     return max(int(validation_share * count), 1) if validation_share else 0
+
+
+def stream_with_holdout(
+    keys: Keys,
+    datasets: Sequence[Dataset],
+    scenario: Scenario,
+    *,
+    validation_share: float,
+    evaluate_on: str,
+    max_images: int,
+) -> Stream:
+    """Builds one task from each data set.
+
+    Args:
+        keys: The key for the initial parameters, and the seed that picks the validation images.
+        datasets: Each task's images and labels.
+        scenario: The network and the preprocessing.
+        validation_share: The share of the training images that is held out.
+        evaluate_on: The split on which accuracy is measured, "test" or "validation".
+        max_images: If positive, the limit on a task's training images, and on its test images.
+    """
+    check_interval("validation_share", validation_share, "[0, 1)")
+    check_count("max_images", max_images, minimum=0)
+    if evaluate_on == "validation" and not validation_share:
+        raise InputError("evaluate_on=validation needs a positive validation_share.")
+    rng = np.random.default_rng(keys.seed)
+
+    def make_data(index: int, held: np.ndarray, train: np.ndarray, test: np.ndarray) -> TaskData:
+        dataset, held_out = datasets[index], datasets[index].train.take(held)
+        scored = held_out if evaluate_on == "validation" else dataset.test.take(test)
+        return TaskData(
+            scenario.task(index, dataset.train.take(train)),
+            scenario.evaluation_task(index, scored),
+            scenario.task(index, held_out) if len(held) else None,
+        )
+
+    makers = []
+    for index, (train, test, *_) in enumerate(datasets):
+        order, test_order = (rng.permutation(len(part.labels)) for part in (train, test))
+        size = validation_size(validation_share, len(order[: max_images or None]))
+        name = f"Task {index + 1}"
+        rows = split_rows(order, train.labels, held_out=size, limit=max_images, name=name)
+        makers.append(functools.partial(make_data, index, *rows, test_order[: max_images or None]))
+    return Stream(initial_params(scenario, keys.init), makers, scenario)

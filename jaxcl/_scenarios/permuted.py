@@ -1,4 +1,4 @@
-"""Builds tasks that all have the same examples, each with its own permutation of the pixels."""
+"""The scenario in which all tasks have the same examples, with their pixels in another order."""
 
 import dataclasses
 import functools
@@ -11,20 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.dataset import Examples
 from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import MLP
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._networks.modes import apply_in_training
-from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec, initial_params
+from jaxcl._scenarios.scenario import Normalization, TaskSpec
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.errors import InputError
 from jaxcl.methods.base import Task, TrainFn
-from jaxcl.training.progress import TaskData
 
-_VALIDATION_SHARE = 0.1
 # Larger data is permuted in parts, and stays on the host.
 _MAX_VALUES_ON_DEVICE = 2**26
 
@@ -126,32 +123,3 @@ class Permuted:
         parts = np.array_split(images, min(len(images), 1 + images.size // _MAX_VALUES_ON_DEVICE))
         inputs = np.concatenate([np.asarray(permute(part)) for part in parts])
         return make(inputs, labels, train_fn)  # type: ignore[arg-type]
-
-
-def held_out_size(dataset: Dataset) -> int:
-    """Returns the number of training examples that are held out for validation."""
-    return round(_VALIDATION_SHARE * len(dataset.train.labels))
-
-
-def build_permuted_stream(
-    keys: Keys,
-    dataset: Dataset,
-    network: nn.Module,
-    norm: Normalization,
-    *,
-    tasks: int,
-    evaluate_on: str,
-) -> Stream:
-    """Builds permuted tasks. The first tenth of the training data is held out for validation."""
-    if not (size := held_out_size(dataset)):
-        raise InputError(f"{len(dataset.train.labels)} training examples are too few to split.")
-    validation, train = dataset.train.take(np.s_[:size]), dataset.train.take(np.s_[size:])
-    evaluation = {"test": dataset.test, "validation": validation}[evaluate_on]
-    spec = TaskSpec(dataset.classes or tuple(range(network.classes)), dataset.input_form)
-    scenario = Permuted(network, tuple(jax.random.key_data(keys.data).tolist()), norm, spec)
-
-    def make_data(index: int) -> TaskData:
-        return TaskData(scenario.task(index, train), scenario.evaluation_task(index, evaluation))
-
-    makers = [functools.partial(make_data, index) for index in range(tasks)]
-    return Stream(initial_params(scenario, keys.init), makers, scenario)

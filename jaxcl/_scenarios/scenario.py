@@ -12,6 +12,7 @@ from jaxcl._data.forms import Form
 from jaxcl._data.labels import Label
 from jaxcl._utils.memory import check_fits
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
 from jaxcl.training.progress import TaskData
 
@@ -58,6 +59,19 @@ class Keys(NamedTuple):
     seed: int
     data: Array
     init: Array
+
+
+def check_seed(seed: int) -> None:
+    """Raises unless both JAX and NumPy accept the seed."""
+    if not 0 <= seed < 2**32:
+        raise InputError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
+
+
+def run_keys(seed: int) -> tuple[Keys, Array]:
+    """Returns the random keys for a run's stream, and the key for its training."""
+    check_seed(seed)
+    data_key, init_key, train_key = jax.random.split(jax.random.key(seed), 3)
+    return Keys(seed, data_key, init_key), train_key
 
 
 @dataclasses.dataclass(frozen=True)

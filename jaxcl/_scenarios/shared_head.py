@@ -1,9 +1,8 @@
-"""Builds class-incremental and domain-incremental tasks, which share one head and have no id."""
+"""The scenario of class- and domain-incremental tasks, which share one head and have no id."""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -11,21 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.dataset import Examples
 from jaxcl._data.forms import Form
 from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import PER_EXAMPLE_NETWORKS
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._networks.modes import apply_in_training
-from jaxcl._scenarios.scenario import Keys, Normalization, Stream, TaskSpec
-from jaxcl._scenarios.split import (
-    MASKED_LOGIT,
-    build_split_stream,
-    crop_and_flip_images,
-    split_by_class,
-    train_fn_of,
-)
-from jaxcl._utils.checks import check_count
+from jaxcl._scenarios.scenario import Normalization, TaskSpec
+from jaxcl._scenarios.split import MASKED_LOGIT, crop_and_flip_images, train_fn_of
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
@@ -44,7 +36,6 @@ class SharedClassifier:
     network: nn.Module
     normalization: Normalization
     seen: int | None = None
-    needs_task_id: ClassVar[bool] = False
 
     @property
     def is_per_example(self) -> bool:
@@ -133,51 +124,10 @@ class SharedHead:
         inputs: Any = examples.images.reshape(len(examples.images), *self.shape)
         labels: Any = examples.labels.astype(np.int32)
         augment = crop_and_flip_images if self.augment else None
-        return Task(self.model, cross_entropy, inputs, labels, train_fn_of(self.model), augment)
+        task = Task(self.model, cross_entropy, inputs, labels, train_fn_of(self.model), augment)
+        return task.replace(needs_task_id=False)
 
     def evaluation_task(self, index: int, examples: Examples) -> Task:
         """Builds a task whose model chooses among the classes seen up to task `index`."""
         model = dataclasses.replace(self.model, seen=self.counts[index])
         return self.task(index, examples).replace(apply_fn=model, train_fn=None)
-
-
-def group_classes(count: int, *, tasks: int, seed: int | None) -> list[np.ndarray]:
-    """Divides classes among tasks, in order or as a seed shuffles them. Early ones get more."""
-    if tasks > count:
-        raise InputError(f"{count} classes make at most --tasks={count}, not {tasks}.")
-    order = np.arange(count) if seed is None else np.random.RandomState(seed).permutation(count)
-    return np.array_split(order, tasks)
-
-
-def build_class_stream(
-    keys: Keys,
-    dataset: Dataset,
-    groups: Sequence[np.ndarray],
-    model: SharedClassifier,
-    *,
-    augment: bool = False,
-    **settings: Any,
-) -> Stream:
-    """Builds one task from each group of class indices. `settings` go to `build_split_stream`."""
-    order = np.concatenate(groups).tolist()
-    classes = tuple(dataset.classes[i] if dataset.classes else i for i in order)
-    counts = tuple(itertools.accumulate(map(len, groups)))
-    form = dataset.input_form
-    if len(form.shape) == 2:  # A convolution needs the channel axis of grey images too.
-        form = form._replace(shape=(*form.shape, 1))
-
-    def in_head_order(examples: Examples, first: int) -> Examples:
-        return examples._replace(labels=first + examples.labels)
-
-    parts = [
-        part._replace(train=in_head_order(part.train, first), test=in_head_order(part.test, first))
-        for part, first in zip(split_by_class(dataset, groups), (0, *counts), strict=False)
-    ]
-    scenario = SharedHead(model, classes, counts, form, augment)
-    return build_split_stream(keys, parts, scenario, **settings)
-
-
-def head_size(classes: int, spare_classes: int) -> int:
-    """Returns the number of outputs of a shared head."""
-    check_count("spare_classes", spare_classes, minimum=0)
-    return classes + spare_classes

@@ -1,9 +1,9 @@
-"""Builds tasks that each have their own classes and their own output head."""
+"""The scenario in which each task has its own classes and its own output head."""
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -11,25 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._data.dataset import Dataset, Examples
+from jaxcl._data.dataset import Examples
 from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import PER_EXAMPLE_NETWORKS
 from jaxcl._networks.layers import cross_entropy
 from jaxcl._networks.modes import apply_in_training
-from jaxcl._scenarios.holdout import split_rows, validation_size
 from jaxcl._scenarios.scenario import (
-    Keys,
     Normalization,
-    Scenario,
-    Stream,
     TaskSpec,
-    initial_params,
 )
-from jaxcl._utils.checks import check_count, check_interval
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
-from jaxcl.training.progress import TaskData
 
 _CROP_PADDING = 4
 # The logit of a class that a task does not have. −∞ would make gradients NaN.
@@ -56,7 +49,6 @@ class Classifier:
     network: nn.Module
     normalizations: tuple[Normalization, ...]
     counts: tuple[int, ...] = ()
-    needs_task_id: ClassVar[bool] = True
 
     @classmethod
     def for_tasks(
@@ -179,72 +171,7 @@ class Split:
         labels: Any = examples.labels.astype(np.int32)
         batch = Batch(images, indices)
         augment = crop_and_flip if self.augment else None
-        return Task(self.model, cross_entropy, batch, labels, train_fn_of(self.model), augment)
+        train_fn = train_fn_of(self.model)
+        return Task(self.model, cross_entropy, batch, labels, train_fn, augment, needs_task_id=True)
 
     evaluation_task = task
-
-
-def split_by_class(dataset: Dataset, groups: Iterable[np.ndarray]) -> list[Dataset]:
-    """Returns a data set for each group of labels, relabelled by their index in the group."""
-
-    def part(examples: Examples, wanted: np.ndarray, *, needs_all: bool) -> Examples:
-        indices, labels = np.nonzero(examples.labels[:, None] == wanted)
-        missing = set(wanted.tolist()) - set(examples.labels[indices].tolist())
-        if missing and (needs_all or not len(indices)):
-            names = [dataset.classes[i] if dataset.classes else i for i in sorted(missing)]
-            which = "example" if needs_all else "test example"
-            raise InputError(f"The data ({dataset.source}) has no {which} of the classes {names}.")
-        return Examples(examples.images[indices], labels)
-
-    # The user's own data may lack test examples of a rare class, but a benchmark may not.
-    return [
-        dataset._replace(
-            train=part(dataset.train, wanted, needs_all=True),
-            test=part(dataset.test, wanted, needs_all=not dataset.classes),
-        )
-        for wanted in groups
-    ]
-
-
-def build_split_stream(
-    keys: Keys,
-    datasets: Sequence[Dataset],
-    scenario: Scenario,
-    *,
-    validation_share: float,
-    evaluate_on: str,
-    max_images: int,
-) -> Stream:
-    """Builds one task from each data set.
-
-    Args:
-        keys: The key for the initial parameters, and the seed that picks the validation images.
-        datasets: Each task's images and labels.
-        scenario: The network and the preprocessing.
-        validation_share: The share of the training images that is held out.
-        evaluate_on: The split on which accuracy is measured, "test" or "validation".
-        max_images: If positive, the limit on a task's training images, and on its test images.
-    """
-    check_interval("validation_share", validation_share, "[0, 1)")
-    check_count("max_images", max_images, minimum=0)
-    if evaluate_on == "validation" and not validation_share:
-        raise InputError("evaluate_on=validation needs a positive validation_share.")
-    rng = np.random.default_rng(keys.seed)
-
-    def make_data(index: int, held: np.ndarray, train: np.ndarray, test: np.ndarray) -> TaskData:
-        dataset, held_out = datasets[index], datasets[index].train.take(held)
-        scored = held_out if evaluate_on == "validation" else dataset.test.take(test)
-        return TaskData(
-            scenario.task(index, dataset.train.take(train)),
-            scenario.evaluation_task(index, scored),
-            scenario.task(index, held_out) if len(held) else None,
-        )
-
-    makers = []
-    for index, (train, test, *_) in enumerate(datasets):
-        order, test_order = (rng.permutation(len(part.labels)) for part in (train, test))
-        size = validation_size(validation_share, len(order[: max_images or None]))
-        name = f"Task {index + 1}"
-        rows = split_rows(order, train.labels, held_out=size, limit=max_images, name=name)
-        makers.append(functools.partial(make_data, index, *rows, test_order[: max_images or None]))
-    return Stream(initial_params(scenario, keys.init), makers, scenario)

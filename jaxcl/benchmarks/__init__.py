@@ -1,4 +1,4 @@
-"""Reads data sets, and builds sequences of tasks from them."""
+"""Defines what a run trains on: the papers' protocols, and those for your own data."""
 
 from jaxcl._data.dataset import Dataset
 from jaxcl._data.user.reading import make_dataset, read_dataset

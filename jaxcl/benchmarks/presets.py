@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from jaxcl._networks.architectures import BLOCK_NAMES
 
-# "large" differs from "tuned" only where LMSP has been made small. It is jaxcl 0.1.0's "tuned".
+# "large" differs from "tuned" only where LMSP has been made small.
 PRESETS = ("tuned", "paper", "large")
 
 Settings: TypeAlias = Mapping[str, Any]

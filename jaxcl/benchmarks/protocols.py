@@ -7,16 +7,11 @@ from collections.abc import Mapping
 
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._networks.architectures import AlexNet, MLPWithHeads, PreActivationResNet, ReducedResNet
+from jaxcl._scenarios.builders import Design, class_stream, permuted_stream, split_stream
 from jaxcl._scenarios.scenario import Normalization
 from jaxcl._utils.checks import check_choice
 from jaxcl.benchmarks import presets
 from jaxcl.benchmarks.definition import Benchmark
-from jaxcl.benchmarks.paper_streams import (
-    MNIST_NORMALIZATION,
-    ClassStream,
-    ImageStream,
-    permuted_stream,
-)
 from jaxcl.benchmarks.presets import Settings
 from jaxcl.benchmarks.user_protocols import USER_BENCHMARKS
 
@@ -33,6 +28,7 @@ def _grey(mean: float, std: float) -> Normalization:
     return Normalization((mean, mean, mean), (std, std, std))
 
 
+_MNIST = Normalization((0.1307,), (0.3081,))
 _CIFAR_MEAN = (125.3 / 255, 123.0 / 255, 113.9 / 255)
 _CIFAR = Normalization(_CIFAR_MEAN, (63.0 / 255, 62.1 / 255, 66.7 / 255))
 _IMAGENET = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -47,7 +43,8 @@ _FIVE_DATASETS = {
 # The baselines' learning rates are those of the GPM paper. MEGA's is from its own paper.
 _permuted_digits = functools.partial(
     Benchmark,
-    stream=permuted_stream,
+    builder=permuted_stream,
+    design=Design(normalizations=(_MNIST,), classes=10),
     presets=presets.MNIST,
     by_method=_rates(multitask=0.1, ewc=0.03, owm=0.3, gem=0.1, agem=0.1, mega=0.1, er=0.1),
 )
@@ -100,12 +97,9 @@ def _null_space(
     return Benchmark(
         summary=f"{spec.title} in {tasks} tasks, on a pre-activation ResNet-18.",
         datasets=(dataset,),
-        stream=ImageStream(
-            network=PreActivationResNet,
-            classes=spec.classes // tasks,
-            normalizations=(norm,),
-            total_classes=spec.classes,
-            augment=True,
+        builder=split_stream,
+        design=Design(
+            PreActivationResNet, (norm,), classes=spec.classes, tasks=tasks, augment=True
         ),
         full={
             "tasks": tasks,
@@ -149,7 +143,8 @@ def _null_space(
 _CIFAR100_SPLIT = Benchmark(
     summary="CIFAR-100 in ten tasks, on AlexNet.",
     datasets=("cifar100",),
-    stream=ImageStream(network=AlexNet, classes=10, normalizations=(_CIFAR,), total_classes=100),
+    builder=split_stream,
+    design=Design(AlexNet, (_CIFAR,), classes=100, tasks=10),
     full={
         "tasks": 10,
         "epochs": 200,
@@ -200,16 +195,10 @@ BENCHMARKS: Mapping[str, Benchmark] = {
     "five_datasets": Benchmark(
         summary="CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, on a reduced ResNet-18.",
         datasets=tuple(_FIVE_DATASETS),
-        stream=ImageStream(
-            network=ReducedResNet,
-            classes=10,
-            normalizations=tuple(_FIVE_DATASETS.values()),
-            names=tuple(_FIVE_DATASETS),
-            split_seed=1,
-        ),
-        full={"tasks": 5, "epochs": 100, **_SGD_WITH_PLATEAU_DECAY},
+        builder=split_stream,
+        design=Design(ReducedResNet, tuple(_FIVE_DATASETS.values()), classes=10, split_seed=1),
+        full={"without": "", "tasks": 5, "epochs": 100, **_SGD_WITH_PLATEAU_DECAY},
         small={"epochs": 4, "max_images": 4000},
-        optional={"without": ""},
         presets=presets.reduced_resnet(energy=0.965, capacity=3000, sgp_alpha=10.0),
         by_method=_rates(ewc=0.03),
         test_statistics="batch",
@@ -217,11 +206,12 @@ BENCHMARKS: Mapping[str, Benchmark] = {
     "mini_imagenet": Benchmark(
         summary="MiniImageNet in twenty tasks, on a reduced ResNet-18.",
         datasets=("mini_imagenet",),
-        stream=ImageStream(
-            network=functools.partial(ReducedResNet, stem_stride=2),
-            classes=5,
-            normalizations=(_IMAGENET,),
-            total_classes=100,
+        builder=split_stream,
+        design=Design(
+            functools.partial(ReducedResNet, stem_stride=2),
+            (_IMAGENET,),
+            classes=100,
+            tasks=20,
             shuffles_classes=True,
         ),
         full={"tasks": 20, "epochs": 200, **_SGD_WITH_PLATEAU_DECAY, "validation_share": 0.02},
@@ -260,7 +250,8 @@ BENCHMARKS: Mapping[str, Benchmark] = {
     "split_mnist": Benchmark(
         summary="MNIST in five class-incremental tasks, on an MLP with one head and no task id.",
         datasets=("mnist",),
-        stream=ClassStream(network=MLPWithHeads, normalization=MNIST_NORMALIZATION),
+        builder=class_stream,
+        design=Design(MLPWithHeads, (_MNIST,), classes=10, tasks=5),
         full={
             **_CLASS_INCREMENTAL,
             "epochs": 1,
@@ -276,7 +267,8 @@ BENCHMARKS: Mapping[str, Benchmark] = {
     "split_cifar10": Benchmark(
         summary="CIFAR-10 in five class-incremental tasks, on a ResNet-18 with one head.",
         datasets=("cifar10",),
-        stream=ClassStream(network=PreActivationResNet, normalization=_CIFAR, augment=True),
+        builder=class_stream,
+        design=Design(PreActivationResNet, (_CIFAR,), classes=10, tasks=5, augment=True),
         full={
             **_CLASS_INCREMENTAL,
             "epochs": 50,

@@ -1,48 +1,16 @@
-"""Turns a seed and a protocol into the keys, the schedule and the tasks of a run."""
+"""Builds tasks from the user's own data, under the protocol of a scenario."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax import Array
-
 from jaxcl._data.dataset import Dataset
-from jaxcl._scenarios.scenario import Keys, Stream
-from jaxcl._utils.checks import check_choice, check_count
+from jaxcl._scenarios.scenario import Stream, run_keys
+from jaxcl._utils.checks import check_choice
+from jaxcl.benchmarks.definition import split_protocol
 from jaxcl.benchmarks.protocols import SCENARIOS, find_benchmark
 from jaxcl.errors import InputError
-from jaxcl.training.schedule import Schedule
 
-_MOST_TASKS = 10_000
 _DEFAULT_TASKS = 5
-
-
-def check_seed(seed: int) -> None:
-    """Raises unless both JAX and NumPy accept the seed."""
-    if not 0 <= seed < 2**32:
-        raise InputError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
-
-
-def run_keys(seed: int) -> tuple[Keys, Array]:
-    """Returns the random keys for a run's stream, and the key for its training."""
-    check_seed(seed)
-    data_key, init_key, train_key = jax.random.split(jax.random.key(seed), 3)
-    return Keys(seed, data_key, init_key), train_key
-
-
-def split_protocol(protocol: Mapping[str, Any]) -> tuple[Schedule, dict[str, Any]]:
-    """Splits a protocol into a `Schedule` and the settings for building its stream."""
-    check_count("tasks", tasks := protocol.get("tasks", 1))
-    if tasks > _MOST_TASKS:
-        raise InputError(
-            f"tasks must be at most {_MOST_TASKS:,}, since every task is tested after each later "
-            f"one; got {tasks:,}."
-        )
-    check_choice("evaluate_on", protocol["evaluate_on"], ("test", "validation"))
-    scheduled = {field.name for field in dataclasses.fields(Schedule)} & protocol.keys()
-    schedule = Schedule(**{name: protocol[name] for name in scheduled})
-    return schedule, {name: value for name, value in protocol.items() if name not in scheduled}
 
 
 def make_stream(

@@ -5,33 +5,27 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict
 
 from jaxcl._data.dataset import Dataset
+from jaxcl._scenarios.scenario import check_seed
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.files import local_path
 from jaxcl.benchmarks import read_dataset
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
-from jaxcl.benchmarks.streams import check_seed
 from jaxcl.cli.config_files import read_config_file
-from jaxcl.cli.flag_sets import (
-    common_flags,
-    expand,
-    flag_names,
-    full_name,
-    report_flags,
-    run_flags,
-    warn_of_repeats,
-)
+from jaxcl.cli.flag_sets import common_flags, expand, report_flags, run_flags, warn_of_repeats
 from jaxcl.cli.jax_setup import Cluster, default_cache
-from jaxcl.cli.settings import parse_settings
+from jaxcl.cli.settings import apply_settings, parse_settings
 from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.reporting.documents import FORMATS, Format
+from jaxcl.runs.execution import Run
 from jaxcl.runs.factories import Factory, import_factory
 from jaxcl.runs.logs import import_summary_writer
-from jaxcl.runs.preparation import Run, prepare_run
+from jaxcl.runs.preparation import prepare_run
 from jaxcl.runs.settings import get_config
 
 # {a flag: the flags of an earlier file that it overrides besides itself}
@@ -53,7 +47,6 @@ class Request:
     """
 
     config: ConfigDict
-    preset: str
     prepare: Callable[..., Run]
     seeds: Mapping[int, Path | None]
     checkpoint_interval: float
@@ -74,7 +67,7 @@ def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path, Format]:
     """Parses the arguments after `jaxcl report` into the runs' folders, a file and its format."""
     values = report_flags()
     _, *folders = values(["jaxcl", *arguments])
-    warn_of_repeats(arguments)
+    warn_of_repeats(values)
     if not folders:
         raise InputError("Name the folders that hold the runs, as in `jaxcl report runs`.")
     if values.format is not None:
@@ -88,23 +81,18 @@ def parse_report(arguments: Sequence[str]) -> tuple[list[Path], Path, Format]:
     return paths, expand("--output", output), fitting[0]
 
 
-def _with_config_files(arguments: Sequence[str]) -> list[str]:
-    """Replaces each `--config=FILE` by its flags, except those that something later sets."""
-    values = common_flags()
-    flags.DEFINE_multi_string("config", [], "Files of flags.", flag_values=values)
-    _, *merged = values(["jaxcl", *arguments], known_only=True)
-    for file in reversed(values.config):
-        entries, later = read_config_file(expand("--config", file)), flag_names(merged)
+def _apply_config_files(values: flags.FlagValues) -> dict[str, Any]:
+    """Sets the flags of each `--config=FILE` that nothing later sets. Returns their settings."""
+    settings: dict[str, Any] = {}
+    for file in reversed(values.config or []):
+        later = [name for name in values if values[name].present]
         later += [other for name in later for other in _REPLACES.get(name, ())]
-        for name in entries:
-            if name == "config" or not (name in run_flags() or name.startswith("config.")):
-                raise InputError(
-                    f"{file} sets {name}, which is not a flag of `jaxcl run`. Settings go under "
-                    "config.protocol, config.method and config.network."
-                )
-        kept = {name: texts for name, texts in entries.items() if full_name(name) not in later}
-        merged = [*(f"--{name}={text}" for name in kept for text in kept[name]), *merged]
-    return merged
+        for name, value in read_config_file(expand("--config", file)).items():
+            if name.startswith("config."):
+                settings.setdefault(name, value)
+            elif name not in later:
+                values[name].parse(value)
+    return settings
 
 
 def _benchmark(values: flags.FlagValues) -> str:
@@ -210,24 +198,22 @@ def _data_reader(
     return read_all
 
 
-def parse_run(arguments: Sequence[str], *, preset: str | None = None) -> Request:
-    """Parses the arguments after `jaxcl run`. Raises `flags.Error` or `ValueError` if invalid.
-
-    A `preset` replaces that of the arguments, to parse them a second time without warnings.
-    """
-    values, argv = run_flags(), ["jaxcl", *_with_config_files(arguments)]
+def parse_run(arguments: Sequence[str]) -> Request:
+    """Parses the arguments after `jaxcl run`. Raises `flags.Error` or `InputError` if invalid."""
+    values, argv = run_flags(), ["jaxcl", *arguments]
     # Which settings exist depends on the method, so the other flags are read first.
     values(argv, known_only=True)
+    from_files = _apply_config_files(values)
     benchmark = _benchmark(values)
     method: str | Factory = values.method
     if ":" in values.method:
         method = import_factory("--method", values.method)
     network = None if values.network is None else import_factory("--network", values.network)
     config = get_config(
-        benchmark, method, preset=preset or values.preset, scale=values.scale, network=network
+        benchmark, method, preset=values.preset, scale=values.scale, network=network
     )
     own = ("network", "method") if isinstance(method, Factory) else ("network",)
-    config = parse_settings(config, argv, method=values.method, own=own)
+    apply_settings(config, from_files | parse_settings(config, argv), method=values.method, own=own)
     check_interval("checkpoint_interval", values.checkpoint_interval, "[0, inf]")
     if values.tensorboard:
         import_summary_writer()
@@ -248,12 +234,9 @@ def parse_run(arguments: Sequence[str], *, preset: str | None = None) -> Request
     cache = values.compilation_cache
     if cache and cache != default_cache():  # JAX's own folder may be remote.
         local_path("--compilation_cache", cache)
-    if preset is None:
-        warn_of_repeats(argv)
-        _warn_of_idle_flags(values, benchmark)
+    _warn_of_idle_flags(values, benchmark)
     return Request(
         config=config,
-        preset=preset or values.preset,
         prepare=prepare,
         seeds=_seeds(values, output if values.workdir else None),
         checkpoint_interval=values.checkpoint_interval,

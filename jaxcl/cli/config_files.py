@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import yaml
 
 from jaxcl._utils.checks import check_choice
-from jaxcl.cli.flag_sets import run_flags
-from jaxcl.cli.settings import WORDS, read_literal
+from jaxcl.cli.flag_sets import PROTOCOL_FLAGS, run_flags
+from jaxcl.cli.settings import WORDS, Quoted
 from jaxcl.errors import InputError
 
 _SECTIONS = ("config", "config.method", "config.network", "config.protocol")
@@ -25,10 +26,6 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-class _Unquoted(str):
-    """YAML's text without quotes, which is read as it would be on the command line."""
-
-
 class _TextLoader(yaml.BaseLoader):
     """Leaves every value as text, for its flag to read. YAML would take 1.10 for 1.1."""
 
@@ -37,15 +34,19 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_scalar(self, node: Any) -> Any:
         if node.style:
-            return node.value
-        return None if node.value in ("", "~", "null", "Null", "NULL") else _Unquoted(node.value)
+            return Quoted(node.value)
+        return None if node.value in ("", "~", "null", "Null", "NULL") else node.value
+
+
+def _quoted(table: Any) -> Any:
+    return jax.tree.map(lambda value: Quoted(value) if isinstance(value, str) else value, table)
 
 
 _READERS = {
-    ".toml": tomllib.loads,
+    ".toml": lambda text: _quoted(tomllib.loads(text)),
     ".yaml": lambda text: yaml.load(text, _TextLoader),
     ".yml": lambda text: yaml.load(text, _TextLoader),
-    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
+    ".json": lambda text: _quoted(json.loads(text, object_pairs_hook=_unique)),
 }
 
 
@@ -54,42 +55,37 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value is not None or f"{prefix}{key}" not in _SECTIONS:
-            yield f"{prefix}{key}", value
+            is_short = not prefix and key in PROTOCOL_FLAGS
+            yield f"{'config.protocol.' if is_short else prefix}{key}", value
 
 
-def _as_literal(value: Any) -> str:
-    """Writes a value as Python does, with a list as a tuple."""
-    if isinstance(value, list):
-        return f"({''.join(f'{_as_literal(item)},' for item in value)})"
-    if isinstance(value, _Unquoted) and isinstance(read_literal(value), int | float):
-        return value
-    if isinstance(value, _Unquoted | float):
-        return WORDS.get(str(value).lower(), repr(value))
-    return repr(value)
-
-
-def _as_texts(name: str, value: Any) -> list[str]:
+def _for_flag(name: str, value: Any) -> Any:
+    """Returns what the flag of that name can parse. A setting keeps the type that it was given."""
     if name.startswith("config."):
-        return [str(value) if isinstance(value, _Unquoted) else _as_literal(value)]
+        return value
+    if name == "config" or name not in run_flags():
+        raise InputError(
+            f"it sets {name}, which is not a flag of `jaxcl run`. Settings go under "
+            "config.protocol, config.method and config.network"
+        )
     if value is None or value == []:
         raise InputError(f"{name} has no value. For its default, leave it out")
     if not isinstance(value, list):
-        is_switch = name in run_flags() and run_flags()[name].boolean
-        return [WORDS.get(str(value).lower(), str(value)) if is_switch else str(value)]
+        return WORDS.get(str(value).lower(), value) if run_flags()[name].boolean else str(value)
     if name not in ("dataset", "seeds"):
         raise InputError(f"{name} takes one value, not a list")
-    return list(map(str, value)) if name == "dataset" else [",".join(map(str, value))]
+    return list(map(str, value)) if name == "dataset" else ",".join(map(str, value))
 
 
-def read_config_file(path: Path) -> dict[str, list[str]]:
-    """Returns {a flag's name: its values as text} from a TOML, YAML or JSON file."""
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Returns {a flag's name: its value} from a TOML, YAML or JSON file."""
     check_choice("suffix of --config", path.suffix.lower(), _READERS)
     try:
         table = _READERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
         if not isinstance(table, Mapping) or not table:
             raise InputError("it must hold the names of flags with their values")
-        return {name: _as_texts(name, v) for name, v in _unique(_flattened(table)).items()}
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        return {name: _for_flag(name, v) for name, v in _unique(_flattened(table)).items()}
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         reason = " ".join((getattr(error, "strerror", None) or reason).split())
         raise InputError(f"Cannot read {path}: {reason}.") from error

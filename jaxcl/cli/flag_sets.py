@@ -1,9 +1,6 @@
-"""Defines the flags of each subcommand, and warns of those that are given but have no effect."""
+"""Defines the flags of each subcommand."""
 
-import collections
 import functools
-import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
@@ -101,26 +98,11 @@ def describe_flags(values: flags.FlagValues | None = None) -> str:
     return "\n".join(describe(shown[name]) for name in shown if not values or name != "traceback")
 
 
-def full_name(name: str) -> str:
-    """Returns the name that all spellings of a flag share."""
-    name = re.sub(
-        r"^no(?=config\.|allow_task_id|shuffle_classes|download|tensorboard|parallel)", "", name
-    )
-    return f"config.protocol.{name}" if name in PROTOCOL_FLAGS else name
-
-
-def flag_names(arguments: Sequence[str]) -> list[str]:
-    """Returns the `full_name` of each flag among the arguments."""
-    matches = (re.match(r"--?([a-z][^=]*)", argument) for argument in arguments)
-    return [full_name(match[1]) for match in matches if match]
-
-
-def warn_of_repeats(arguments: Sequence[str]) -> None:
-    """Warns of each flag that is given twice, unless it takes several values."""
-    for name, count in collections.Counter(flag_names(arguments)).items():
-        if count > 1 and name not in ("dataset", "config"):
-            given = " and ".join(a for a in arguments if flag_names([a]) == [name])
-            JaxclWarning.emit(f"{given} set the same flag, and only the last counts.")
+def warn_of_repeats(values: flags.FlagValues) -> None:
+    """Warns of each flag that was given twice, unless it takes several values."""
+    for name, flag in ((name, values[name]) for name in values):
+        if flag.present > 1 and name == flag.name and not isinstance(flag, flags.MultiFlag):
+            JaxclWarning.emit(f"--{name} is given more than once, and only the last counts.")
 
 
 def expand(name: str, path: str) -> Path:

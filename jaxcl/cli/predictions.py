@@ -103,7 +103,7 @@ def predict(arguments: Sequence[str]) -> None:
     """Runs `jaxcl predict` with the arguments that follow those words."""
     values = predict_flags()
     _, *names = values(["jaxcl", *arguments])
-    warn_of_repeats(arguments)
+    warn_of_repeats(values)
     if len(names) < 2:
         raise InputError("Name a run's folder and some files, as in `jaxcl predict RUN photo.jpg`.")
     if values.output and not values.output.lower().endswith(".csv"):

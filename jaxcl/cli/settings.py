@@ -1,101 +1,106 @@
-"""Applies the `--config.GROUP.NAME` flags to a run's config."""
+"""Applies the `--config.GROUP.NAME` flags, and the same settings in files, to a run's config."""
 
 import ast
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-from ml_collections import ConfigDict, config_flags
+from absl import flags
+from ml_collections import ConfigDict
 
-from jaxcl.cli.flag_sets import PROTOCOL_FLAGS, flag_names, run_flags
+from jaxcl._utils.pytrees import as_tuples
+from jaxcl.cli.flag_sets import PROTOCOL_FLAGS, run_flags, warn_of_repeats
 from jaxcl.errors import InputError
 from jaxcl.runs.settings import flatten_settings
 
-# Words that Python would take for text, and so for true, with the literals that they stand for.
+# Words that Python would take for text, and so for true.
 WORDS = {
-    **dict.fromkeys(("true", "yes", "on"), "True"),
-    **dict.fromkeys(("false", "no", "off"), "False"),
-    **dict.fromkeys(("inf", "+inf", ".inf", "+.inf"), "1e999"),
-    **dict.fromkeys(("-inf", "-.inf"), "-1e999"),
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("inf", "+inf", ".inf", "+.inf"), math.inf),
+    **dict.fromkeys(("-inf", "-.inf"), -math.inf),
 }
+_PARSERS = {bool: flags.BooleanParser(), int: flags.IntegerParser(), float: flags.FloatParser()}
 
 
-def read_literal(text: str) -> Any:
-    """Returns the value of a Python literal, or None if the text is not one."""
+class Quoted(str):
+    """Text that stood in quotes in a file, and so is not read as a Python literal."""
+
+
+def _read(value: Any) -> Any:
+    """Reads text that has no quotes as a word or a Python literal, if it is one."""
+    if isinstance(value, list):
+        return tuple(map(_read, value))
+    if type(value) is not str:
+        return str(value) if isinstance(value, Quoted) else value
     try:
-        return ast.literal_eval(text)
+        return WORDS[value.lower()] if value.lower() in WORDS else ast.literal_eval(value)
     except (SyntaxError, ValueError, TypeError):
-        return None
+        return value
 
 
-def _as_flag_value(flag: str, text: str, kind: type) -> str:
-    """Returns the text from which ml_collections reads what was meant for a setting of a type."""
-    literal = read_literal(text)
-    if kind not in (object, tuple):
-        text = literal if isinstance(literal, str) else text
-    elif literal is None and re.fullmatch(r"\(.*\)|\[.*\]", text):
+def _converted(given: Any, kind: type, *, like: Any) -> Any:
+    """Returns a setting's value. `like` is a default whose lack of text the value must share."""
+    value = _read(given)
+    if kind is str:
+        return value if isinstance(value, str) else str(given)
+    if kind in _PARSERS:
+        return _PARSERS[kind].parse(value)
+    if type(given) is str and value is given and re.fullmatch(r"\(.*\)|\[.*\]", given):
         raise InputError(
-            f"{flag}={text} is not a Python literal. Write True and False with capitals, and put "
-            "text in quotes."
+            "It is not a Python literal. Write True and False with capitals, and quote text."
         )
-    return text if kind is str else WORDS.get(text.lower(), text)
+    if like and _has_text(value) and not _has_text(like):
+        raise InputError(f"It takes values like {like}, and no text.")
+    return as_tuples(value if kind is object or isinstance(value, list | tuple) else (value,))
 
 
 def _has_text(value: Any) -> bool:
     return any(isinstance(leaf, str) for leaf in jax.tree.leaves(value))
 
 
-def _check_value(setting: str, value: Any, default: Any, *, is_own: bool) -> None:
-    if any(leaf != leaf for leaf in jax.tree.leaves(value)):
-        raise InputError(f"--config.{setting} must not be NaN.")
-    # jaxcl's own factories check their options themselves.
-    takes_no_text = isinstance(default, tuple) and default and not _has_text(default)
-    if is_own and takes_no_text and _has_text(value):
-        raise InputError(f"--config.{setting} takes values like {default}, not the text {value}.")
+def parse_settings(config: ConfigDict, argv: Sequence[str]) -> dict[str, Any]:
+    """Returns {"config.GROUP.NAME": text} for the settings that the command line gives."""
+    values, names = run_flags(), [f"config.{name}" for name in flatten_settings(config)]
+    values.remove_flag_values(PROTOCOL_FLAGS)
+    for name in names:
+        _, group, option = name.split(".")
+        short = option if group == "protocol" and option in PROTOCOL_FLAGS else None
+        is_switch = config[group].get_type(option) is bool
+        flags.DEFINE_string(name, None, "A setting.", values, boolean=is_switch, short_name=short)
+    try:
+        _, *stray = values(argv)
+    except flags.UnrecognizedFlagError as error:
+        if re.match(rf"(no)?(config\.|({'|'.join(PROTOCOL_FLAGS)})$)", error.flagname):
+            return {error.flagname: None}  # `apply_settings` lists the settings that there are.
+        raise
+    if stray:
+        raise InputError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
+    warn_of_repeats(values)
+    return {name: values[name].value for name in names if values[name].present}
 
 
-def parse_settings(
-    config: ConfigDict, argv: list[str], *, method: str, own: Collection[str]
-) -> ConfigDict:
-    """Returns the config as `--config.*` and the flags that are short for them change it.
-
-    `own` names the groups that hold the options of the user's own factories.
-    """
-    values, defaults, kept, aliases = run_flags(), flatten_settings(config), [], set()
-    for argument in argv:
-        (name,), (flag, equals, value) = flag_names([argument]) or [""], argument.partition("=")
-        prefix, _, setting = name.partition(".")
-        if prefix != "config":
-            kept.append(argument)
-            continue
-        if setting not in defaults:
+def apply_settings(
+    config: ConfigDict, given: Mapping[str, Any], *, method: str, own: Collection[str]
+) -> None:
+    """Changes the config. `own` names the groups that hold the options of the user's factories."""
+    defaults = flatten_settings(config)
+    for name, text in given.items():
+        if (setting := name.removeprefix("config.")) not in defaults:
             raise InputError(
-                f"Unknown setting {flag} for {method} on these tasks; choose from "
+                f"Unknown setting --{name} for {method} on these tasks; choose from "
                 f"{', '.join(defaults)}."
             )
-        group, _, option = setting.partition(".")
-        # The flags of ml_collections can set a number, but cannot set it to None.
-        if value == "None" and group != "protocol":
-            config[group][option] = None
-            continue
-        value = _as_flag_value(flag, value, config[group].get_type(option))
-        if group == "protocol" and option in PROTOCOL_FLAGS:
-            flag = re.sub(r"^-+(no)?.+", rf"--\g<1>{name}", flag)
-        elif hasattr(ConfigDict, option):  # They would take `items` for the config's method.
-            with config[group].unlocked():
-                config[group][f"{option}_"] = config[group].get_ref(option)
-            aliases.add((group, f"{option}_"))
-            flag += "_"
-        kept.append(flag + equals + value)
-    del values.config
-    config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=kept)
-    if stray := values(kept)[1:]:
-        raise InputError(f"Unexpected argument {stray[0]!r}. Flags look like --method=gpm.")
-    config = values.config
-    for group, alias in aliases:
-        with config[group].unlocked():
-            del config[group][alias]
-    for setting, value in flatten_settings(config).items():
-        _check_value(setting, value, defaults[setting], is_own=setting.partition(".")[0] in own)
-    return config
+        group, option = setting.split(".")
+        # jaxcl's own factories check their options themselves.
+        kind, like = config[group].get_type(option), defaults[setting] if group in own else None
+        try:
+            is_unset = _read(text) is None and group != "protocol"
+            value = None if is_unset else _converted(text, kind, like=like)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"--{name}={text} cannot be read. {error}") from error
+        if any(leaf != leaf for leaf in jax.tree.leaves(value)):
+            raise InputError(f"--{name} must not be NaN.")
+        config[group][option] = value

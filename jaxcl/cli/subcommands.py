@@ -1,6 +1,7 @@
 """Implements `jaxcl run`, `jaxcl report` and `jaxcl list`, and reports every command's errors."""
 
 import contextlib
+import functools
 import inspect
 import re
 import signal
@@ -8,7 +9,7 @@ import sys
 import textwrap
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from absl import flags
@@ -19,20 +20,20 @@ import jaxcl
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
-from jaxcl.cli.arguments import parse_common, parse_report, parse_run
-from jaxcl.cli.execution import Stopped
+from jaxcl.cli.arguments import Request, parse_common, parse_report, parse_run
 from jaxcl.cli.flag_sets import describe_flags, predict_flags, report_flags
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.cli.predictions import predict
-from jaxcl.cli.workdirs import finish_seeds
+from jaxcl.cli.progress import Stopped, finish_with_progress
 from jaxcl.errors import InputError
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
 from jaxcl.reporting.tables import Results, accuracy_matrix, results_table
+from jaxcl.runs.identity import default_workdir, settings_of
 from jaxcl.runs.results import FILE_NAME
 from jaxcl.runs.settings import get_config
-from jaxcl.training.processes import is_first_process
+from jaxcl.training.processes import agreed, is_first_process
 
 _USAGE = """\
 Continual learning without forgetting.
@@ -82,16 +83,22 @@ def _report(arguments: Sequence[str]) -> None:
     print(f"Report: {output}")
 
 
+def _finish_seeds(request: Request) -> Iterator[tuple[Results, Path]]:
+    """Trains, resumes or reads the run of each seed, and yields its results and folder."""
+    options = {"interval": request.checkpoint_interval, "tensorboard": request.tensorboard}
+    for seed, workdir in request.seeds.items():
+        prepare = functools.partial(request.prepare, seed=seed)
+        run = agreed("settings or data", prepare, lambda run: settings_of(run.identity))
+        workdir = workdir or default_workdir(Path("runs"), run.identity)
+        yield finish_with_progress(run, workdir, **options), workdir
+
+
 def _run(arguments: Sequence[str]) -> None:
     first = parse_run(arguments)
     others = [] if arguments else [parse_run(["--method=finetune"])]
     devices = on_all_devices(first.cluster) if first.parallel else contextlib.nullcontext()
-    large = parse_run(arguments, preset="large")
-    former = large if first.preset == "tuned" and large.config != first.config else None
     with devices, caching_in(first.compilation_cache):
-        finished = finish_seeds(first, former=former)
-        for request in others:
-            finished += finish_seeds(request)
+        finished = [run for request in (first, *others) for run in _finish_seeds(request)]
     if is_first_process():
         _print_results(finished)
 

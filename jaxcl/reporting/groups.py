@@ -15,7 +15,7 @@ from jaxcl.methods import METHODS
 from jaxcl.reporting.tables import Results, Rows, is_as_published, metric_of, results_table
 from jaxcl.runs.factories import Factory
 from jaxcl.runs.results import FILE_NAME, FROM_PYTHON, read_results
-from jaxcl.runs.settings import flatten_settings, get_config, method_defaults
+from jaxcl.runs.settings import flatten_settings, get_config
 
 T = TypeVar("T")
 
@@ -92,12 +92,10 @@ def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
 
 
 def _settings(run: Results) -> dict[str, str]:
-    """Returns a run's settings, with defaults for the options that were added since it ran."""
-    defaults = {} if run.get("data_source") == FROM_PYTHON else method_defaults(run["method"])
-    options = defaults | run["config"]["method"]
+    """Returns a run's settings as text, with the names and checksums of the user's code."""
     network = {"run.network": str(run["network"])} if "network" in run else {}
     code = {f"{part}.{part} code": str(v) for part, v in run.get("code_checksum", {}).items()}
-    return network | _settings_as_text({**run["config"], "method": options}) | code
+    return network | _settings_as_text(run["config"]) | code
 
 
 def _row_key(run: Results) -> Hashable:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxcl.errors import InputError
 from jaxcl.training.events import EpochEnd, Event
+from jaxcl.training.processes import is_first_process
 
 EPOCHS_FILE = "epochs.jsonl"
 
@@ -47,6 +48,9 @@ def _scalars(event: Event) -> dict[str, float | None]:
 @contextlib.contextmanager
 def open_logs(workdir: Path, *, steps: int, tensorboard: bool) -> Iterator[Callable[[Event], None]]:
     """Yields a function that logs an event. What was logged after `steps` steps is dropped."""
+    if not is_first_process():
+        yield lambda event: None
+        return
     path, writer = workdir / EPOCHS_FILE, None
     path.write_text("".join(_lines_up_to(path, steps)), encoding="utf-8")
     with contextlib.ExitStack() as stack:

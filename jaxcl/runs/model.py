@@ -18,23 +18,24 @@ from jaxcl._data.labels import Label, class_indices, find_classes, read_labels
 from jaxcl._protection.extension.carrying import grow_tables
 from jaxcl._scenarios.holdout import split_rows, validation_size
 from jaxcl._scenarios.permuted import Permuted
-from jaxcl._scenarios.scenario import Scenario
+from jaxcl._scenarios.scenario import Scenario, run_keys
 from jaxcl._scenarios.shared_head import SharedHead
 from jaxcl._scenarios.split import Split
 from jaxcl._scenarios.task_free import classes_differ, competing_logits, task_logits
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, within
-from jaxcl.benchmarks.streams import run_keys, split_protocol
 from jaxcl.errors import BatchStatisticsWarning, InputError, JaxclWarning
 from jaxcl.methods import Method, MethodState
+from jaxcl.runs.execution import CHECKPOINTS
 from jaxcl.runs.factories import Factory
+from jaxcl.runs.identity import completed, schedule_of, settings_of
 from jaxcl.runs.jax_settings import (
     DEFAULT_JAX_SETTINGS,
     current_jax_settings,
     under_jax_settings,
 )
-from jaxcl.runs.preparation import CHECKPOINTS, bind_network, build_method, settings_of
+from jaxcl.runs.preparation import bind_network, build_method
 from jaxcl.runs.results import FILE_NAME
 from jaxcl.runs.settings import from_json
 from jaxcl.runs.stored_scenario import notes_of, restore_scenario
@@ -133,7 +134,7 @@ class TrainedModel:
         elif not (isinstance(self._scenario, Split) or self.method.needs_task_id):
             task = 0  # All tasks have the same model.
         inputs = _as_inputs(inputs, self._scenario.spec(task or 0).form)
-        size = split_protocol(self._protocol)[0].evaluation_batch_size
+        size = schedule_of(self._protocol).evaluation_batch_size
         if self._identity["test_statistics"] == "batch" and len(inputs) < size:
             BatchStatisticsWarning.emit(
                 f"This network normalises by its batch, and is unreliable on fewer than {size} "
@@ -167,7 +168,7 @@ class TrainedModel:
                 f"{self._identity['method']} cannot learn without the old tasks' data."
             )
         index, seed = self.task_count, self._identity["seed"]
-        schedule, settings = split_protocol(self._protocol)
+        schedule, share = schedule_of(self._protocol), self._protocol.get("validation_share", 0.0)
         schedule = schedule if epochs is None else dataclasses.replace(schedule, epochs=epochs)
         inputs = _as_inputs(inputs, self._scenario.spec(0).form)
         labels = read_labels("labels", labels, count=len(inputs))
@@ -175,7 +176,7 @@ class TrainedModel:
         labels = class_indices("The new task", labels, scenario.spec(index).classes)
 
         order = np.random.default_rng([seed, index]).permutation(len(labels))
-        size = validation_size(settings["validation_share"], len(order)) if schedule.patience else 0
+        size = validation_size(share, len(order)) if schedule.patience else 0
         held, rows = split_rows(order, labels, held_out=size, name="The new task")
         with _as_trained(self._identity):
             train = scenario.task(index, Examples(inputs, labels).take(rows))
@@ -253,7 +254,7 @@ def load(
     notes = stored.about["notes"]
     if not (isinstance(notes, Mapping) and {"identity", "scenario"} <= notes.keys()):
         raise InputError(f"{folder} was not written by `jaxcl run`, and does not hold its network.")
-    identity, config = notes["identity"], from_json(notes["identity"]["config"])
+    config = from_json((identity := completed(notes["identity"]))["config"])
     own_method = _own_part(identity, "method", method)
     factory = bind_network(_own_part(identity, "network", network), config)
     try:

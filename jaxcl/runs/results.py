@@ -17,12 +17,12 @@ from jaxcl import metrics
 from jaxcl._utils.devices import device_count
 from jaxcl._utils.files import write_text
 from jaxcl._utils.pytrees import tree_nbytes
-from jaxcl.benchmarks.definition import OPTIMIZER_DEFAULTS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method
+from jaxcl.runs.identity import completed
 from jaxcl.runs.settings import scale_of
-from jaxcl.training.outcome import Outcome
+from jaxcl.training.events import Outcome
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.json"
@@ -90,17 +90,14 @@ def _converted(value: Any) -> Any:
 
 def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
     """Converts results of format 1, which states an unofficial size only in `data_source`."""
-    benchmark, config = results["benchmark"], results["config"]
-    optional = BENCHMARKS[benchmark].optional if benchmark in BENCHMARKS else {}
-    config["protocol"] = {**OPTIMIZER_DEFAULTS, **optional, **config["protocol"]}
-    if "scale" not in results and benchmark in BENCHMARKS:
-        results["scale"] = scale_of(benchmark, results["method"], ConfigDict(config))
+    if "scale" not in results and (benchmark := results["benchmark"]) in BENCHMARKS:
+        results["scale"] = scale_of(benchmark, results["method"], ConfigDict(results["config"]))
     is_unofficial = "not the official" in results.get("data_source", "")
     return {"scale": "custom", **results, "format_version": 2, "unofficial_size": is_unofficial}
 
 
 def read_results(workdir: Path) -> dict[str, Any]:
-    """Reads the `results.json` in a folder, and returns it in the current format.
+    """Reads the `results.json` in a folder, and returns it in the current format, in full.
 
     Raises:
         InputError: If the file is not a results file, or is of a newer format.
@@ -109,6 +106,7 @@ def read_results(workdir: Path) -> dict[str, Any]:
     try:
         results = json.loads(path.read_text(encoding="utf-8"))
         if (version := results["format_version"]) <= FORMAT_VERSION:
+            results = results if results.get("data_source") == FROM_PYTHON else completed(results)
             return _from_format_1(results) if version < 2 else results
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a jaxcl results file.") from error

@@ -1,12 +1,10 @@
-"""Holds all the settings of a run in one ml_collections config, and names its folder by them."""
+"""Holds all the settings of a run in one ml_collections config."""
 
 import functools
-import hashlib
 import inspect
 import json
 import typing
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -71,12 +69,6 @@ def from_json(settings: Any) -> Any:
     return jax.tree.map(lambda v: float(v) if v in ("Infinity", "-Infinity") else v, settings)
 
 
-def method_defaults(method: str) -> dict[str, Any]:
-    """Returns the defaults of a method's options, or none for a method that is not jaxcl's."""
-    parameters = inspect.signature(METHODS[method]).parameters if method in METHODS else {}
-    return {name: parameter.default for name, parameter in parameters.items()}
-
-
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns settings as JSON data in which each option is a list, so that 3 equals (3,)."""
     options = {name: option_values(value) for name, value in settings["method"].items()}
@@ -94,21 +86,3 @@ def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
     protocol = {**config.protocol.to_dict(), "evaluate_on": "test"}
     at = functools.partial(find_benchmark(benchmark).protocol, own_network="network" in config)
     return next((scale for scale in SCALES if at(scale, method) == protocol), "custom")
-
-
-def default_workdir(
-    root: Path, benchmark: str, method: str, config: ConfigDict, seed: int, *, data: str = ""
-) -> Path:
-    """Returns ROOT/BENCHMARK-METHOD-HASH/seedN, with a hash of the settings and of `data`.
-
-    The hash leaves out defaults, other than those that the benchmark states. So a command keeps
-    its folder when jaxcl gains a setting.
-    """
-    unstated = find_benchmark(benchmark).defaults
-    defaults = comparable({"protocol": unstated, "method": method_defaults(method), "network": {}})
-    hashed = {
-        group: {name: v for name, v in settings.items() if (name, v) not in defaults[group].items()}
-        for group, settings in comparable(config.to_dict()).items()
-    }
-    digest = hashlib.sha256((json.dumps(hashed, sort_keys=True) + data).encode()).hexdigest()
-    return root / f"{benchmark}-{method.replace(':', '.')}-{digest[:8]}" / f"seed{seed}"

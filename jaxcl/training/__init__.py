@@ -2,10 +2,9 @@
 
 from jaxcl.training.checkpoints.folder import open_checkpoints
 from jaxcl.training.checkpoints.storage import load_state, save_state
-from jaxcl.training.events import EpochEnd, TaskEnd
+from jaxcl.training.events import EpochEnd, Outcome, TaskEnd
 from jaxcl.training.fast_path.user_loop import FastSGD, fast_sgd
 from jaxcl.training.loop import learn_tasks
-from jaxcl.training.outcome import Outcome
 from jaxcl.training.progress import TaskData
 from jaxcl.training.schedule import Schedule
 

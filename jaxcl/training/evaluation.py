@@ -44,7 +44,7 @@ def evaluate(
 
     def score(rows: np.ndarray) -> tuple[Array, Array]:
         # Padded batches share compiled code, but would change a model's batch statistics.
-        if not getattr(task.apply_fn, "is_per_example", False):
+        if not task.is_per_example:
             return _score(params, task.take(rows), None, counts_correct)
         padded = np.resize(rows, min(batch_size, padded_size(task.size, at_least=256)))
         return _score(params, task.take(padded), len(rows), counts_correct)

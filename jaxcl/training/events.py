@@ -1,6 +1,11 @@
-"""The events that the training loop reports. Tasks, stages and epochs count from zero."""
+"""What the training loop reports. Tasks, stages and epochs count from zero."""
 
 from typing import NamedTuple, TypeAlias
+
+from flax import struct
+
+from jaxcl._utils.pytrees import PyTree
+from jaxcl.methods.base import MethodState
 
 
 class EpochEnd(NamedTuple):
@@ -44,3 +49,27 @@ class TaskEnd(NamedTuple):
 
 
 Event: TypeAlias = EpochEnd | TaskEnd
+
+
+class Outcome(struct.PyTreeNode):
+    """The result of `learn_tasks`.
+
+    Attributes:
+        params: The shared parameters. `method.task_params(state, params, i)` gives task i's.
+        state: The method's state.
+        accuracy: Row i lists the accuracy in percent, or the metric, on tasks 0..i after task i. A
+            joint method has one row, of all tasks.
+        steps: The number of optimizer steps.
+        seconds: The time for "train", "boundary", "evaluate", "compile" and so on, and the "total".
+        needs_task_id: Whether examples were scored with knowledge of their task: by the method, or
+            by a model that differs between tasks or uses its batch's statistics.
+        metric: The name of what `accuracy` holds.
+    """
+
+    params: PyTree
+    state: MethodState
+    accuracy: list[list[float]]
+    steps: int
+    seconds: dict[str, float]
+    needs_task_id: bool = struct.field(pytree_node=False, default=False)
+    metric: str = struct.field(pytree_node=False, default="accuracy")

@@ -13,14 +13,13 @@ from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Task
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.evaluation import Metric, apply_metric
-from jaxcl.training.events import EpochEnd, Event, TaskEnd
-from jaxcl.training.outcome import Outcome
+from jaxcl.training.events import Event, Outcome, TaskEnd
 from jaxcl.training.progress import Progress, TaskData
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stages import Trainer
 from jaxcl.training.stopwatch import Stopwatch
 from jaxcl.training.task_checks import check_labels_unmasked, check_task
-from jaxcl.training.task_id import as_scored, check_batches, check_task_id
+from jaxcl.training.task_id import as_scored, check_task_id
 
 
 def place(data: TaskData, *, limit: int | None = None) -> TaskData:
@@ -82,17 +81,13 @@ def learn_tasks(
     metric: Metric | None = None,
     allow_task_id: bool | None = None,
     fast: bool = True,
-    on_epoch: Callable[[int, float], None] = lambda task, loss: None,
     on_progress: Callable[[Event], None] = lambda event: None,
     checkpoints: Checkpoints | None = None,
     max_device_bytes: int | None = None,
 ) -> Outcome:
     """Trains on tasks in turn, and after each evaluates all tasks so far.
 
-    An evaluation task's `apply_fn` may have an attribute `needs_task_id`. True says that it reads
-    the task from its inputs. False says that the newest task's `apply_fn` scores all tasks, as in
-    class-incremental learning. Under `jax.set_mesh` with an Auto axis named "data", the mesh's
-    devices share each batch.
+    Under `jax.set_mesh` with an Auto axis named "data", the mesh's devices share each batch.
 
     Args:
         key: The source of all randomness.
@@ -104,10 +99,9 @@ def learn_tasks(
         metric: `metric(outputs, labels)` scores a task in place of the accuracy. It is given all
             evaluation examples at once as NumPy arrays, and returns a number or one per example.
         allow_task_id: Whether scoring may know each example's task. By default it may, unless the
-            tasks' `apply_fn` has `needs_task_id = False`. Where it may not, a model that uses its
-            batch's statistics is refused too, since a test batch holds one task.
+            tasks have `needs_task_id=False`. Where it may not, a model that uses its batch's
+            statistics is refused too, since a test batch holds one task.
         fast: Whether to take the fast path where there is one. Results agree to rounding.
-        on_epoch: Called after every epoch with the task's index and the mean training loss.
         on_progress: Called with an `EpochEnd` after every epoch, and a `TaskEnd` after every task.
         checkpoints: From `open_checkpoints`. The run resumes from the newest, and adds to them.
         max_device_bytes: The most data to hold on the device, by default a quarter of its memory.
@@ -124,32 +118,26 @@ def learn_tasks(
     if progress.tasks + (progress.position is not None) > len(tasks):
         raise InputError(f"The checkpoint is beyond the last of these {len(tasks)} tasks.")
 
-    def report(event: Event) -> None:
-        if isinstance(event, EpochEnd):
-            on_epoch(event.task, event.loss)
-        on_progress(event)
-
     stopwatch, has_metric = Stopwatch(progress.seconds), metric is not None
-    trainer = Trainer(method, schedule, fast, stopwatch, report, checkpoints, has_metric)
+    trainer = Trainer(method, schedule, fast, stopwatch, on_progress, checkpoints, has_metric)
     seen: list[Task] = []
 
-    def batches_reveal_task() -> bool:
-        return len(tasks) > 1 and check_batches(progress.params, seen[-1], allow=allow_task_id)
+    def knows_task(*, tests_batches: bool) -> bool:
+        tested = progress.params if tests_batches and len(tasks) > 1 else None
+        return check_task_id(method, seen, params=tested, allow=allow_task_id)
 
     for together in [tasks] if method.is_joint else [[make] for make in tasks]:
         with stopwatch.phase("data"):
             parts, first = [TaskData(*make_data()) for make_data in together], len(seen)
             # They are not copied to the device, so that tasks can share their examples.
             seen += [part.evaluation for part in parts]
-            is_told = check_task_id(method, seen, allow=allow_task_id)
             if len(seen) <= progress.tasks:
                 continue
             for index in range(first, len(seen)):
                 check_task(
                     progress.params, parts[index - first], index=index, has_metric=has_metric
                 )
-            if not (first or allow_task_id):
-                batches_reveal_task()  # Refuse such a model before it trains.
+            knows_task(tests_batches=not first)  # Refuse before training.
             data = place(_joined(parts), limit=max_device_bytes)
             del parts
         progress = trainer.learn(key, progress, data)._replace(tasks=len(seen))
@@ -161,7 +149,7 @@ def learn_tasks(
                 for old, task in scored
             ]
         progress = progress._replace(accuracy=(*progress.accuracy, row))
-        report(TaskEnd(first, progress.steps, list(row), stopwatch.read()["total"]))
+        on_progress(TaskEnd(first, progress.steps, list(row), stopwatch.read()["total"]))
         trainer.offer_checkpoint(progress)
     return Outcome(
         progress.params,
@@ -170,7 +158,7 @@ def learn_tasks(
         progress.steps,
         stopwatch.read(),
         # Initial weights of zero can hide what the trained ones show.
-        needs_task_id=is_told or batches_reveal_task(),
+        needs_task_id=knows_task(tests_batches=True),
         metric=_name_of(metric),
     )
 

@@ -95,8 +95,6 @@ class Schedule:
         separate = tuple(group for group, rate in rates.items() if rate is not None)
         return OptimizerSettings(self.optimizer, self.weight_decay, separate)
 
-    descent = optimizer_settings  # Its name in jaxcl 0.1.0.
-
     def rates(self, *, task: int, stage: int, epoch: int, plateaus: int = 0) -> Rates:
         """Returns the learning rates of an epoch. Tasks, stages and epochs count from zero."""
         is_later = task > 0 and stage == 0 and self.later_learning_rate is not None

@@ -176,7 +176,7 @@ class Trainer:
         """Returns the stage's problem with any arrays that `at` has saved, and where it goes on."""
         if at.trained is None:
             return self._start(progress, at.stage, task), at
-        for pad in (True, False):  # jaxcl 0.1.0 saved its coordinates without padding.
+        for pad in (True, False):  # Some checkpoints of format 1 have coordinates without padding.
             problem = self._start(progress, at.stage, task, pad=pad)
             if jax.tree.map(np.shape, problem.saved_arrays()) == jax.tree.map(np.shape, at.trained):
                 return problem.restore(at.trained), at

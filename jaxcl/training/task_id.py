@@ -8,22 +8,19 @@ import numpy as np
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
-from jaxcl.methods.base import Method, Task
-
-BATCH_REVEALS_TASK = (
-    "This model's outputs depend on the other examples in a batch, and a test batch holds one "
-    "task, which it thus reveals. Use running statistics or layer norm"
-)
+from jaxcl.methods import METHODS, Method, Task
 
 
 def _declared_need(task: Task) -> bool | None:
     """Returns whether a task's model reads the task id, or None if the model does not say."""
-    return getattr(task.apply_fn, "needs_task_id", None)
+    if task.needs_task_id is None:
+        return getattr(task.apply_fn, "needs_task_id", None)
+    return task.needs_task_id
 
 
 def as_scored(seen: Sequence[Task]) -> list[Task]:
     """Gives all tasks the newest model if it needs no id, since an old one reveals its task."""
-    if _declared_need(seen[-1]) is False:
+    if seen and _declared_need(seen[-1]) is False:
         return [task.replace(apply_fn=seen[-1].apply_fn) for task in seen]
     return list(seen)
 
@@ -36,7 +33,7 @@ def _first_outputs(params: PyTree, batch: Task) -> list[jax.Array]:
 
 def depends_on_batch(params: PyTree, task: Task) -> bool:
     """Returns whether the first example's outputs differ between two batches that hold it."""
-    if getattr(task.apply_fn, "is_per_example", False) or task.size < 2:
+    if task.is_per_example or task.size < 2:
         return False
     batches = np.arange(4) % task.size, np.array([0, 0, 0, task.size - 1])
     first, second = (jax.device_get(_first_outputs(params, task.take(rows))) for rows in batches)
@@ -46,27 +43,34 @@ def depends_on_batch(params: PyTree, task: Task) -> bool:
     )
 
 
-def check_task_id(method: Method, seen: Sequence[Task], *, allow: bool | None) -> bool:
-    """Returns whether the method or the model is told the task, and raises if it may not be."""
-    is_told = method.needs_task_id or any(
-        _declared_need(task) or task.apply_fn != seen[-1].apply_fn for task in as_scored(seen)
-    )
-    if is_told and not (_declared_need(seen[-1]) is not False if allow is None else allow):
-        raise InputError(
-            f"This {'method' if method.needs_task_id else 'model'} must be told the task of each "
-            "test example. Choose another, or pass allow_task_id=True and report that it was told."
-        )
-    return is_told
+def check_task_id(
+    method: Method, seen: Sequence[Task], *, params: PyTree, allow: bool | None
+) -> bool:
+    """Returns whether the method or the model knows the task of an example that it is scored on.
 
-
-def check_batches(params: PyTree, task: Task, *, allow: bool | None) -> bool:
-    """Returns whether a model that should have no id can tell the task from its test batches.
+    Args:
+        method: The method.
+        seen: The evaluation examples of the tasks so far.
+        params: The parameters with which to test whether a batch reveals its task. None skips that.
+        allow: Whether the task may be known. By default it may, unless the tasks say otherwise.
 
     Raises:
-        InputError: If it can, and that is not allowed.
+        InputError: If it does, and may not.
     """
-    should_have_no_id = allow is False or _declared_need(task) is False
-    is_revealed = should_have_no_id and depends_on_batch(params, task)
-    if is_revealed and not allow:
-        raise InputError(f"{BATCH_REVEALS_TASK}, or pass allow_task_id=True and report that.")
-    return is_revealed
+    advice = "Choose another"
+    if method.needs_task_id:
+        cause = "This method must be told the task"
+        advice += f" ({', '.join(n for n, make in METHODS.items() if not make().needs_task_id)})"
+    elif any(_declared_need(t) or t.apply_fn != seen[-1].apply_fn for t in as_scored(seen)):
+        cause = "This model must be told the task"
+    elif params is not None and depends_on_batch(params, seen[-1]):
+        cause = "This model's outputs depend on the other examples in a batch, and so on the task"
+        advice = "Use running statistics or layer norm"
+    else:
+        return False
+    if not (_declared_need(seen[-1]) is not False if allow is None else allow):
+        raise InputError(
+            f"{cause} of each test example, and there is no task id here. {advice}, or give "
+            "--allow_task_id (in Python, allow_task_id=True), which the results then show."
+        )
+    return True

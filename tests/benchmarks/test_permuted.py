@@ -8,14 +8,15 @@ import jaxcl
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
+from jaxcl._scenarios.builders import permuted_stream
 from jaxcl._scenarios.scenario import Keys
-from jaxcl.benchmarks.paper_streams import permuted_stream
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
+from jaxcl.runs.identity import default_workdir
 from jaxcl.runs.preparation import prepare_run
-from jaxcl.runs.settings import default_workdir, get_config, scale_of
+from jaxcl.runs.settings import as_json, get_config, scale_of
 from tests.common import KEY
 from tests.made_up import write_dataset
 
@@ -89,11 +90,16 @@ def test_every_preset_builds_every_method(benchmark_name, preset):
         )
 
 
-def test_the_default_folder_depends_on_every_setting(tmp_path):
+def folder_of(benchmark, method, config):
+    run = {"benchmark": benchmark, "method": method, "seed": 3, "data_checksum": ""}
+    return default_workdir(Path(), {**run, "config": as_json(config)})
+
+
+def test_the_default_folder_depends_on_every_setting():
     configs = [get_config("demo", "gpm") for _ in range(4)]
     configs[2].method.samples = (301,)
     configs[3].protocol.epochs += 1
-    folders = [default_workdir(tmp_path, "demo", "gpm", config, 3) for config in configs]
+    folders = [folder_of("demo", "gpm", config) for config in configs]
     assert folders[0] == folders[1]
     assert len(set(folders)) == 3
     assert folders[0].match("demo-gpm-????????/seed3")
@@ -113,7 +119,7 @@ def test_another_optimizer_or_decay_gives_another_folder_and_a_custom_scale(name
         "weight_decay=0.1",
     ]
     configs = [parse_run([*chosen, f"--config.protocol.{change}"]).config for change in changes]
-    folders = [default_workdir(Path(), name, "lmsp", config, 0) for config in configs]
+    folders = [folder_of(name, "lmsp", config) for config in configs]
     assert [scale_of(name, "lmsp", config) for config in configs] == ["full"] * 2 + ["custom"] * 4
     assert folders[0] == folders[1]
     assert len(set(folders)) == 5

@@ -14,9 +14,9 @@ from jaxcl import methods
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._networks.architectures import AlexNet, PreActivationResNet, ReducedResNet
 from jaxcl._networks.layers import Conv, Heads, Norm, cross_entropy
+from jaxcl._scenarios.builders import split_stream
 from jaxcl._scenarios.scenario import Keys
 from jaxcl._scenarios.split import Batch, Classifier, crop_and_flip
-from jaxcl.benchmarks.paper_streams import ImageStream
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.methods.task_statistics import Probe, task_layout
@@ -28,7 +28,7 @@ from jaxcl.training.problem import Problem
 from tests.common import KEY, run_epoch
 from tests.made_up import write_dataset
 
-NAMES = [name for name, each in BENCHMARKS.items() if isinstance(each.stream, ImageStream)]
+NAMES = [name for name, each in BENCHMARKS.items() if each.builder is split_stream]
 
 
 @pytest.fixture(scope="module")
@@ -236,7 +236,7 @@ def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_the
 
 
 def test_alexnets_matrices_have_the_published_sizes_and_all_layers_their_gradients():
-    model = Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].stream.normalizations * 2)
+    model = Classifier(AlexNet(2, 10), BENCHMARKS["cifar100_split"].design.normalizations * 2)
     batch = Batch(np.zeros((125, 32, 32, 3), np.uint8), np.zeros(125, np.int32))
     task = methods.Task(model, cross_entropy, batch, batch.task)
     samples = get_config("cifar100_split", "cuber").method.samples

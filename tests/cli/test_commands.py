@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from jaxcl import cli
-from jaxcl._scenarios import permuted
-from jaxcl.cli import subcommands, workdirs
+from jaxcl._scenarios import builders
+from jaxcl.cli import subcommands
 from jaxcl.cli.arguments import parse_run
 from jaxcl.methods import METHODS
-from jaxcl.runs.preparation import Run
+from jaxcl.runs.execution import Run
 from tests.made_up import write_dataset
 
 SHORT = ["run", "--method=gpm", "--tasks=2", "--epochs=1", "--workdir=out"]
@@ -70,41 +70,6 @@ def test_a_run_writes_its_results_and_never_replaces_anothers(capsys, request):
     assert cli.main([*SHORT, "--config.method.energy=0.9"]) == 1
     assert "method.energy is [0.95, 0.99, 0.99] there and 0.9 here" in capsys.readouterr().err
     assert Path("out/results.json").read_text() == content
-
-
-@pytest.mark.parametrize("workdir", [[], ["--workdir=out"]])
-def test_a_run_begun_under_the_former_preset_resumes_with_the_same_command(workdir, capsys):
-    command = ["run", "--tasks=1", "--epochs=1", "--config.method.sweeps=1", *workdir]
-    assert cli.main([*command, "--preset=large"]) == 0
-    (path,) = Path().rglob("results.json")
-    before = json.loads(path.read_text())
-    path.unlink()
-    path.with_name(".preset-large").unlink()  # Now it is as jaxcl 0.1.0 left it.
-    assert cli.main(command) == 0
-    printed = capsys.readouterr().err
-    assert printed.index("was begun with --preset=large") < printed.index("Resuming after task 1")
-    assert list(Path().rglob("results.json")) == [path]
-    after = json.loads(path.read_text())
-    assert (after["config"], after["accuracy"]) == (before["config"], before["accuracy"])
-    assert after["config"]["method"]["anchors"] == 25 != parse_run([]).config.method.anchors
-    if workdir:
-        assert cli.main([*command, "--seed=1"]) == 1
-        assert "seed is 0 there and 1 here" in capsys.readouterr().err
-
-
-def test_presets_are_never_mixed_or_taken_for_each_other():
-    def anchors():
-        paths = Path().rglob("results.json")
-        return sorted(json.loads(p.read_text())["config"]["method"]["anchors"] for p in paths)
-
-    command = ["run", "--tasks=1", "--epochs=1", "--config.method.sweeps=1"]
-    assert cli.main([*command, "--preset=large"]) == 0
-    assert cli.main(command) == 0
-    assert anchors() == [8, 25]
-    assert cli.main([*command, "--preset=large", "--workdir=out/seed0"]) == 0
-    Path("out/seed0/.preset-large").unlink()
-    assert cli.main([*command, "--seeds=0,1", "--workdir=out"]) == 0
-    assert anchors() == [8, 25, 25, 25]
 
 
 def test_the_optimizer_and_its_decay_reach_the_schedule(monkeypatch):
@@ -207,7 +172,7 @@ BUGS = {
 @pytest.mark.parametrize("kind", BUGS)
 @pytest.mark.parametrize(
     ("command", "function"),
-    [("run", "finish_seeds"), ("report .", "find_results"), ("list", "get_config")],
+    [("run", "_finish_seeds"), ("report .", "find_results"), ("list", "get_config")],
 )
 def test_a_bug_is_one_line_or_on_request_a_traceback(command, function, kind, monkeypatch, capsys):
     monkeypatch.setattr(subcommands, function, lambda *_, **__: BUGS[kind]())
@@ -224,7 +189,7 @@ def test_a_bug_is_one_line_or_on_request_a_traceback(command, function, kind, mo
 
 def test_a_value_error_that_jaxcl_did_not_raise_on_purpose_is_a_bug(monkeypatch, capsys):
     # `round` raises this from C code, so the innermost Python frame is jaxcl's.
-    monkeypatch.setattr(permuted, "_VALIDATION_SHARE", float("nan"))
+    monkeypatch.setattr(builders, "_PERMUTED_VALIDATION_SHARE", float("nan"))
     assert cli.main(SHORT) == 1
     assert capsys.readouterr().err.startswith("jaxcl: unexpected ValueError: ")
 
@@ -248,7 +213,7 @@ def test_running_out_of_memory_is_named(error, monkeypatch, capsys):
 
 def test_the_traceback_flag_changes_neither_the_runs_nor_their_folders(monkeypatch):
     def runs(*flags):
-        monkeypatch.setattr(workdirs, "finish_run", finish := mock.Mock())
+        monkeypatch.setattr(subcommands, "finish_with_progress", finish := mock.Mock())
         monkeypatch.setattr(subcommands, "_print_results", mock.Mock())
         assert cli.main(["run", *flags]) == 0
         return [(call.args[0].identity, call.args[1]) for call in finish.call_args_list]

@@ -9,8 +9,8 @@ import pytest
 from jaxcl import methods, metrics
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._networks.architectures import MLP
+from jaxcl._scenarios.builders import permuted_stream
 from jaxcl._scenarios.scenario import Keys
-from jaxcl.benchmarks.paper_streams import permuted_stream
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY
 

@@ -44,8 +44,9 @@ def test_whole_runs_agree_with_and_without_the_fast_path(method):
 
 
 def test_a_run_is_repeatable_and_accounts_for_its_time():
-    seen = []
-    first = run(methods.gpm(), on_epoch=lambda task, loss: seen.append(task))
+    events = []
+    first = run(methods.gpm(), on_progress=events.append)
+    seen = [event.task for event in events if isinstance(event, training.EpochEnd)]
     second = run(methods.gpm())
     np.testing.assert_array_equal(first.params["hidden"], second.params["hidden"])
     assert [len(row) for row in first.accuracy] == [1, 2, 3]

@@ -10,10 +10,6 @@ from jaxcl.errors import InputError
 _UNSET = object()
 
 
-class AnotherRunError(InputError):
-    """Raised for a folder that was written with other settings."""
-
-
 def _shown(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         return _shown(value[0])
@@ -36,6 +32,6 @@ def check_same_settings(
 ) -> None:
     """Raises unless the stored settings, `there`, equal `here`. `defaults` fills their gaps."""
     if changed := list(_differences(there, here, defaults, ())):
-        raise AnotherRunError(
+        raise InputError(
             f"{folder} holds another run: {'; '.join(changed)}. Choose another folder."
         )
