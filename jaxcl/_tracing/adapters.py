@@ -5,7 +5,6 @@ has no effect on them, whatever it learns. Both facts are read from the traced m
 for any library, weight layout and scaling.
 """
 
-import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -65,7 +64,7 @@ def mark_fresh_adapters(layout: Layout, model: TracedModel, params: PyTree) -> L
     outputs = zeros.switches & without_effect(model, params, inputs | zeros.biases)
     return Layout(
         tuple(
-            dataclasses.replace(leaf, role=Role.ZERO_FACTOR) if leaf.path in outputs else leaf
+            leaf.in_role(Role.ZERO_FACTOR) if leaf.path in outputs else leaf
             for leaf in layout.leaves
         )
     )

@@ -129,6 +129,10 @@ class Leaf:
         ]
         return jnp.where(functools.reduce(jnp.logical_and, is_old), constrained, update)
 
+    def in_role(self, role: Role, **changes: Any) -> "Leaf":
+        """Returns this leaf with a role that names no primitive, and with any other changes."""
+        return dataclasses.replace(self, role=role, primitive="", **changes)
+
     def frozen(self, role: Role, primitive: str = "") -> "Leaf":
         """Returns this leaf with the policy `FROZEN` and the given role."""
         return Leaf(self.path, self.shape, Policy.FROZEN, role, primitive=primitive)
@@ -155,7 +159,7 @@ def tighter(old: Leaf, new: Leaf) -> Leaf:
     if len(products) > 1 or len(lookups) > 1 or lookups.intersection(multiplied.input_axes or ()):
         return old.frozen(Role.MIXED_AXES)
     if products and lookups:
-        return dataclasses.replace(multiplied, role=Role.TIED, lookup_axis=lookups.pop())
+        return multiplied.in_role(Role.TIED, lookup_axis=lookups.pop())
     return old
 
 

@@ -22,7 +22,7 @@ WORDS = {
     **dict.fromkeys(("inf", "+inf", ".inf", "+.inf"), math.inf),
     **dict.fromkeys(("-inf", "-.inf"), -math.inf),
 }
-_PARSERS = {bool: flags.BooleanParser(), int: flags.IntegerParser(), float: flags.FloatParser()}
+_PARSERS = {bool: flags.BooleanParser, int: flags.IntegerParser, float: flags.FloatParser}
 
 
 class Quoted(str):
@@ -47,7 +47,7 @@ def _converted(given: Any, kind: type, *, like: Any) -> Any:
     if kind is str:
         return value if isinstance(value, str) else str(given)
     if kind in _PARSERS:
-        return _PARSERS[kind].parse(value)
+        return _PARSERS[kind]().parse(value)
     if type(given) is str and value is given and re.fullmatch(r"\(.*\)|\[.*\]", given):
         raise InputError(
             "It is not a Python literal. Write True and False with capitals, and quote text."

@@ -13,6 +13,7 @@ from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
 from jaxcl.training import Schedule, TaskData, epochs, learn_tasks, stages
+from jaxcl.training.events import EpochEnd
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
@@ -46,7 +47,7 @@ def test_whole_runs_agree_with_and_without_the_fast_path(method):
 def test_a_run_is_repeatable_and_accounts_for_its_time():
     events = []
     first = run(methods.gpm(), on_progress=events.append)
-    seen = [event.task for event in events if isinstance(event, training.EpochEnd)]
+    seen = [event.task for event in events if isinstance(event, EpochEnd)]
     second = run(methods.gpm())
     np.testing.assert_array_equal(first.params["hidden"], second.params["hidden"])
     assert [len(row) for row in first.accuracy] == [1, 2, 3]

@@ -29,8 +29,11 @@ def carried_over(old: Any, layout: Layout, origins: Mapping[str, str]) -> Any:
         return {path: by_path[origins[path]] for path in layout.layers}
 
     if isinstance(old, NullSpaces):
-        parts = (carried_over(part, layout, origins) for part in (old.protected, old.moments))
-        return NullSpaces(*parts, moved(old.covariance_ranks), moved(old.energy_released))
+        protected = carried_over(old.protected, layout, origins)
+        moments = carried_over(old.moments, layout, origins)
+        return NullSpaces(
+            protected, moments, moved(old.covariance_ranks), moved(old.energy_released)
+        )
     lookups = {}
     for path, leaf in layout.tables.items():
         read = old.lookups[origins[path]]

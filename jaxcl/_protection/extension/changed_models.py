@@ -188,7 +188,7 @@ def _find_donor(
 def _new_leaf(use: Leaf, old: Leaf | None, changes: _Changes, heads: Collection[str]) -> Leaf:
     """Returns a parameter's policy, given how the new model uses it and how old tasks did."""
     if donor := changes.input_factors.get(use.path):
-        return dataclasses.replace(use, role=Role.INPUT_FACTOR, is_partial=donor.is_partial)
+        return use.in_role(Role.INPUT_FACTOR, is_partial=donor.is_partial)
     if use.path in changes.output_factors:
         return Leaf(use.path, use.shape, Policy.FREE, Role.OUTPUT_FACTOR)
     if use.path in changes.zero_biases:

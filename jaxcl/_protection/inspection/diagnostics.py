@@ -1,6 +1,5 @@
 """Describes how each parameter is protected and what that costs."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -108,7 +107,7 @@ def diagnose(
             used.append((int(np.sum(protection.lookups[path])), rows))
         if is_limit and leaf.policy == Policy.PROJECTED and np.any(protection.blind.get(path)):
             room = 1 - np.mean(protection.blind[path])
-            leaf = dataclasses.replace(leaf, role=Role.BLIND) if room else leaf.frozen(Role.BLIND)
+            leaf = leaf.in_role(Role.BLIND) if room else leaf.frozen(Role.BLIND)
         room *= np.prod([1 - rank / most for rank, most in used])
         if leaf.old_shape and path not in declared:
             room = 1 - (1 - room) * math.prod(leaf.old_shape) / math.prod(leaf.shape)

@@ -136,10 +136,10 @@ def decode(structure: Any, arrays: Mapping[str, np.ndarray], records: Iterable[t
                 return known[name][member]
             case {"record": name, "fields": fields}:
                 names = _stored_fields(known[name])
-                values = {names.get(key, key): walk(value) for key, value in fields.items()}
-                if known[name] is Leaf and "reason" in values:  # Format 1.
-                    values |= fields_of_stored_reason(values.pop("reason"))
-                return known[name](**values)
+                given = {names.get(key, key): walk(value) for key, value in fields.items()}
+                if known[name] is Leaf and "reason" in given:  # Format 1.
+                    given |= fields_of_stored_reason(given.pop("reason"))
+                return known[name](**given)
         return node
 
     try:

@@ -1,0 +1,111 @@
+"""What users stored with a release opens whole, whatever jaxcl's defaults and wording now are."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flax import serialization
+
+import jaxcl
+from jaxcl import cli, methods, runs, training
+from jaxcl.runs.identity import default_workdir, schedule_of
+from jaxcl.runs.results import read_results
+from tests import resumable
+from tests.release import samples
+
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored"
+protections = functools.cache(samples.protections)
+
+
+@pytest.fixture(params=sorted(STORED.glob("*/expected.json")), ids=lambda path: path.parent.name)
+def stored(request):
+    return request.param.parent, json.loads(request.param.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("name", ["moments", "sketches", "subspaces", "extended", "curvature"])
+def test_a_saved_protection_and_its_optimizer_state_give_the_same_step(stored, name):
+    folder, expected = stored
+    protection = jaxcl.load(folder / f"{name}.npz")
+    assert protection.layout == protections()[name].layout
+    target = samples.optimizer(protection).init(samples.PARAMS)
+    state = serialization.from_bytes(target, (folder / f"{name}.msgpack").read_bytes())
+    assert samples.describe(protection, state) == {
+        path: [policy, pytest.approx(norm, rel=1e-3, abs=1e-7)]
+        for path, (policy, norm) in expected[name].items()
+    }
+
+
+@pytest.fixture
+def other_defaults(monkeypatch):
+    """Replaces every default of a method or a schedule by one that would be refused."""
+    for function in (*methods.METHODS.values(), training.Schedule.__init__):
+        monkeypatch.setattr(
+            function, "__kwdefaults__", dict.fromkeys(function.__kwdefaults__ or (), "changed")
+        )
+
+
+@pytest.mark.parametrize("name", samples.RUNS)
+@pytest.mark.usefixtures("other_defaults")
+def test_a_run_predicts_as_it_did(stored, name):
+    folder, expected = stored
+    (workdir,) = folder.glob(f"runs/*-{name}-*/seed0")
+    np.testing.assert_allclose(samples.logits(workdir), expected[name], atol=1e-4)
+
+
+@pytest.mark.usefixtures("other_defaults")
+def test_a_run_that_lacks_a_later_option_has_the_value_from_before_that_option():
+    assert '"max_rank"' not in (STORED / "run_v1_split" / "results.json").read_text()
+    assert read_results(STORED / "run_v1_split")["config"]["method"]["max_rank"] is None
+    assert runs.load(STORED / "run_v1_split").task_count == 2
+
+
+@pytest.mark.usefixtures("other_defaults")
+def test_every_stored_run_keeps_the_name_of_its_folder():
+    paths = [*STORED.glob("*/runs/*/seed*"), *ROOT.glob("experiments/results/*/seed*")]
+    assert len(paths) > 100
+    for path in paths:
+        assert default_workdir(path.parents[1], read_results(path)) == path
+
+
+def test_every_option_has_a_value_for_the_runs_that_do_not_state_it():
+    table = json.loads((ROOT / "jaxcl" / "runs" / "unstated_settings.json").read_text())
+    for name, factory in methods.METHODS.items():
+        assert inspect.signature(factory).parameters.keys() <= table["method"].get(name, {}).keys()
+    required = {"epochs": 1, "batch_size": 1, "learning_rate": 1.0}
+    schedule = dataclasses.asdict(schedule_of({**required, "evaluate_on": "test"}))
+    assert schedule.keys() == table["schedule"].keys() | required.keys()
+
+
+@pytest.mark.parametrize("name", samples.RUNS)
+def test_a_command_with_a_runs_options_resumes_it(stored, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (workdir,) = shutil.copytree(stored[0] / "runs", Path("runs")).glob(f"*-{name}-*/seed0")
+    before = read_results(workdir)
+    (workdir / "results.json").unlink()
+    Path("options.json").write_text(json.dumps({"config": before["config"]}))
+    assert cli.main([*samples.command(name), "--config=options.json"]) == 0
+    assert "Resuming after task 2." in capsys.readouterr().err
+    after = read_results(workdir)
+    for key in ("config", "choices", "accuracy", "needs_task_id", "bytes"):
+        assert after[key] == before[key]
+
+
+def test_a_stored_run_with_a_curvature_learns_on(stored):
+    (workdir,) = stored[0].glob("runs/*-kl_budget-*/seed0")
+    model = runs.load(workdir).learn(samples.FEATURES, samples.LABELS, epochs=1)
+    assert model.state.plan.curvature.task_count == 3
+
+
+def test_a_checkpoint_from_within_a_task_resumes(stored, tmp_path):
+    folder = shutil.copytree(stored[0] / "checkpoints", tmp_path / "checkpoints")
+    progress = []
+    outcome = resumable.run("kl_budget", folder, on_note=lambda _, now: progress.append(now))
+    assert resumable.is_within(progress[0], task=3)
+    unbroken = resumable.run("kl_budget")
+    np.testing.assert_allclose(outcome.params["hidden"], unbroken.params["hidden"], atol=1e-3)
