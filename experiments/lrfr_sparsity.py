@@ -1,7 +1,7 @@
 """Tunes μ, the weight of LRFR's penalty, on validation data. Run it with `--scale=small`.
 
 The slides add μ = 0.1 times the penalty to a loss that is summed over a task's examples. jaxcl's
-loss is a batch's mean, so the same objective has μ = 0.1 / n for a task of n examples.
+loss is a batch's mean, so the same objective has μ = 0.1 / n, which `--preset=paper` uses.
 """
 
 from experiments.command import Experiment, Shown, run
@@ -15,7 +15,10 @@ _PROTOCOL = {**PROTOCOL, "tasks": 4, "validation_share": 0.2, "evaluate_on": "va
 _COLUMNS = (0.1, 0.1 / 25, 0.1 / 2000)
 _NORM_SCALES = (1e-2, 1e-3, 1e-4)
 ROWS = {
-    **{f"columns mu={mu:g}": reduced("lrfr-columns", _PROTOCOL, sparsity=mu) for mu in _COLUMNS},
+    **{
+        f"columns mu={mu:g}": reduced("lrfr-columns", _PROTOCOL, sparsity=mu, summed_loss=False)
+        for mu in _COLUMNS
+    },
     **{f"norm_scales mu={mu:g}": reduced("lrfr", _PROTOCOL, sparsity=mu) for mu in _NORM_SCALES},
     "control": reduced("control", _PROTOCOL),
 }

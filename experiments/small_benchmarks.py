@@ -15,7 +15,8 @@ def rows(benchmark: str) -> Mapping[str, Row]:
     """Returns the methods to run. 5-Datasets is run without SVHN, of which we have no copy."""
     if benchmark in LMSP_BENCHMARKS:
         protocol = {"without": "svhn"} if benchmark == "five_datasets" else {}
-        return {name: Row(name, protocol=protocol) for name in ("trgp", "lmsp", "kl_budget")}
+        chosen = {name: Row(name, protocol=protocol) for name in ("trgp", "lmsp", "kl_budget")}
+        return {**chosen, "lmsp-large": Row("lmsp", "large", protocol=protocol)}
     chosen = {name: Row(name) for name in ("adam_nscl", "lrfr", "kl_budget")}
     # The limit of the other image benchmarks, which shows that a limit does not carry over.
     return {**chosen, "kl_budget-loose": Row("kl_budget", settings={"max_kl": 0.05})}

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from jaxcl._networks.architectures import BLOCK_NAMES
 
-# "large" differs from "tuned" only where LMSP has been made small.
+# "large" is "tuned" with LMSP at the size that its paper gives it.
 PRESETS = ("tuned", "paper", "large")
 
 Settings: TypeAlias = Mapping[str, Any]
@@ -21,12 +21,12 @@ _ON_MNIST: Settings = {
     "trgp": {**_ENERGY, "projection_threshold": 0.2},
 }
 
-_LARGE_ON_MNIST: Settings = {
+_TUNED_ON_MNIST: Settings = {
     **_ON_MNIST,
     "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
     "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 0.1, 0.03), "samples": 1000},
 }
-_SMALL_LMSP: Settings = {"anchors": 8, "candidate_dtype": "float16", "diagnostics": False}
+_LARGE: Settings = {"anchors": 25, "rank": 25, "candidate_dtype": "float32", "diagnostics": True}
 
 MNIST: Presets = {
     "paper": {
@@ -35,6 +35,7 @@ MNIST: Presets = {
         # The paper gives the rank, the anchors, the kernel and a diagonal Q. It gives nothing
         # else: k, λ₂ and θ are CUBER's, and the bandwidth, the cut and λ₁ are from validation data.
         "lmsp": {
+            **_LARGE,
             "scaling": "diagonal",
             "scaling_rate": 1.0,
             "top_k": 2,
@@ -45,8 +46,8 @@ MNIST: Presets = {
             "penalty_weight": 2.0,
         },
     },
-    "tuned": {**_LARGE_ON_MNIST, "lmsp": {**_LARGE_ON_MNIST["lmsp"], **_SMALL_LMSP, "rank": 24}},
-    "large": _LARGE_ON_MNIST,
+    "tuned": _TUNED_ON_MNIST,
+    "large": {**_TUNED_ON_MNIST, "lmsp": {**_TUNED_ON_MNIST["lmsp"], **_LARGE}},
 }
 
 
@@ -97,7 +98,7 @@ def _convolutional_presets(
     return {
         "paper": {**shared, "lmsp": {**MNIST["paper"]["lmsp"], **samples}},
         "tuned": {**shared, "lmsp": {**samples, **(lmsp or {})}},
-        "large": {**shared, "lmsp": samples},
+        "large": {**shared, "lmsp": {**samples, **_LARGE}},
     }
 
 
@@ -109,7 +110,7 @@ ALEXNET = _convolutional_presets(
     energy_step=0.003,
     samples=(24, 100, 100, 125, 125),
     capacity=2000,
-    lmsp={**_SMALL_LMSP, "rank": 16},
+    lmsp={"rank": 16},
     kl_budget=_KL_ON_IMAGES,
     owm={"alpha": (1e-5, 1e-5, 1e-5, 1e-4, 1e-2), "annealing_epochs": 25, "max_norm": 10.0},
     units=tuple(_unit_group(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
@@ -185,7 +186,7 @@ def pre_activation_resnet(
         **dict.fromkeys(("agem", "mega", "er"), replay),
         "gem": {**replay, "batch_size": batch_size // 2},
     }
-    paper = {**null, "units": units, "ranking": "columns", "sparsity": 0.1}
+    paper = {**null, "units": units, "ranking": "columns", "sparsity": 0.1, "summed_loss": True}
     tuned = {**null, "units": units, "ranking": "norm_scales"}
     return {
         preset: {**others[preset], **shared, "lrfr": paper if preset == "paper" else tuned}

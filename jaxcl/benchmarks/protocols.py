@@ -129,6 +129,7 @@ def _null_space(
             adns={**adns, "tasks": tasks, "head_learning_rate": adns_rates["head_learning_rate"]},
         ),
         test_statistics="running",
+        default_method="lrfr",
         by_method={"lrfr": {"shortcut": "plain"}, "adns": adns_rates},
         small_by_method={"adns": small_adns_rates},
         small_options={
@@ -155,7 +156,8 @@ _CIFAR100_SPLIT = Benchmark(
         "min_learning_rate": 1e-5,
         "width": 64,
     },
-    small={"tasks": 5, "epochs": 8, "learning_rate": 0.05},
+    # Batches of 50 divide a task's 4,750 images, so no epoch ends with a noisy step on a few.
+    small={"tasks": 5, "epochs": 8, "learning_rate": 0.05, "batch_size": 50},
     presets=presets.ALEXNET,
     by_method={
         **_rates(multitask=0.05, ewc=0.05, hat=0.05, owm=0.01, agem=0.05, er=0.05, mega=0.03),
@@ -178,16 +180,15 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         small={"tasks": 5, "epochs": 1},
     ),
     "cifar100_split": _CIFAR100_SPLIT,
-    # Batches of 50 divide a task's 4,750 images, so no epoch ends with a noisy step on a few.
     "cifar100_quick": dataclasses.replace(
         _CIFAR100_SPLIT,
         summary="CIFAR-100 in ten tasks, on a narrow AlexNet. It ranks methods in minutes.",
         full={
             **_CIFAR100_SPLIT.full,
+            **_CIFAR100_SPLIT.small,
+            "tasks": 10,
             "epochs": 6,
-            "learning_rate": 0.05,
             "width": 32,
-            "batch_size": 50,
         },
         small={"tasks": 3, "epochs": 2},
         presets=presets.QUICK_ALEXNET,
@@ -262,6 +263,7 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         small={"max_images": 1000},
         presets=presets.class_incremental(presets.MNIST),
         gives_task_id=False,
+        default_method="gpm",
     ),
     # Its batch norm has running statistics, since those of a test batch would reveal its task.
     "split_cifar10": Benchmark(
@@ -282,6 +284,7 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         ),
         test_statistics="running",
         gives_task_id=False,
+        default_method="gpm",
     ),
 }
 

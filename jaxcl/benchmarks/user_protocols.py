@@ -39,6 +39,7 @@ USER_BENCHMARKS = {
         small={"epochs": 2, "max_images": 1000},
         presets=presets.class_incremental(presets.USER_SPLIT),
         gives_task_id=False,
+        default_method="gpm",
     ),
     "own_domains": Benchmark(
         summary="Each --dataset is a task, with the same classes, one shared head and no task id.",
@@ -47,5 +48,6 @@ USER_BENCHMARKS = {
         small={"epochs": 2, "max_images": 1000},
         presets=presets.USER_SPLIT,
         gives_task_id=False,
+        default_method="gpm",
     ),
 }

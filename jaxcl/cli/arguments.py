@@ -15,7 +15,7 @@ from jaxcl._scenarios.scenario import check_seed
 from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.files import local_path
 from jaxcl.benchmarks import read_dataset
-from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
+from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
 from jaxcl.cli.config_files import read_config_file
 from jaxcl.cli.flag_sets import common_flags, expand, report_flags, run_flags, warn_of_repeats
 from jaxcl.cli.jax_setup import Cluster, default_cache
@@ -205,6 +205,8 @@ def parse_run(arguments: Sequence[str]) -> Request:
     values(argv, known_only=True)
     from_files = _apply_config_files(values)
     benchmark = _benchmark(values)
+    if values.method is None:
+        values.method = find_benchmark(benchmark).default_method
     method: str | Factory = values.method
     if ":" in values.method:
         method = import_factory("--method", values.method)

@@ -39,7 +39,7 @@ def run_flags() -> flags.FlagValues:
     string("scenario", "split", f"How your data is divided into tasks: {', '.join(SCENARIOS)}.")
     string("channels", None, "Your images' channel axis, if it is ambiguous: first or last.")
     integer("image_size", DEFAULT_IMAGE_SIZE, "Your images are shrunk to at most this side.")
-    string("method", "lmsp", f"MODULE:FACTORY, or one of {', '.join(METHODS)}.")
+    string("method", None, f"If not the scenario's: MODULE:FACTORY, {', '.join(METHODS)}.")
     string("network", None, "Your own Flax network, as MODULE:FACTORY.")
     switch("allow_task_id", False, "Tell the method the task, though the scenario does not.")
     string("preset", "tuned", f"The method's settings: {', '.join(PRESETS)}.")

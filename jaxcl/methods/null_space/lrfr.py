@@ -39,6 +39,7 @@ def lrfr(
     *,
     ranking: str = "columns",
     sparsity: float = 1e-4,
+    summed_loss: bool = False,
     keep: float = 0.5,
     units: Sequence[Sequence[str]] = (),
     energy: float | None = None,
@@ -60,6 +61,8 @@ def lrfr(
             the paper does. "norm_scales" penalises the size of each unit's norm scale and prunes
             all layers by one threshold, as the authors' code does.
         sparsity: μ, the weight of that penalty in the first stage.
+        summed_loss: Whether μ is for a loss that is summed over a task's n examples, as in the
+            paper. The mean loss of a batch then gets the penalty with the weight μ / n.
         keep: The share of the units that a task keeps. A layer keeps at least one.
         units: For each layer of units, the paths of the parameters whose last axis they are: the
             kernel, the norm scale, then biases. By default every hidden kernel with its "bias".
@@ -104,7 +107,9 @@ def lrfr(
     def sparsify(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         layers, weights = task_units(params, task), leaves_by_path(params)
         masks = {layer.ranked: np.ones(weights[layer.ranked].shape[-1], bool) for layer in layers}
-        return _plan_stage(state, layers, masks, sparsity=sparsity)
+        return _plan_stage(
+            state, layers, masks, sparsity=sparsity / task.size if summed_loss else sparsity
+        )
 
     # Stage 2: prune the units with small norms, and fine-tune the others without the penalty.
     def prune(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:

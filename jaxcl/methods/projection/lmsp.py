@@ -43,8 +43,8 @@ from jaxcl.subspaces.local_models import LocalFit, reconstruction_error
 
 def lmsp(
     *,
-    anchors: int = LocalFit.anchors,
-    rank: int = LocalFit.rank,
+    anchors: int = 8,
+    rank: int = 24,
     kernel: str = LocalFit.kernel,
     bandwidth: float = LocalFit.bandwidth,
     distance: str = LocalFit.distance,
@@ -60,8 +60,8 @@ def lmsp(
     scaling: str = "merged",
     scaling_rank: PerLayer[int] = 128,
     scaling_rate: PerLayer[float] = 1.0,
-    candidate_dtype: str = "float32",
-    diagnostics: bool = True,
+    candidate_dtype: str = "float16",
+    diagnostics: bool = False,
     max_rank: int | None = None,
 ) -> Method:
     """Projects gradients off local low-rank spaces of old inputs, and reuses the most similar ones.
@@ -74,7 +74,7 @@ def lmsp(
     Args:
         anchors: m, the number of local spaces. This option and the next seven are those of
             `jaxcl.subspaces.LocalFit`.
-        rank: r, the rank of each local space.
+        rank: r, the rank of each local space. The paper's m = r = 25 stores several times as much.
         kernel: One of the paper's seven kernels.
         bandwidth: The kernel's bandwidth.
         distance: "angular" or "euclidean".
