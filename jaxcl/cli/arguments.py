@@ -1,11 +1,10 @@
 """Parses the arguments of `jaxcl run` and `jaxcl report`."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 from ml_collections import ConfigDict
@@ -37,22 +36,21 @@ _REPLACES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The parsed flags of `jaxcl run`. Fields that are not described here hold their flag's value.
+class Request(NamedTuple):
+    """The parsed flags of `jaxcl run`.
 
     Attributes:
+        values: The value of each flag.
+        config: The settings of the protocol, the method and the network.
         prepare: Takes `seed=`, reads the data, and returns that seed's run.
         seeds: The folder of each seed, or None for the default folder.
+        cluster: The processes that share the run, if there are several.
     """
 
+    values: flags.FlagValues
     config: ConfigDict
     prepare: Callable[..., Run]
     seeds: Mapping[int, Path | None]
-    checkpoint_interval: float
-    compilation_cache: str
-    tensorboard: bool
-    parallel: bool
     cluster: Cluster | None
 
 
@@ -233,17 +231,10 @@ def parse_run(arguments: Sequence[str]) -> Request:
         network=network,
         allow_task_id=values.allow_task_id,
     )
-    cache = values.compilation_cache
-    if cache and cache != default_cache():  # JAX's own folder may be remote.
-        local_path("--compilation_cache", cache)
+    if values.compilation_cache is None:
+        values.compilation_cache = default_cache()
+    elif values.compilation_cache != default_cache():  # JAX's own folder may be remote.
+        local_path("--compilation_cache", values.compilation_cache)
     _warn_of_idle_flags(values, benchmark)
-    return Request(
-        config=config,
-        prepare=prepare,
-        seeds=_seeds(values, output if values.workdir else None),
-        checkpoint_interval=values.checkpoint_interval,
-        compilation_cache=default_cache() if cache is None else cache,
-        tensorboard=values.tensorboard,
-        parallel=values.parallel or values.coordinator is not None,
-        cluster=_cluster(values),
-    )
+    seeds = _seeds(values, output if values.workdir else None)
+    return Request(values, config, prepare, seeds, _cluster(values))

@@ -85,7 +85,8 @@ def _report(arguments: Sequence[str]) -> None:
 
 def _finish_seeds(request: Request) -> Iterator[tuple[Results, Path]]:
     """Trains, resumes or reads the run of each seed, and yields its results and folder."""
-    options = {"interval": request.checkpoint_interval, "tensorboard": request.tensorboard}
+    values = request.values
+    options = {"interval": values.checkpoint_interval, "tensorboard": values.tensorboard}
     for seed, workdir in request.seeds.items():
         prepare = functools.partial(request.prepare, seed=seed)
         run = agreed("settings or data", prepare, lambda run: settings_of(run.identity))
@@ -96,8 +97,9 @@ def _finish_seeds(request: Request) -> Iterator[tuple[Results, Path]]:
 def _run(arguments: Sequence[str]) -> None:
     first = parse_run(arguments)
     others = [] if arguments else [parse_run(["--method=finetune"])]
-    devices = on_all_devices(first.cluster) if first.parallel else contextlib.nullcontext()
-    with devices, caching_in(first.compilation_cache):
+    is_parallel = first.values.parallel or first.cluster is not None
+    devices = on_all_devices(first.cluster) if is_parallel else contextlib.nullcontext()
+    with devices, caching_in(first.values.compilation_cache):
         finished = [run for request in (first, *others) for run in _finish_seeds(request)]
     if is_first_process():
         _print_results(finished)

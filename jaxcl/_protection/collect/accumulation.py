@@ -74,11 +74,7 @@ def add_batch(
     def identify(path: str) -> Hashable:
         return batch.signature(path), columns[path]
 
-    advice = (
-        "Keep a sketch of each layer with sketch_rank=256 or less, collect fewer layers with "
-        "layers= (which freezes the others), or shard the weights."
-    )
-    check_statistics_fit(layout, identify, columns=columns, shardings=shardings, advice=advice)
+    check_statistics_fit(layout, identify, columns=columns, shardings=shardings)
 
     def measure(leaf: Leaf) -> AnyMoment:
         zero = zero_moment(leaf.width, columns[leaf.path], stack=leaf.stack)

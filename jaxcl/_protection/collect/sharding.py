@@ -53,7 +53,6 @@ def check_statistics_fit(
     *,
     columns: Mapping[str, int],
     shardings: Shardings,
-    advice: str,
 ) -> None:
     """Raises unless a device can hold its part of all layers' statistics, and decompose any one.
 
@@ -62,7 +61,6 @@ def check_statistics_fit(
         identify: Equal for layers that share their statistics.
         columns: The number of columns of each layer's statistics.
         shardings: From `weight_shardings`.
-        advice: What the user can change.
     """
     layers = {identify(path): leaf for path, leaf in reversed(layout.layers.items())}.values()
 
@@ -82,5 +80,6 @@ def check_statistics_fit(
             f"{largest.path!r}, which has {largest.width:,} inputs,",
             total + max(total, EIGH_MATRICES * working),
             on_device=True,
-            advice=advice,
+            advice="Keep a sketch of each layer with sketch_rank=256 or less, collect fewer layers "
+            "with layers= (which freezes the others), or shard the weights.",
         )

@@ -4,8 +4,10 @@ import functools
 from typing import TypeVar
 
 from jaxcl._protection.collect.statistics import Moments
-from jaxcl._protection.projection.spaces import Subspaces, join_subspaces, warn_of_full_layers
+from jaxcl._protection.projection.spaces import Subspaces, protect_task, warn_of_full_layers
+from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError
+from jaxcl.subspaces.basis import Subspace, as_subspace, span, widen
 
 T = TypeVar("T", Moments, Subspaces)
 
@@ -32,6 +34,26 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
         if max_rank is not None:
             raise InputError("max_rank applies to subspaces, not to moments.")
         return functools.reduce(Moments.joined, others, first)  # type: ignore[arg-type]
-    merged = functools.reduce(functools.partial(join_subspaces, max_rank=max_rank), others, first)
+    merged = functools.reduce(functools.partial(_join, max_rank=max_rank), others, first)
     warn_of_full_layers(first, merged)
     return merged
+
+
+def _join(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subspaces:
+    """Returns the smallest subspaces that contain both arguments."""
+    leaves = second.layout.layers
+
+    def grow(path: str, old: Subspace) -> Subspace:
+        return leaves[path].over_groups(span)(
+            widen(old), as_subspace(gathered(second.layers[path]))
+        )
+
+    joined = protect_task(
+        first,
+        second.layout,
+        second.lookups,
+        grow,
+        identify=lambda path: id(second.layers[path]),
+        max_rank=max_rank,
+    )
+    return joined.replace(task_count=first.task_count + second.task_count)

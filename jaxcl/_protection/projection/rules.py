@@ -192,14 +192,9 @@ def local_subspaces(
     previous: Subspaces | None = None,
     max_rank: int | None = None,
     cut: float = 0.25,
-    kernel: str = LocalFit.kernel,
-    bandwidth: float = LocalFit.bandwidth,
-    distance: str = LocalFit.distance,
-    anchor_rule: str = LocalFit.anchor_rule,
-    sweeps: int = LocalFit.sweeps,
-    ridge: float = LocalFit.ridge,
     warn_if_full: bool = True,
     return_local_spaces: bool = False,
+    **fit_options: Any,
 ) -> Any:
     """Protects the union of local low-rank spaces of each layer's inputs, which is LMSP's rule.
 
@@ -215,16 +210,10 @@ def local_subspaces(
         max_rank: Fixes the size of every basis, as in `principal_subspaces`.
         cut: The singular value of the stacked local bases above which a direction is protected,
             in [0.01, 0.99]. A direction that one space holds alone has the value 1.
-        kernel: One of the paper's seven kernels. This option and the rest are those of
-            `jaxcl.subspaces.LocalFit`.
-        bandwidth: The kernel's bandwidth.
-        distance: "angular" or "euclidean".
-        anchor_rule: "random" or "kmeans".
-        sweeps: The number of AltMin sweeps.
-        ridge: AltMin's ridge weight.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
         return_local_spaces: Whether to return the spaces themselves too. Layers that read the
             same input are then fitted separately.
+        **fit_options: The other options of `jaxcl.subspaces.LocalFit`, such as the `kernel`.
 
     Returns:
         Subspaces that cover the new task and all of `previous`. With `return_local_spaces`, a pair
@@ -233,16 +222,7 @@ def local_subspaces(
     check_type("samples", samples, Samples, "collect_samples")
     check_cut(cut)
     samples.check_finite()
-    fit = LocalFit(
-        anchors=anchors,
-        rank=rank,
-        kernel=kernel,
-        bandwidth=bandwidth,
-        distance=distance,
-        anchor_rule=anchor_rule,
-        sweeps=sweeps,
-        ridge=ridge,
-    )
+    fit = LocalFit(anchors=anchors, rank=rank, **fit_options)
     keys, leaves, rows = layer_keys(key, samples.layout), samples.layout.layers, samples.layers
     local_spaces = {}
 

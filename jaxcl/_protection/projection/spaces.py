@@ -28,8 +28,6 @@ from jaxcl.subspaces.basis import (
     project_off,
     resize,
     shrink_to_bucket,
-    span,
-    widen,
 )
 
 NO_ROOM_ADVICE = (
@@ -229,26 +227,6 @@ def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
         )
     warn_if_capped(path, new.rank, max_rank)
     return resize(new, capacity=min(max_rank, new.width))
-
-
-def join_subspaces(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subspaces:
-    """Returns the smallest subspaces that contain both arguments."""
-    leaves = second.layout.layers
-
-    def grow(path: str, old: Subspace) -> Subspace:
-        return leaves[path].over_groups(span)(
-            widen(old), as_subspace(gathered(second.layers[path]))
-        )
-
-    joined = protect_task(
-        first,
-        second.layout,
-        second.lookups,
-        grow,
-        identify=lambda path: id(second.layers[path]),
-        max_rank=max_rank,
-    )
-    return joined.replace(task_count=first.task_count + second.task_count)
 
 
 def full_parameters(subspaces: Subspaces) -> list[str]:
