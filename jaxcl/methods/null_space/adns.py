@@ -209,8 +209,7 @@ def _warn_if_released(before: NullSpaces, after: NullSpaces) -> None:
         if path in before.protected.layers:
             old, both = (null.moments.layers[path] for null in (before, after))
             own = both.replace(gram=both.gram - old.gram)
-            space = after.protected.layers[path]
-            newest[path] = leaf.over_groups(share_outside)(*gathered((space, own)))
+            newest[path] = share_outside(leaf, after.protected.layers[path], own)
     advice = "Use smaller factors or a smaller shared_fraction, or adam_nscl instead."
     for shares, whose in ((after.energy_released, "the old inputs'"), (newest, "the new task's")):
         if warn_of_much_released(shares, "AdNS's shared null space", whose, advice):
