@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl._utils.checks import check_count, check_interval
+from jaxcl._protection.projection.null_rule import check_null_rule
+from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, replace_leaves
 from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
 from jaxcl.methods.null_space import null_step
-from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
+from jaxcl.methods.null_space.null_step import NullMemory, NullPlan, NullTask
 from jaxcl.methods.regularization.importance import weighted_distance
 from jaxcl.methods.task_statistics import fold_batches, task_layout
 
@@ -53,22 +54,18 @@ def adam_nscl(
     """
     check_count("stages", stages)
     check_interval("ewc_weight", ewc_weight, "[0, inf)")
-    options = NullOptions(
-        energy=energy,
-        factor=factor,
-        normalize=normalize,
-        batch_mean=batch_mean,
-        moment_batch_size=moment_batch_size,
-        norm_layers=norm_layers,
-        max_rank=max_rank,
-    )
+    check_null_rule(energy, factor, max_rank)
+    check_count("moment_batch_size", moment_batch_size)
+    check_choice("norm_layers", norm_layers, ("frozen", "per_task", "ewc"))
 
     def init(params: PyTree, task: Task) -> MethodState:
         task_layout(params, task)
         return MethodState(NullMemory(), NullPlan())
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        moments = null_step.task_moments(key, params, task, options)
+        moments = null_step.task_moments(
+            key, params, task, batch_size=moment_batch_size, batch_mean=batch_mean
+        )
         values = null_step.unprojected_params(moments.layout, params)
         if norm_layers == "ewc" and ewc_weight and values:
             add = functools.partial(_add_fisher, values, params)
@@ -76,7 +73,8 @@ def adam_nscl(
             count = math.ceil(task.size / moment_batch_size)
             importance = {path: ewc_weight * total[path] / count for path in values}
             state = state.replace(plan=_add_ewc_term(state.plan, importance, values))
-        return null_step.finish_task(state, moments, params, options)
+        rule = {"energy": energy, "factor": factor, "max_rank": max_rank}
+        return null_step.finish_task(state, moments, params, norm_layers=norm_layers, **rule)
 
     chain = functools.partial(null_step.in_null_space, normalize=normalize)
     return Method(
@@ -85,13 +83,13 @@ def adam_nscl(
         step=StepRule(
             penalty=_ewc_penalty,
             optimizer=functools.partial(train_params, wrap=chain, projects_updates=True),
-            freezes_statistics=functools.partial(null_step.freezes_statistics, options=options),
+            freezes_statistics=lambda plan: norm_layers == "frozen" and plan.protected is not None,
         ),
         after_task=after_task,
         task_params=null_step.with_own_params,
         needs_task_id=norm_layers == "per_task",
         report=null_step.report_null_memory,
-        records=null_step.NULL_RECORDS,
+        records=(NullPlan, NullTask, NullMemory),
     )
 
 

@@ -7,7 +7,7 @@ Stability and Plasticity in Continual Learning". With w_j the weights of unit j,
     in stage 2   L(W), with w_j = 0 for the units whose norm after stage 1 is small.
 
 Every step of both stages obeys C ΔW = 0, where C = Σ F Fᵀ is the covariance of the old tasks' layer
-inputs F. `null_step.py` has that constraint, and `jaxcl.null_spaces` finds the null space of C.
+inputs F. That is Adam-NSCL's constraint, and `jaxcl.null_spaces` finds the null space of C.
 """
 
 import functools
@@ -27,12 +27,12 @@ from jaxcl._utils.checks import check_choice, check_interval
 from jaxcl._utils.eager import array_module, is_among_largest
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.errors import InputError
-from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
+from jaxcl.methods.base import Method, MethodState, Report, Step, Task, Variables
 from jaxcl.methods.chains import train_params
 from jaxcl.methods.null_space import null_step
-from jaxcl.methods.null_space.null_step import NullMemory, NullOptions, NullPlan
+from jaxcl.methods.null_space.adam_nscl import adam_nscl
+from jaxcl.methods.null_space.null_step import NullPlan
 from jaxcl.methods.null_space.units import Units, find_units
-from jaxcl.methods.task_statistics import task_layout
 
 
 def lrfr(
@@ -80,13 +80,15 @@ def lrfr(
     check_choice("norm_layers", norm_layers, ("per_task", "frozen"))
     if (ranking, norm_layers) == ("norm_scales", "frozen"):
         raise InputError("ranking='norm_scales' needs norm_layers='per_task', to learn the scales.")
-    options = NullOptions(
+    base = adam_nscl(
         energy=energy,
         factor=factor,
         normalize=normalize,
         batch_mean=batch_mean,
         moment_batch_size=moment_batch_size,
         norm_layers=norm_layers,
+        ewc_weight=0.0,
+        stages=1,
         max_rank=max_rank,
     )
 
@@ -94,14 +96,14 @@ def lrfr(
         return find_units(trace_model(task.apply_fn, params, task.inputs), units, ranking=ranking)
 
     def init(params: PyTree, task: Task) -> MethodState:
-        task_layout(params, task)
+        state = base.init(params, task)
         task_units(params, task)
         if norm_layers == "frozen" and task.statistics_paths(params):
             raise InputError(
                 "A model with running statistics needs norm_layers='per_task': a pruned unit's "
                 "variance decays to zero, and a later task would divide by it."
             )
-        return MethodState(NullMemory(), NullPlan())
+        return state
 
     # Stage 1: train all units, under a penalty that drives whole units towards zero.
     def sparsify(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
@@ -130,24 +132,21 @@ def lrfr(
 
     # After the task: the pruned network has low-rank features F, and F Fᵀ joins the covariance.
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        moments = null_step.task_moments(key, apply_masks(params, state.plan.masks), task, options)
-        return null_step.finish_task(state, moments, params, options)
+        return base.after_task(key, state, apply_masks(params, state.plan.masks), task)
 
-    return Method(
+    return base._replace(
         init=init,
         before_task=sparsify,
         later_stages=(prune,),
-        step=StepRule(
+        step=base.step._replace(
             effective_params=lambda plan, variables: apply_masks(variables.params, plan.masks),
             penalty=sparsity_penalty,
             optimizer=functools.partial(train_params, wrap=constrained, projects_updates=True),
-            freezes_statistics=functools.partial(null_step.freezes_statistics, options=options),
         ),
         after_task=after_task,
         task_params=_task_params,
         needs_task_id=True,
         report=_report,
-        records=null_step.NULL_RECORDS,
     )
 
 

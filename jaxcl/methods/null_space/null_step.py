@@ -18,34 +18,15 @@ from jax import Array
 from jaxcl._protection.collect.accumulation import update_moments
 from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.projection.coverage import share_outside
-from jaxcl._protection.projection.null_rule import NullSpaces, check_null_rule, null_spaces
+from jaxcl._protection.projection.null_rule import NullSpaces, null_spaces
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Policy
-from jaxcl._utils.checks import check_choice, check_count
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
 from jaxcl.methods.task_statistics import fold_batches
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.transforms import project_to_null_space
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NullOptions:
-    """The options that Adam-NSCL and LRFR have in common. `adam_nscl` describes them."""
-
-    energy: float | None
-    factor: float | None
-    normalize: bool
-    batch_mean: bool
-    moment_batch_size: int
-    norm_layers: str
-    max_rank: int | None
-
-    def __post_init__(self) -> None:
-        check_null_rule(self.energy, self.factor, self.max_rank)
-        check_count("moment_batch_size", self.moment_batch_size)
-        check_choice("norm_layers", self.norm_layers, ("frozen", "per_task", "ewc"))
 
 
 class NullPlan(struct.PyTreeNode):
@@ -87,9 +68,6 @@ class NullMemory(struct.PyTreeNode):
     tasks: tuple[NullTask, ...] = ()
 
 
-NULL_RECORDS = (NullPlan, NullTask, NullMemory)
-
-
 def in_null_space(
     optimizer: optax.GradientTransformation, *, plan: NullPlan, normalize: bool, **_: Any
 ) -> optax.GradientTransformation:
@@ -100,11 +78,6 @@ def in_null_space(
     return optax.chain(optimizer, projection)
 
 
-def freezes_statistics(plan: NullPlan, *, options: NullOptions) -> bool:
-    """Returns whether running statistics must stay as they are in this task."""
-    return options.norm_layers == "frozen" and plan.protected is not None
-
-
 @functools.partial(jax.jit, static_argnames="batch_mean")
 def _add_batch(
     moments: Moments | None, params: PyTree, key: Array, batch: Task, batch_mean: bool
@@ -113,13 +86,15 @@ def _add_batch(
     return update_moments(moments, batch.apply_fn, params, inputs, batch_mean=batch_mean)
 
 
-def task_moments(key: Array, params: PyTree, task: Task, options: NullOptions) -> Moments:
+def task_moments(
+    key: Array, params: PyTree, task: Task, *, batch_size: int, batch_mean: bool
+) -> Moments:
     """Sums F Fᵀ over the layer inputs F of the whole task, augmented as in training."""
 
     def add(moments: Moments | None, key: Array, batch: Task) -> Moments:
-        return _add_batch(moments, params, key, batch, options.batch_mean)
+        return _add_batch(moments, params, key, batch, batch_mean)
 
-    return fold_batches(add, key, task, options.moment_batch_size)
+    return fold_batches(add, key, task, batch_size)
 
 
 def unprojected_params(layout: Layout, params: PyTree) -> dict[str, Array]:
@@ -129,24 +104,17 @@ def unprojected_params(layout: Layout, params: PyTree) -> dict[str, Array]:
 
 
 def finish_task(
-    state: MethodState, moments: Moments, params: PyTree, options: NullOptions
+    state: MethodState, moments: Moments, params: PyTree, *, norm_layers: str, **rule: Any
 ) -> MethodState:
-    """Adds a task's moments to the covariance, and finds the null space for the next task."""
+    """Adds a task's moments to the covariance, and finds its `null_spaces` by the given `rule`."""
     memory: NullMemory = state.memory
     plan: NullPlan = state.plan
-    null = null_spaces(
-        moments,
-        previous=memory.null,
-        energy=options.energy,
-        factor=options.factor,
-        max_rank=options.max_rank,
-        warn_if_full=False,
-    )
+    null = null_spaces(moments, previous=memory.null, warn_if_full=False, **rule)
     protected, own = null.protected, {}
-    if options.norm_layers != "frozen":
+    if norm_layers != "frozen":
         planned = plan.protected.layout if plan.protected else None
         protected = protected.replace(layout=_unfrozen(protected.layout, moments.layout, planned))
-    if options.norm_layers == "per_task":
+    if norm_layers == "per_task":
         # They are copied, in case the user's step donates the weights.
         own = jax.tree.map(jnp.copy, unprojected_params(moments.layout, params))
     spectra = {
