@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -156,15 +156,18 @@ def _joined(stack: Array, axis: int = 0) -> Array:
     return jax.lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)
 
 
-def fold_batches(add: Callable[[T | None, Array, Task], T], key: Array, task: Task, size: int) -> T:
-    """Applies `total = add(total, key, batch)`, from None, to each of `task.batches(key, size)`.
+def fold_batches(
+    add: Callable[[T, Array, Task], T], total: Any, key: Array, task: Task, size: int
+) -> T:
+    """Applies `total = add(total, key, batch)` to each of `task.batches(key, size)`.
 
-    Under `jit` the full batches are one loop, so that the program does not grow with the task.
+    Under `jit` the full batches are one loop, so that the program does not grow with the task. The
+    first batch comes before the loop, so `total` may start as None.
     """
     if not task.size:
         raise InputError("The task has no examples.")
     order = permutation(key, task.size)
-    total, done = add(None, jax.random.fold_in(key, 0), task.take(order[:size])), size
+    total, done = add(total, jax.random.fold_in(key, 0), task.take(order[:size])), size
 
     def add_full_batch(index: Array, total: T) -> T:
         batch = task.take(jax.lax.dynamic_slice_in_dim(order, index * size, size))

@@ -10,13 +10,12 @@ from jax import Array
 
 from jaxcl._protection.projection.null_rule import check_null_rule
 from jaxcl._utils.checks import check_choice, check_count, check_interval
-from jaxcl._utils.devices import replicated, sharded
-from jaxcl._utils.pytrees import PyTree, replace_leaves
+from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullPlan, NullTask
-from jaxcl.methods.regularization.importance import weighted_distance
+from jaxcl.methods.regularization.importance import add_importance, weighted_distance
 from jaxcl.methods.task_statistics import fold_batches, task_layout
 
 
@@ -68,8 +67,8 @@ def adam_nscl(
         )
         values = null_step.unprojected_params(moments.layout, params)
         if norm_layers == "ewc" and ewc_weight and values:
-            add = functools.partial(_add_fisher, values, params)
-            total = fold_batches(add, key, task, moment_batch_size)
+            add = functools.partial(add_importance, _predicted_fisher, params)
+            total = fold_batches(add, optax.tree.zeros_like(values), key, task, moment_batch_size)
             count = math.ceil(task.size / moment_batch_size)
             importance = {path: ewc_weight * total[path] / count for path in values}
             state = state.replace(plan=_add_ewc_term(state.plan, importance, values))
@@ -97,20 +96,15 @@ def _ewc_penalty(plan: NullPlan, variables: Variables, step: Step) -> Array | fl
     return weighted_distance(variables.params, plan.anchors, plan.importance)
 
 
-@jax.jit
-def _add_fisher(
-    values: dict[str, Array], params: PyTree, total: PyTree, key: Array, batch: Task
-) -> dict[str, Array]:
-    """Adds a batch's Fisher information, which the authors estimate from its own predictions."""
-    inputs = sharded(batch).augmented(key).inputs
+def _predicted_fisher(key: Array, params: PyTree, batch: Task) -> PyTree:
+    """Computes a batch's Fisher information, as the authors do, from its own predictions."""
+    inputs = batch.augmented(key).inputs
 
-    def loss(values: dict[str, Array]) -> Array:
-        outputs = batch.apply_fn(replace_leaves(params, values), inputs)
+    def loss(params: PyTree) -> Array:
+        outputs = batch.apply_fn(params, inputs)
         return batch.loss_fn(outputs, jnp.argmax(outputs, axis=-1))
 
-    gradients = replicated(jax.grad(loss)(values))
-    fisher = jax.tree.map(lambda gradient: batch.size * gradient**2, gradients)
-    return fisher if total is None else optax.tree.add(total, fisher)
+    return jax.tree.map(lambda gradient: batch.size * gradient**2, jax.grad(loss)(params))
 
 
 def _add_ewc_term(plan: NullPlan, new: dict[str, Array], values: dict[str, Array]) -> NullPlan:

@@ -233,13 +233,9 @@ def fit_head(
     """
     outputs = output_layers(trace_model(task.apply_fn, params, task.inputs))
     hidden = frozenset(protected.layout.layers.keys() - outputs)
-
-    def add(latest: PyTree | None, key: Array, batch: Task) -> PyTree:
-        latest = params if latest is None else latest
-        return _head_step(protected, hidden, learning_rate, latest, key, batch)
-
+    step = functools.partial(_head_step, protected, hidden, learning_rate)
     for epoch in range(epochs):
-        params = fold_batches(add, jax.random.fold_in(key, epoch), task, batch_size)
+        params = fold_batches(step, params, jax.random.fold_in(key, epoch), task, batch_size)
     return params
 
 

@@ -80,7 +80,7 @@ def in_null_space(
 
 @functools.partial(jax.jit, static_argnames="batch_mean")
 def _add_batch(
-    moments: Moments | None, params: PyTree, key: Array, batch: Task, batch_mean: bool
+    params: PyTree, moments: Moments | None, key: Array, batch: Task, *, batch_mean: bool
 ) -> Moments:
     inputs = sharded(batch).augmented(key).inputs
     return update_moments(moments, batch.apply_fn, params, inputs, batch_mean=batch_mean)
@@ -90,11 +90,8 @@ def task_moments(
     key: Array, params: PyTree, task: Task, *, batch_size: int, batch_mean: bool
 ) -> Moments:
     """Sums F Fᵀ over the layer inputs F of the whole task, augmented as in training."""
-
-    def add(moments: Moments | None, key: Array, batch: Task) -> Moments:
-        return _add_batch(moments, params, key, batch, batch_mean)
-
-    return fold_batches(add, key, task, batch_size)
+    add = functools.partial(_add_batch, params, batch_mean=batch_mean)
+    return fold_batches(add, None, key, task, batch_size)
 
 
 def unprojected_params(layout: Layout, params: PyTree) -> dict[str, Array]:

@@ -14,6 +14,7 @@ from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, tree_nbytes, within
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import clipped, train_params
+from jaxcl.methods.task_statistics import fold_batches
 
 # (key, params, batch) -> the batch's part of the sum that is divided by the task's size.
 Measure = Callable[[Array, PyTree, Task], PyTree]
@@ -81,7 +82,10 @@ class Anchors(struct.PyTreeNode):
 
 
 @functools.partial(jax.jit, static_argnames="measure", donate_argnames="total")
-def _add(total: PyTree, key: Array, params: PyTree, batch: Task, measure: Measure) -> PyTree:
+def add_importance(
+    measure: Measure, params: PyTree, total: PyTree, key: Array, batch: Task
+) -> PyTree:
+    """Adds a batch's measure to `total` {path: sum}, for only the parameters that it has."""
     part = leaves_by_path(replicated(measure(key, params, sharded(batch))))
     return {path: total[path] + part[path] for path in total}
 
@@ -127,9 +131,8 @@ def _importance_method(
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         new = _anchored(params, task)
-        total = new.importance
-        for batch_key, batch in task.batches(key, batch_size):
-            total = jax.block_until_ready(_add(total, batch_key, params, batch, measure))
+        add = functools.partial(add_importance, measure, params)
+        total = fold_batches(add, new.importance, key, task, batch_size)
         share = 1 / (state.memory + 1) if averages else 1
         old = optax.tree.scale(1 - share if averages else 1, state.plan.importance)
         importance = optax.tree.add_scale(old, share / task.size, total)
