@@ -1,5 +1,6 @@
 """jaxcl's own method, which learns as much as a limit on the old tasks' KL divergence allows."""
 
+import functools
 import warnings
 from typing import Any, Self
 
@@ -158,10 +159,7 @@ def _limited(
     if plan is None:
         return optimizer
     limit = limit_forgetting(plan.curvature, max_kl=plan.max_kl, stateless=True)
-
-    def update(updates: PyTree, state: optax.OptState, params: PyTree, **_: Any) -> Any:
-        return limit.update(updates, state, params, project=plan.steps == 0)
-
+    update = functools.partial(limit.update, project=plan.steps == 0)
     return optax.chain(optimizer, optax.GradientTransformationExtraArgs(limit.init, update))
 
 
