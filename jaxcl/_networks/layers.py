@@ -1,6 +1,8 @@
 """Layers and a loss that match PyTorch's, which the published results were obtained with."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,6 +12,7 @@ import optax
 from jax import Array
 
 from jaxcl._networks.convolution import convolve
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
 
 # PyTorch's default initialiser is uniform in ±1/√fan_in.
 TORCH_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -142,3 +145,15 @@ max_pool.defvjp(_max_pool_forward, _max_pool_backward)
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """Returns the mean softmax cross-entropy of logits (batch, classes) and labels (batch,)."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def apply_in_training(
+    network: nn.Module, variables: PyTree, *arguments: Any, key: Array, frozen: bool
+) -> tuple[Array, Mapping[str, Array]]:
+    """Applies a network in training mode, which its layers recognise by the "dropout" key.
+
+    Returns the logits, and {path: new value} for the running statistics unless `frozen`.
+    """
+    mutable, rngs = [] if frozen else ["batch_stats"], {"dropout": key}
+    logits, statistics = network.apply(variables, *arguments, rngs=rngs, mutable=mutable)
+    return logits, leaves_by_path(statistics)

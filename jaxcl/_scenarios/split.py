@@ -14,8 +14,7 @@ from jax import Array
 from jaxcl._data.dataset import Examples
 from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import PER_EXAMPLE_NETWORKS
-from jaxcl._networks.layers import cross_entropy
-from jaxcl._networks.modes import apply_in_training
+from jaxcl._networks.layers import apply_in_training, cross_entropy
 from jaxcl._scenarios.scenario import (
     Normalization,
     TaskSpec,

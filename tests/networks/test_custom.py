@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxcl._networks.custom import CustomNetwork, make_body
-from jaxcl._networks.modes import apply_in_training
+from jaxcl._networks.layers import apply_in_training
 from tests.common import KEY
 
 INPUTS = np.arange(8, dtype=np.float32).reshape(4, 2)
