@@ -42,10 +42,14 @@ def array_module(*trees: Any) -> ModuleType:
     return jnp if is_traced(trees) else np
 
 
-def is_finite(array: Any) -> bool:
-    """Returns whether a concrete array has no NaN or infinity. A sharded one is not gathered."""
-    xp = np if getattr(array, "is_fully_replicated", True) else jnp
-    return bool(xp.isfinite(array).all())
+def is_finite(tree: Any) -> bool:
+    """Returns whether no concrete leaf has a NaN or an infinity. A sharded one is not gathered."""
+    # A signal can interrupt this wait, but not NumPy's.
+    for leaf in jax.tree.leaves(jax.block_until_ready(tree)):
+        xp = np if getattr(leaf, "is_fully_replicated", True) else jnp
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) and not xp.isfinite(leaf).all():
+            return False
+    return True
 
 
 def first_indices(mask: Any, count: int) -> Any:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -61,12 +59,3 @@ class Progress(NamedTuple):
     accuracy: tuple[list[float], ...] = ()
     steps: int = 0
     seconds: Mapping[str, float] = {}
-
-
-def is_finite(tree: PyTree) -> bool:
-    """Returns whether no floating-point leaf is NaN or infinite. It waits for the device."""
-    jax.block_until_ready(tree)  # A signal can interrupt this wait, but not that of `np.asarray`.
-    floats = (
-        leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
-    )
-    return all(np.isfinite(np.asarray(leaf)).all() for leaf in floats)

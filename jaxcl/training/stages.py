@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxcl._utils.eager import is_finite
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods.base import Method, Task, Variables
@@ -18,7 +19,7 @@ from jaxcl.training.events import EpochEnd, Event
 from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
-from jaxcl.training.progress import Position, Progress, TaskData, is_finite
+from jaxcl.training.progress import Position, Progress, TaskData
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stopwatch import Stopwatch
 from jaxcl.training.task_checks import MASKED, check_labels_unmasked, find_not_finite

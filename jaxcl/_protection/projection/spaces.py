@@ -114,7 +114,7 @@ def check_max_rank(max_rank: int | None) -> None:
 @eager_check
 def check_decomposed(path: str, result: PyTree) -> None:
     """Raises if a decomposition has failed in a layer, which JAX reports by returning NaN."""
-    if not all(map(is_finite, jax.tree.leaves(result))):
+    if not is_finite(result):
         raise FloatingPointError(
             f"A matrix decomposition failed in layer {path!r}, so it cannot be protected. Repeat "
             "the call on another device, as under jax.default_device(jax.devices('cpu')[0])."

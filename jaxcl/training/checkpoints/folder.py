@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxcl._utils.checks import check_interval
+from jaxcl._utils.eager import is_finite
 from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.errors import InputError, JaxclWarning
@@ -23,7 +24,7 @@ from jaxcl.methods.base import Method
 from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.checkpoints.storage import DamagedError, Stored, read_stored, write_stored
 from jaxcl.training.processes import agreed, is_first_process
-from jaxcl.training.progress import Progress, is_finite
+from jaxcl.training.progress import Progress
 
 DEFAULT_INTERVAL = 180.0
 _NAME = re.compile(r"(\d+)-(after|within)-task-\d+")
