@@ -17,9 +17,9 @@ from jaxcl.runs.execution import Run
 from jaxcl.runs.preparation import prepare_run
 from jaxcl.runs.settings import get_config
 from jaxcl.training.evaluation import evaluate
-from jaxcl.training.loop import place
 from jaxcl.training.progress import Progress
 from jaxcl.training.stages import Trainer
+from jaxcl.training.task_data import move_to_device
 
 # None of the reported runs has this seed.
 SEED = 100
@@ -80,7 +80,7 @@ def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Recor
     scores = [[evaluate(run.key, first, data.evaluation, batch_size=batch_size)]]
     for make_data in run.stream.tasks[1:]:
         before, data = progress, make_data()
-        progress = Trainer(method, run.schedule).learn(run.key, before, place(data))
+        progress = Trainer(method, run.schedule).learn(run.key, before, move_to_device(data))
         params, plan = progress.params, before.state.plan
         measured = sum(_measured_kl(before.params, params, task, batch_size) for task in seen)
         predicted = float(jaxcl.predicted_kl(plan.curvature, params))
@@ -117,7 +117,7 @@ def run_sweep(benchmark: str, folder: Path, data_dir: Path) -> Iterator[Record]:
     config = get_config(benchmark, "finetune", scale=sweep.scale)
     config.protocol.update({**sweep.protocol, "evaluate_on": "validation"})
     run = prepare_run(benchmark, "finetune", config, seed=SEED, data_dir=data_dir)
-    start, data = Progress(run.stream.params), place(run.stream.tasks[0]())
+    start, data = Progress(run.stream.params), move_to_device(run.stream.tasks[0]())
     first = Trainer(run.method, run.schedule).learn(run.key, start, data).params
     folder.mkdir(parents=True, exist_ok=True)
     for options in missing:

@@ -33,7 +33,7 @@ from jaxcl._scenarios.shared_head import SharedClassifier, SharedHead
 from jaxcl._scenarios.split import Classifier, Split
 from jaxcl._utils.checks import check_count
 from jaxcl.errors import InputError
-from jaxcl.training.progress import TaskData
+from jaxcl.training.task_data import TaskData
 
 _PERMUTED_VALIDATION_SHARE = 0.1
 

@@ -9,7 +9,7 @@ from jaxcl._data.dataset import Dataset
 from jaxcl._scenarios.scenario import Keys, Scenario, Stream, initial_params
 from jaxcl._utils.checks import check_count, check_interval
 from jaxcl.errors import DataWarning, InputError
-from jaxcl.training.progress import TaskData
+from jaxcl.training.task_data import TaskData
 
 
 def split_rows(

@@ -14,7 +14,7 @@ from jaxcl._utils.memory import check_fits
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
-from jaxcl.training.progress import TaskData
+from jaxcl.training.task_data import TaskData
 
 
 class Normalization(NamedTuple):

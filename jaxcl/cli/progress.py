@@ -15,9 +15,8 @@ from tqdm import tqdm
 from jaxcl.reporting.cells import printable
 from jaxcl.runs.execution import Run, finish_run
 from jaxcl.runs.results import FILE_NAME
-from jaxcl.training.events import EpochEnd, Event
 from jaxcl.training.processes import is_first_process, largest
-from jaxcl.training.progress import Position, Progress
+from jaxcl.training.progress import EpochEnd, Event, Position, Progress
 
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {elapsed} elapsed, {remaining} left{postfix}"
 

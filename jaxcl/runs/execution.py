@@ -19,10 +19,9 @@ from jaxcl.runs.results import FILE_NAME, read_results, summarize, write_results
 from jaxcl.runs.stored_scenario import notes_of
 from jaxcl.training.checkpoints.comparison import check_same_settings
 from jaxcl.training.checkpoints.folder import DEFAULT_INTERVAL, Checkpoints, open_checkpoints
-from jaxcl.training.events import Event
 from jaxcl.training.loop import learn_tasks
 from jaxcl.training.processes import agreed, is_first_process
-from jaxcl.training.progress import Progress
+from jaxcl.training.progress import Event, Progress
 from jaxcl.training.schedule import Schedule
 
 CHECKPOINTS = "checkpoints"

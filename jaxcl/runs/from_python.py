@@ -10,7 +10,7 @@ from jaxcl._utils.files import local_path
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method
 from jaxcl.runs.results import FILE_NAME, FROM_PYTHON, as_json_data, summarize, write_results
-from jaxcl.training.events import Outcome
+from jaxcl.training.progress import Outcome
 from jaxcl.training.schedule import Schedule
 
 

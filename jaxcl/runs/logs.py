@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxcl.errors import InputError
-from jaxcl.training.events import EpochEnd, Event
 from jaxcl.training.processes import is_first_process
+from jaxcl.training.progress import EpochEnd, Event
 
 EPOCHS_FILE = "epochs.jsonl"
 

@@ -46,10 +46,9 @@ from jaxcl.training.checkpoints.folder import (
     restore_progress,
     write_progress,
 )
-from jaxcl.training.loop import place
-from jaxcl.training.progress import Progress, TaskData
+from jaxcl.training.progress import Progress
 from jaxcl.training.stages import Trainer
-from jaxcl.training.task_checks import check_task
+from jaxcl.training.task_data import TaskData, check_task, move_to_device
 
 
 def _as_trained(identity: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -186,7 +185,9 @@ class TrainedModel:
             progress = Progress(params, grow_tables(self.state, params), tasks=index)
             data = TaskData(train, train.take(np.arange(1)), validation)
             check_task(params, data, index=index)
-            progress = Trainer(self.method, schedule).learn(train_key, progress, place(data))
+            progress = Trainer(self.method, schedule).learn(
+                train_key, progress, move_to_device(data)
+            )
         return dataclasses.replace(
             self,
             params=progress.params,

@@ -22,7 +22,7 @@ from jaxcl.errors import InputError
 from jaxcl.methods.base import Method
 from jaxcl.runs.identity import completed
 from jaxcl.runs.settings import scale_of
-from jaxcl.training.events import Outcome
+from jaxcl.training.progress import Outcome
 
 FORMAT_VERSION = 2
 FILE_NAME = "results.json"

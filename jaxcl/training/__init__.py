@@ -2,11 +2,11 @@
 
 from jaxcl.training.checkpoints.folder import open_checkpoints
 from jaxcl.training.checkpoints.storage import load_state, save_state
-from jaxcl.training.events import EpochEnd, Outcome, TaskEnd
 from jaxcl.training.fast_path.user_loop import FastSGD, fast_sgd
 from jaxcl.training.loop import learn_tasks
-from jaxcl.training.progress import TaskData
+from jaxcl.training.progress import EpochEnd, Outcome, TaskEnd
 from jaxcl.training.schedule import Schedule
+from jaxcl.training.task_data import TaskData
 
 __all__ = [
     "EpochEnd",

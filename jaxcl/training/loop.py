@@ -6,46 +6,23 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._utils.devices import device_count, replicated
-from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Task
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.evaluation import Metric, apply_metric
-from jaxcl.training.events import Event, Outcome, TaskEnd
-from jaxcl.training.progress import Progress, TaskData
+from jaxcl.training.progress import Event, Outcome, Progress, TaskEnd
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stages import Trainer
 from jaxcl.training.stopwatch import Stopwatch
-from jaxcl.training.task_checks import check_labels_unmasked, check_task
+from jaxcl.training.task_data import (
+    TaskData,
+    check_labels_unmasked,
+    check_task,
+    join_tasks,
+    move_to_device,
+)
 from jaxcl.training.task_id import as_scored, check_task_id
-
-
-def place(data: TaskData, *, limit: int | None = None) -> TaskData:
-    """Moves a task's data to every device if it fits, and else to the host."""
-    nbytes = sum(part.nbytes for part in filter(None, data))
-    if nbytes > (device_memory() // 4 if limit is None else limit):
-        return jax.device_get(data)
-    return jax.block_until_ready(jax.device_put(data) if device_count() == 1 else _copied(data))
-
-
-_copied = jax.jit(replicated)
-
-
-def _joined(parts: Sequence[TaskData]) -> TaskData:
-    """Joins the training and validation examples of several tasks into one task."""
-    if len(parts) == 1:
-        return parts[0]
-    examples = [(part.train, part.validation) for part in parts]
-    forms = [jax.tree.map(lambda array: array.shape[1:], pair) for pair in examples]
-    if any(form != forms[0] for form in forms):
-        raise InputError(
-            "Tasks that are learnt together need inputs of one shape, and one apply_fn, which "
-            "reads any task's index from its inputs."
-        )
-    train, validation = jax.tree.map(lambda *arrays: np.concatenate(arrays), *examples)
-    return TaskData(train, parts[0].evaluation, validation)
 
 
 def _score(
@@ -138,7 +115,7 @@ def learn_tasks(
                     progress.params, parts[index - first], index=index, has_metric=has_metric
                 )
             knows_task(tests_batches=not first)  # Refuse before training.
-            data = place(_joined(parts), limit=max_device_bytes)
+            data = move_to_device(join_tasks(parts), limit=max_device_bytes)
             del parts
         progress = trainer.learn(key, progress, data)._replace(tasks=len(seen))
         del data

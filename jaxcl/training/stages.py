@@ -15,14 +15,13 @@ from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.epochs import Chunking, choose_chunking, chunks, pad_examples, run_chunk
 from jaxcl.training.evaluation import evaluate
-from jaxcl.training.events import EpochEnd, Event
 from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
-from jaxcl.training.progress import Position, Progress, TaskData
+from jaxcl.training.progress import EpochEnd, Event, Position, Progress
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stopwatch import Stopwatch
-from jaxcl.training.task_checks import MASKED, check_labels_unmasked, find_not_finite
+from jaxcl.training.task_data import MASKED, TaskData, check_labels_unmasked, find_not_finite
 
 # A stage with fewer parameters × examples × epochs than this ends sooner than its step compiles.
 _SHORT_STAGE = 10**10

@@ -13,7 +13,7 @@ from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
 from jaxcl.training import Schedule, TaskData, epochs, learn_tasks, stages
-from jaxcl.training.events import EpochEnd
+from jaxcl.training.progress import EpochEnd
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)

@@ -1,17 +1,55 @@
-"""Refuses a task whose labels or values would be learnt or scored wrongly in silence."""
+"""Makes a task's examples ready for training: checks them, joins them and moves them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._utils.devices import device_count, replicated
+from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Task
-from jaxcl.training.progress import TaskData
 
 # A logit below minus this masks a class out. A loss above it may come from such a class.
 MASKED = 1e20
 _PART_NAMES = ("training", "evaluation", "validation")
+
+
+class TaskData(NamedTuple):
+    """One task's examples for training, for measuring accuracy, and for a schedule's `patience`."""
+
+    train: Task
+    evaluation: Task
+    validation: Task | None = None
+
+
+def move_to_device(data: TaskData, *, limit: int | None = None) -> TaskData:
+    """Moves a task's data to every device if it fits, and else to the host."""
+    nbytes = sum(part.nbytes for part in filter(None, data))
+    if nbytes > (device_memory() // 4 if limit is None else limit):
+        return jax.device_get(data)
+    return jax.block_until_ready(jax.device_put(data) if device_count() == 1 else _copied(data))
+
+
+_copied = jax.jit(replicated)
+
+
+def join_tasks(parts: Sequence[TaskData]) -> TaskData:
+    """Joins the training and validation examples of several tasks into one task."""
+    if len(parts) == 1:
+        return parts[0]
+    examples = [(part.train, part.validation) for part in parts]
+    forms = [jax.tree.map(lambda array: array.shape[1:], pair) for pair in examples]
+    if any(form != forms[0] for form in forms):
+        raise InputError(
+            "Tasks that are learnt together need inputs of one shape, and one apply_fn, which "
+            "reads any task's index from its inputs."
+        )
+    train, validation = jax.tree.map(lambda *arrays: np.concatenate(arrays), *examples)
+    return TaskData(train, parts[0].evaluation, validation)
 
 
 def check_task(params: PyTree, data: TaskData, *, index: int, has_metric: bool = False) -> None:
