@@ -2,50 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-import jax
-import numpy as np
 from jax import Array
 
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Task
 from jaxcl.training.checkpoints.folder import Checkpoints
-from jaxcl.training.evaluation import Metric, apply_metric
+from jaxcl.training.evaluation import Metric
 from jaxcl.training.progress import Event, Outcome, Progress, TaskEnd
 from jaxcl.training.schedule import Schedule
 from jaxcl.training.stages import Trainer
 from jaxcl.training.stopwatch import Stopwatch
-from jaxcl.training.task_data import (
-    TaskData,
-    check_labels_unmasked,
-    check_task,
-    join_tasks,
-    move_to_device,
-)
+from jaxcl.training.task_data import TaskData, check_task, join_tasks, move_to_device
 from jaxcl.training.task_id import as_scored, check_task_id
-
-
-def _score(
-    trainer: Trainer,
-    key: Array,
-    progress: Progress,
-    task: Task,
-    index: int,
-    metric: Metric | None,
-    *,
-    is_new: bool,
-) -> float:
-    # A task's batches are the same each time, so that only forgetting moves its accuracy.
-    key = jax.random.fold_in(key, index)
-    params = trainer.method.task_params(progress.state, progress.params, index)
-    if metric is None:
-        return trainer.measure(key, params, task, index=index)[1]
-    if is_new:
-        check_labels_unmasked(params, task, name=f"Task {index + 1}")
-    size = trainer.schedule.evaluation_batch_size
-    if not np.isfinite(value := apply_metric(key, params, task, metric=metric, batch_size=size)):
-        raise FloatingPointError(f"The metric is {value} on task {index + 1}.")
-    return value
 
 
 def learn_tasks(
@@ -95,8 +64,8 @@ def learn_tasks(
     if progress.tasks + (progress.position is not None) > len(tasks):
         raise InputError(f"The checkpoint is beyond the last of these {len(tasks)} tasks.")
 
-    stopwatch, has_metric = Stopwatch(progress.seconds), metric is not None
-    trainer = Trainer(method, schedule, fast, stopwatch, on_progress, checkpoints, has_metric)
+    stopwatch = Stopwatch(progress.seconds)
+    trainer = Trainer(method, schedule, fast, stopwatch, on_progress, checkpoints, metric)
     seen: list[Task] = []
 
     def knows_task(*, tests_batches: bool) -> bool:
@@ -110,20 +79,17 @@ def learn_tasks(
             seen += [part.evaluation for part in parts]
             if len(seen) <= progress.tasks:
                 continue
-            for index in range(first, len(seen)):
-                check_task(
-                    progress.params, parts[index - first], index=index, has_metric=has_metric
-                )
+            for index, part in enumerate(parts, start=first):
+                check_task(progress.params, part, index=index, has_metric=metric is not None)
             knows_task(tests_batches=not first)  # Refuse before training.
             data = move_to_device(join_tasks(parts), limit=max_device_bytes)
-            del parts
+            del parts, part
         progress = trainer.learn(key, progress, data)._replace(tasks=len(seen))
         del data
         with stopwatch.phase("evaluate"):
-            scored = enumerate(as_scored(seen))
             row = [
-                _score(trainer, key, progress, task, old, metric, is_new=old >= first)
-                for old, task in scored
+                trainer.score(key, progress, task, index=index, is_new=index >= first)
+                for index, task in enumerate(as_scored(seen))
             ]
         progress = progress._replace(accuracy=(*progress.accuracy, row))
         on_progress(TaskEnd(first, progress.steps, list(row), stopwatch.read()["total"]))

@@ -14,7 +14,7 @@ from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.epochs import Chunking, choose_chunking, chunks, pad_examples, run_chunk
-from jaxcl.training.evaluation import evaluate
+from jaxcl.training.evaluation import Metric, apply_metric, evaluate
 from jaxcl.training.fast_path.reduced_problem import speed_up
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
@@ -29,7 +29,7 @@ _SHORT_STAGE = 10**10
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """Trains one task at a time with a method and a schedule. See `learn_tasks` for the options."""
+    """Trains and scores one task at a time. `learn_tasks` describes the fields."""
 
     method: Method
     schedule: Schedule
@@ -37,7 +37,7 @@ class Trainer:
     stopwatch: Stopwatch = dataclasses.field(default_factory=Stopwatch)
     on_progress: Callable[[Event], None] = lambda event: None
     checkpoints: Checkpoints | None = None
-    has_metric: bool = False
+    metric: Metric | None = None
 
     def offer_checkpoint(self, progress: Progress) -> None:
         """Passes a point from which the run can resume to the checkpoints, which may save it."""
@@ -67,11 +67,30 @@ class Trainer:
             state = self.method.after_task(after_key, progress.state, progress.params, data.train)
             return progress._replace(state=jax.block_until_ready(state), tasks=progress.tasks + 1)
 
-    def measure(self, key: Array, params: PyTree, task: Task, *, index: int) -> tuple[float, float]:
+    def score(
+        self, key: Array, progress: Progress, task: Task, *, index: int, is_new: bool
+    ) -> float:
+        """Returns the accuracy in percent, or the metric, on held-out examples of task `index`."""
+        # A task's batches are the same each time, so that only forgetting moves its accuracy.
+        key = jax.random.fold_in(key, index)
+        params = self.method.task_params(progress.state, progress.params, index)
+        if self.metric is None:
+            return self._measure(key, params, task, index=index)[1]
+        if is_new:
+            check_labels_unmasked(params, task, name=f"Task {index + 1}")
+        size = self.schedule.evaluation_batch_size
+        value = apply_metric(key, params, task, metric=self.metric, batch_size=size)
+        if not np.isfinite(value):
+            raise FloatingPointError(f"The metric is {value} on task {index + 1}.")
+        return value
+
+    def _measure(
+        self, key: Array, params: PyTree, task: Task, *, index: int
+    ) -> tuple[float, float]:
         """Returns the loss and the accuracy on held-out examples of task `index`."""
         size, name = self.schedule.evaluation_batch_size, f"Task {index + 1}"
         loss, accuracy = evaluate(
-            key, params, task, batch_size=size, counts_correct=not self.has_metric
+            key, params, task, batch_size=size, counts_correct=self.metric is None
         )
         if not loss < MASKED:
             check_labels_unmasked(params, task, name=name)
@@ -113,7 +132,7 @@ class Trainer:
                     variables = Variables(params, state.extra)
                     current = self.method.step.effective_params(state.plan, variables)
                     # One key for all epochs, so that their losses differ only by the parameters.
-                    held_out, _ = self.measure(key, current, data.validation, index=progress.tasks)
+                    held_out, _ = self._measure(key, current, data.validation, index=progress.tasks)
                     plateau = plateau.after(held_out, (state, params), patience=schedule.patience)
             where = progress.tasks, at.stage, epoch, progress.steps
             seconds = self.stopwatch.read()["total"]
