@@ -121,15 +121,17 @@ def _episodic_method(
             optax.GradientTransformationExtraArgs(correction.init, update), optimizer
         )
 
-    def store(key: Array, plan: Replay, task: Task) -> Buffer:
-        return share_with(plan.buffer, key, task, owner=plan.finished)
-
     step = StepRule(optimizer=functools.partial(train_params, wrap=corrected))
-    method = replay_method(step, store, capacity=capacity)
+    method = replay_method(step, capacity=capacity)
 
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         if state.plan.finished >= capacity:
             raise InputError(f"capacity={capacity} leaves no example for one more task.")
         return method.before_task(key, state, params, task)
 
-    return method._replace(before_task=before_task)
+    def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
+        buffer = share_with(state.plan.buffer, key, task, owner=state.plan.finished)
+        plan = state.plan.replace(buffer=buffer)
+        return method.after_task(key, state.replace(plan=plan), params, task)
+
+    return method._replace(before_task=before_task, after_task=after_task)

@@ -36,4 +36,4 @@ def er(*, capacity: int = 1000, batch_size: int = 10) -> Method:
         return plan.replace(buffer=buffer, offered=offered), step._replace(batch=joined)
 
     step = StepRule(before_step=before_step, optimizer=train_params)
-    return replay_method(step, lambda key, plan, task: plan.buffer, capacity=capacity)
+    return replay_method(step, capacity=capacity)

@@ -4,8 +4,6 @@ A stored example is scored with the current task's `apply_fn`. All tasks therefo
 `apply_fn`, which reads the task's index from its inputs.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,10 +46,8 @@ def _newest_loss(plan: Replay, params: PyTree, like: Task) -> Array:
     return plan.buffer.draw(jax.random.key(0), like, _CHECKED_EXAMPLES, among=among).loss(params)
 
 
-def replay_method(
-    step: StepRule, store: Callable[[Array, Replay, Task], Buffer], *, capacity: int
-) -> Method:
-    """Builds a method whose buffer becomes `store(key, plan, task)` after each task.
+def replay_method(step: StepRule, *, capacity: int) -> Method:
+    """Builds a method whose steps have a buffer of `capacity` examples in their plan.
 
     Its memory is the loss of some stored examples, which shows whether `apply_fn` has changed.
     """
@@ -74,8 +70,7 @@ def replay_method(
         return state
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        plan: Replay = state.plan
-        plan = plan.replace(buffer=store(key, plan, task), finished=plan.finished + 1)
+        plan = state.plan.replace(finished=state.plan.finished + 1)
         return MethodState(float(_newest_loss(plan, params, task.take(np.arange(1)))), plan)
 
     return Method(
