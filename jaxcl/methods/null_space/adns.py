@@ -100,11 +100,13 @@ def adns(
     check_count("head_batch_size", head_batch_size)
     with_factor = functools.partial(
         adam_nscl,
+        energy=None,
         normalize=normalize,
         batch_mean=batch_mean,
         moment_batch_size=moment_batch_size,
         norm_layers=norm_layers,
         ewc_weight=ewc_weight,
+        stages=1,
         max_rank=max_rank,
     )
     base = with_factor(factor=first_factor)
