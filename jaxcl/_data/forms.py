@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxcl._data.labels import warn_of_mask
 from jaxcl._utils.checks import check_choice, check_count
 from jaxcl.errors import DataWarning, InputError
 
@@ -61,11 +60,32 @@ def _is_whole(array: np.ndarray, *, scale: float = 1) -> bool:
     )
 
 
-def _as_numbers(name: str, values: Any) -> np.ndarray:
+def _has_masked_entries(values: Any) -> bool:
+    """Returns whether an array, or any array in nested lists, has masked entries."""
+    if isinstance(values, np.ma.MaskedArray):
+        return bool(np.any(values.recordmask))
+    if not isinstance(values, list | tuple):
+        return False
+    # Looking at the types first saves a call for every number.
+    is_nested = any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, values)))
+    return is_nested and any(map(_has_masked_entries, values))
+
+
+def as_array(name: str, values: Any) -> np.ndarray:
+    """Converts inputs or labels to an array. `np.asarray` alone would read what a mask hides."""
+    if _has_masked_entries(values):
+        raise InputError(
+            f"{name} has masked entries, whose values are unknown. Remove those examples, or fill "
+            "them in with np.ma.filled."
+        )
     try:
-        x = np.asarray(values)
+        return np.asarray(values)
     except ValueError as error:
         raise InputError(f"The examples of {name} differ in shape.") from error
+
+
+def _as_numbers(name: str, values: Any) -> np.ndarray:
+    x = as_array(name, values)
     if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size:
         raise InputError(
             f"{name} must be numbers: (n, features), (n, height, width), or images with channels "
@@ -78,7 +98,7 @@ def _channels_last(name: str, x: np.ndarray, channels: str | None) -> np.ndarray
     """Returns `x`, which must be finite, as (n, features) or (n, height, width, channels)."""
     if x.dtype.kind == "f" and not _all_elements(x, np.isfinite):
         first = next(index for index, row in enumerate(x) if not np.isfinite(row).all())
-        raise InputError(f"Example {first} of {name} holds NaN or an infinity.")
+        raise InputError(f"Example {first} of {name} holds NaN or an infinity. Remove or mend it.")
     if x.ndim < 4:
         return x[..., None] if x.ndim == 3 else x
     if channels is None:
@@ -228,7 +248,6 @@ def _match_layout(name: str, values: Any, form: Form) -> np.ndarray:
 
 def convert_inputs(name: str, values: Any, form: Form) -> np.ndarray:
     """Converts examples to (n, *form.shape), as uint8 if that is lossless and else as float32."""
-    warn_of_mask(name, values)
     x, shape = _match_layout(name, values, form), (*form.shape, 1)[:3]
     low, high = float(x.min()), float(x.max())
     scale = _scale_factor(name, x, form, low=low, high=high)

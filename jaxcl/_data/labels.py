@@ -2,20 +2,23 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxcl._data.forms import as_array
 from jaxcl.errors import DataWarning, InputError
 
 Label = int | str
-# Python, pandas, R, databases and spreadsheets write these for a missing value.
-_MISSING = {"", "nan", "NaN", "NAN", "None", "<NA>", "NA", "N/A", "n/a", "#N/A", "null", "NULL"}
+# How Python, NumPy and pandas write a missing value as text.
+_MISSING = {"", "nan", "NaN", "None", "<NA>", "NaT"}
+# R, databases and spreadsheets also write these, in any case, but so might the name of a class.
+_PERHAPS_MISSING = {*map(str.casefold, _MISSING), "na", "n/a", "#n/a", "null", "--"}
 
 
 class FolderNames(list[str]):
-    """Labels that are the names of folders, and so cannot be missing values."""
+    """Labels that are the names of folders, and so are classes however they are spelt."""
 
 
 def natural_order(label: Label) -> tuple[Any, ...]:
@@ -27,47 +30,53 @@ def natural_order(label: Label) -> tuple[Any, ...]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], text
 
 
-def warn_of_mask(name: str, values: Any) -> None:
-    """Warns if an array has masked entries, because converting it drops the mask."""
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        DataWarning.emit(
-            f"The mask of {name} is ignored, so the values under it are read. Remove the masked "
-            "examples, or fill them in."
-        )
+def _is_missing_value(label: Any) -> bool:
+    return not isinstance(label, str) and str(label) in _MISSING
 
 
-def _check_missing(name: str, texts: list[str]) -> None:
-    if "" in texts:
-        raise InputError(f"{name}[{texts.index('')}] is '': a missing label.")
-    if "nan" in texts:
+def _check_values(name: str, labels: np.ndarray) -> None:
+    """Raises for NaN, None, and the NA and NaT of NumPy and pandas, in labels of any dtype."""
+    find = np.isnan if labels.dtype.kind in "biuf" else np.vectorize(_is_missing_value, [bool])
+    if (places := np.argwhere(find(labels))).size:
         raise InputError(
-            f"{name}[{texts.index('nan')}] is 'nan', which is also how NumPy writes a missing "
-            "label. Remove those examples or, if it is a class, rename it."
+            f"{name}{places[0].tolist()} is {labels[*places[0]]}: a missing label. Remove or label "
+            "those examples."
         )
+
+
+def _check_texts(name: str, texts: list[str], known: Collection[Label]) -> None:
+    """Raises for a missing value that has become text, and warns of text that may be one."""
     for text in dict.fromkeys(texts):
-        if text.strip() in _MISSING:
+        if text in _MISSING and text not in known:
+            raise InputError(
+                f"{name}[{texts.index(text)}] is {text!r}: a missing label, as NumPy or pandas "
+                "writes it. Remove or label those examples or, if it is a class, rename it."
+            )
+        if text.strip().casefold() in _PERHAPS_MISSING:
             DataWarning.emit(
                 f"{name}[{texts.index(text)}] is {text!r}, which is read as a class. If it marks "
                 "a missing label, remove those examples."
             )
 
 
-def read_labels(name: str, values: Any, *, count: int) -> np.ndarray:
-    """Returns integer or string labels (count,) from a vector, column, row or one-hot matrix."""
-    warn_of_mask(name, values)
-    labels = np.asarray(values)
+def read_labels(name: str, values: Any, *, count: int, known: Collection[Label] = ()) -> np.ndarray:
+    """Returns integer or string labels (count,) from a vector, column, row or one-hot matrix.
+
+    Missing labels are refused. Text such as "None" counts as one unless it is a `known` class.
+    """
+    _check_values(name, labels := as_array(name, values))
     if labels.dtype == object:
-        if len({isinstance(label, str | bytes) for label in labels.flat}) > 1:
+        are_texts = {isinstance(label, str | bytes) for label in labels.flat}
+        _check_values(name, labels := as_array(name, labels.tolist()))  # The objects may be rows.
+        if len(are_texts) > 1:
             raise InputError(f"{name} mixes text with other values. Are some labels missing?")
-        labels = np.array(labels.tolist())
     if labels.shape in ((count, 1), (1, count)):
         labels = labels.reshape(count)
     if labels.ndim not in (1, 2) or len(labels) != count:
         raise InputError(f"{name} has the shape {labels.shape}, but there are {count} examples.")
     if labels.dtype.kind in "SUT" and labels.ndim == 1:
         texts = [text.decode() if isinstance(text, bytes) else text for text in labels.tolist()]
-        if not isinstance(values, FolderNames):
-            _check_missing(name, texts)
+        _check_texts(name, texts, values if isinstance(values, FolderNames) else known)
         return np.array([unicodedata.normalize("NFC", text) for text in texts])
     if labels.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold one whole number or string for each example.")

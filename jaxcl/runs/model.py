@@ -170,7 +170,7 @@ class TrainedModel:
         schedule, share = schedule_of(self._protocol), self._protocol.get("validation_share", 0.0)
         schedule = schedule if epochs is None else dataclasses.replace(schedule, epochs=epochs)
         inputs = _as_inputs(inputs, self._scenario.spec(0).form)
-        labels = read_labels("labels", labels, count=len(inputs))
+        labels = read_labels("labels", labels, count=len(inputs), known=sum(self.classes, ()))
         scenario = self._scenario.with_task(index, find_classes(labels))
         labels = class_indices("The new task", labels, scenario.spec(index).classes)
 

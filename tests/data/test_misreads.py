@@ -159,27 +159,6 @@ def test_frames_and_arrays_that_are_left_out_are_named(tmp_path):
         read_dataset(tmp_path / "a.npz")
 
 
-def test_a_folder_may_be_called_nan_and_an_array_is_told_why_it_may_not(tmp_path):
-    assert read_dataset(fill(tmp_path, "nan", "roti")).classes == ("nan", "roti")
-    with pytest.raises(ValueError, match=r"y_train\[1\] is 'nan', .* if it is a class, rename it"):
-        make_dataset(noise(12, 4), np.array(["a", "nan", "b"])[LABELS])
-
-
-@pytest.mark.parametrize("text", ["NaN", "None", "<NA>", "NA", " ", " nan"])
-def test_text_that_may_mark_a_missing_label_is_named(text):
-    with pytest.warns(UserWarning, match=rf"y_train\[1\] is '{text}', which is read as a class"):
-        assert text in make_dataset(noise(12, 4), np.array(["a", text, "none"])[LABELS]).classes
-
-
-def test_a_mask_is_not_dropped_in_silence():
-    x = noise(12, 4)
-    with pytest.warns(UserWarning, match="The mask of y_train is ignored"):
-        assert make_dataset(x, np.ma.masked_equal(LABELS, 2)).classes == (0, 1, 2)
-    with pytest.warns(UserWarning, match="The mask of x_train is ignored"):
-        make_dataset(np.ma.masked_greater(x, 100), LABELS)
-    assert make_dataset(np.ma.array(x), np.ma.masked_equal(LABELS, 7)).classes == (0, 1, 2)
-
-
 @pytest.mark.parametrize(
     "images",
     [

@@ -161,7 +161,8 @@ def test_labels_of_any_kind(y, classes):
             "shrink to 32 × 2. Keep them whole with --image_size=128",
         ),
         ({"x_train": 0 * COLOUR[0]}, "Every value of x_train is 0"),
-        ({"y_train": np.array(["a", "b", np.nan], object)[LABELS]}, "Are some labels missing"),
+        ({"y_train": np.array(["a", "b", np.nan], object)[LABELS]}, r"\[8\] is nan: a missing"),
+        ({"y_train": np.array(["a", "b", -1], object)[LABELS]}, "Are some labels missing"),
         ({"y_train": np.array(["a", "", "c"])[LABELS]}, r"y_train\[4\] is '': a missing label"),
         (
             {"x_train": np.where(np.eye(12)[5][:, None], np.nan, 1)},
