@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcl._data.dataset import Examples, Spec
-from jaxcl._data.published import cifar, idx, image_folders, notmnist, svhn
+from jaxcl._data.published import batches, idx, image_folders
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -52,15 +52,15 @@ class Entry(NamedTuple):
 
 
 def _archived(unpacked: Format, archive: str) -> Format:
-    """Returns the format that reads CIFAR's batches from an archive that was not unpacked."""
-    read = functools.partial(cifar.read_archive, folder=unpacked.folder, files=unpacked.files)
+    """Returns the format that reads the same batches from an archive that was not unpacked."""
+    read = functools.partial(batches.read_archive, files=unpacked.files)
     return Format(unpacked.name, (archive,), read)
 
 
-def _cifar(name: str, batches: Sequence[str], bin_dir: str, py_dir: str) -> tuple[Format, ...]:
+def _cifar(name: str, files: Sequence[str], bin_dir: str, py_dir: str) -> tuple[Format, ...]:
     """Returns CIFAR's formats: the binary and Python versions, unpacked and then archived."""
-    binary = Format("binary version", [f"{batch}.bin" for batch in batches], cifar.read, bin_dir)
-    python = Format("Python version", batches, cifar.read, py_dir)
+    binary = Format("binary version", [f"{file}.bin" for file in files], batches.read, bin_dir)
+    python = Format("Python version", files, batches.read, py_dir)
     return (
         binary,
         python,
@@ -70,6 +70,7 @@ def _cifar(name: str, batches: Sequence[str], bin_dir: str, py_dir: str) -> tupl
 
 
 _CIFAR10_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+_NOTMNIST_PICKLES = Format("split of 5-Datasets", batches.NOTMNIST_FILES, batches.read, "notmnist")
 IDX = Format("IDX files", idx.FILES, idx.read, "raw", idx.find)
 CATALOG = {
     "mnist": Entry(Spec("MNIST", (28, 28), 10, (60_000, 10_000)), (IDX,), ("MNIST",), "mnist"),
@@ -89,10 +90,7 @@ CATALOG = {
             ),
         ),
         ("notMNIST",),
-        last_formats=(
-            Format("split of 5-Datasets", ("notmnist.zip",), notmnist.read_archive),
-            Format("split of 5-Datasets", notmnist.FILES, notmnist.read, "notmnist"),
-        ),
+        last_formats=(_archived(_NOTMNIST_PICKLES, "notmnist.zip"), _NOTMNIST_PICKLES),
     ),
     "cifar10": Entry(
         Spec("CIFAR-10", (32, 32, 3), 10, (50_000, 10_000)),
@@ -108,7 +106,7 @@ CATALOG = {
     ),
     "svhn": Entry(
         Spec("SVHN", (32, 32, 3), 10, (73_257, 26_032)),
-        (Format("MATLAB files", svhn.FILES, svhn.read),),
+        (Format("MATLAB files", batches.SVHN_FILES, batches.read),),
         ("SVHN",),
         "svhn_cropped",
     ),

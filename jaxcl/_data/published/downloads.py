@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from jaxcl._data.published import idx, svhn
+from jaxcl._data.published import batches, idx
 from jaxcl.errors import InputError
 
 
@@ -58,7 +58,7 @@ REMOTES = {
     ),
     "svhn": _remotes(
         "http://ufldl.stanford.edu/housenumbers",
-        svhn.FILES,
+        batches.SVHN_FILES,
         (182_040_794, "435e94d69a87fde4fd4d7f3dd208dfc32cb6ae8af2240d066de1df7508d083b8"),
         (64_275_384, "cdce80dfb2a2c4c6160906d0bd7c68ec5a99d7ca4831afa54f09182025b6a75b"),
     ),
