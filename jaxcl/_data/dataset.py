@@ -73,12 +73,14 @@ class Spec(NamedTuple):
         shape: The shape of one image.
         classes: The number of classes.
         counts: The official numbers of training and test images.
+        is_resized: Whether its image files may have any size, and are resized to `shape`.
     """
 
     title: str
     shape: tuple[int, ...]
     classes: int
     counts: tuple[int, int]
+    is_resized: bool = False
 
 
 @contextlib.contextmanager

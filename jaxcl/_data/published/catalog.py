@@ -111,7 +111,7 @@ CATALOG = {
         "svhn_cropped",
     ),
     "mini_imagenet": Entry(
-        Spec("miniImageNet", (84, 84, 3), 100, (50_000, 10_000)),
+        Spec("miniImageNet", (84, 84, 3), 100, (50_000, 10_000), is_resized=True),
         (
             Format(
                 "image folders",

@@ -62,27 +62,25 @@ def _files_by_class(folder: Path, spec: Spec) -> dict[str, list[Path]]:
     return {path.name: _image_files(path) for path in sorted(folders, key=lambda path: path.name)}
 
 
-def _decode(
-    paths: Sequence[Path], labels: Sequence[int], spec: Spec, *, resize: bool = False
-) -> Examples:
+def _decode(paths: Sequence[Path], labels: Sequence[int], spec: Spec) -> Examples:
     height, width, *channels = spec.shape
     images = np.empty((len(paths), *spec.shape), np.uint8)
     for index, path in enumerate(paths):
         with reading(path), Image.open(path, formats=("JPEG", "PNG")) as file:
-            if not resize and file.size != (width, height):
+            if not spec.is_resized and file.size != (width, height):
                 raise InputError(f"it is {file.width}x{file.height}, not {width}x{height}")
             image = file.convert("RGB" if channels else "L")
             images[index] = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS))
     return Examples(images, np.array(labels, np.uint8))
 
 
-def _decode_classes(classes: Sequence[list[Path]], spec: Spec, *, resize: bool = False) -> Examples:
+def _decode_classes(classes: Sequence[list[Path]], spec: Spec) -> Examples:
     labels = [label for label, paths in enumerate(classes) for _ in paths]
-    return _decode([path for paths in classes for path in paths], labels, spec, resize=resize)
+    return _decode([path for paths in classes for path in paths], labels, spec)
 
 
 def _hold_out(
-    classes: Sequence[list[Path]], spec: Spec, *, one_in: int, resize: bool = False
+    classes: Sequence[list[Path]], spec: Spec, *, one_in: int
 ) -> tuple[Examples, Examples]:
     """Decodes training and test examples. The last 1 / `one_in` of each class is for testing."""
     train, test = [], []
@@ -92,20 +90,15 @@ def _hold_out(
         size = max(len(paths) // one_in, 1)
         train.append(paths[:-size])
         test.append(paths[-size:])
-    return _decode_classes(train, spec, resize=resize), _decode_classes(test, spec, resize=resize)
+    return _decode_classes(train, spec), _decode_classes(test, spec)
 
 
-def read_two_splits(
-    paths: Sequence[Path], spec: Spec, *, resize: bool = False
-) -> tuple[Examples, Examples]:
+def read_two_splits(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
     """Reads a training and a test folder, each with one folder per class."""
     train, test = (_files_by_class(path, spec) for path in paths)
     if train.keys() != test.keys():
         raise InputError(f"{paths[0]} and {paths[1]} do not have the same class folders.")
-    return (
-        _decode_classes([*train.values()], spec, resize=resize),
-        _decode_classes([*test.values()], spec, resize=resize),
-    )
+    return _decode_classes([*train.values()], spec), _decode_classes([*test.values()], spec)
 
 
 def read_notmnist_small(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
@@ -135,9 +128,9 @@ def read_mini_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Exa
     names = {path.name for path in _subfolders(folder)}
     for test in ("test", "val"):
         if names == {"train", test}:
-            return read_two_splits([folder / "train", folder / test], spec, resize=True)
+            return read_two_splits([folder / "train", folder / test], spec)
     classes = [images[:_MINI_IMAGES_PER_CLASS] for images in _files_by_class(folder, spec).values()]
-    return _hold_out(classes, spec, one_in=6, resize=True)
+    return _hold_out(classes, spec, one_in=6)
 
 
 def read_tiny_imagenet(paths: Sequence[Path], spec: Spec) -> tuple[Examples, Examples]:
