@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxcl._tracing.axes import COPYING, REARRANGING
 from jaxcl._tracing.products import PRODUCTS
-from jaxcl._tracing.program import Operation, Program
+from jaxcl._tracing.program import Loop, Operation, Program
 
 Paths = frozenset[str]
 
@@ -126,26 +126,23 @@ class _Walk:
         inputs = _Value(is_data=True, is_old=True)
         for operation in program.operations:
             operands = [values.get(slot, inputs) for slot in operation.operands]
-            results = (
-                self._call(operation, operands)
-                if operation.body
-                else [self._primitive(operation, operands)] * len(operation.results)
-            )
+            if loop := operation.loop:
+                results = self._loop(loop, operands)
+            elif operation.body:
+                results = self.through(operation.body, operands)
+            else:
+                results = [self._primitive(operation, operands)] * len(operation.results)
             values.update(zip(operation.results, results, strict=True))
         return [values.get(slot, inputs) for slot in program.outputs]
 
-    def _call(self, call: Operation, operands: list[_Value]) -> list[_Value]:
-        body, loop = call.body, call.loop
-        assert body is not None
-        if loop is None:
-            return self.through(body, operands)
-        places = slice(loop.constants, loop.constants + loop.carries)
+    def _loop(self, loop: Loop, operands: list[_Value]) -> list[_Value]:
+        constants, carries, stacks = loop.split(operands)
         while True:
-            results = self.through(body, operands)
-            carries = [_union(pair) for pair in zip(operands[places], results, strict=False)]
-            if carries == operands[places]:
+            results = self.through(loop.body, constants + carries + stacks)
+            widened = [_union(pair) for pair in zip(carries, results, strict=False)]
+            if widened == carries:
                 return carries + results[loop.carries :]
-            operands[places] = carries
+            carries = widened
 
     def _primitive(self, operation: Operation, operands: Sequence[_Value]) -> _Value:
         joint, name = _union(operands), operation.name

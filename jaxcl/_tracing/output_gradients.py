@@ -109,35 +109,16 @@ def _run(program: Program, arguments: Sequence[Any], offsets: Mapping[Route, Arr
         here = {route[1:]: offset for route, offset in offsets.items() if route[0] is operation}
         if not here:
             return operation(*operands)
-        if operation.loop:
-            return _run_loop(operation, operands, here)
+        if loop := operation.loop:
+
+            def step(arguments: list[Any], slices: list[Array]) -> tuple[list[Any], None]:
+                return _run(loop.body, arguments, dict(zip(here, slices, strict=True))), None
+
+            return loop.run(step, operands, list(here.values()))[0]
         (result,) = operation(*operands)
         return [result + here[()].astype(result.dtype)]
 
     return program.run(arguments, apply)
-
-
-def _run_loop(
-    scan: Operation, operands: Sequence[Any], offsets: Mapping[Route, Array]
-) -> list[Any]:
-    body, loop = scan.body, scan.loop
-    assert body is not None
-    assert loop is not None
-    first_stack = loop.constants + loop.carries
-
-    def step(carries: list[Any], slices: tuple[list[Any], list[Array]]) -> tuple[Any, Any]:
-        arguments = [*operands[: loop.constants], *carries, *slices[0]]
-        outputs = _run(body, arguments, dict(zip(offsets, slices[1], strict=True)))
-        return outputs[: loop.carries], outputs[loop.carries :]
-
-    carries, stacks = jax.lax.scan(
-        step,
-        list(operands[loop.constants : first_stack]),
-        (list(operands[first_stack:]), list(offsets.values())),
-        length=loop.length,
-        reverse=scan.options["reverse"],
-    )
-    return [*carries, *stacks]
 
 
 def read_output_gradients(

@@ -148,17 +148,14 @@ def _follow(program: Program, arguments: Sequence[Axes], mask: TokenMask) -> lis
 
 
 def _follow_loop(scan: Operation, operands: Sequence[Axes], mask: TokenMask) -> list[Axes | None]:
-    body, loop = scan.body, scan.loop
-    assert body is not None
+    loop = scan.loop
     assert loop is not None
-    first_stack = loop.constants + loop.carries
-    starts, stacks = operands[loop.constants : first_stack], operands[first_stack:]
+    constants, starts, stacks = loop.split(operands)
     (mask.loops[scan],) = _agree([loop.length], [axes[:1] for axes in stacks])
     shapes = [_shape(scan.result_type(index)) for index in range(loop.carries)]
 
     def step(carries: Sequence[Axes]) -> list[Axes | None]:
-        arguments = [*operands[: loop.constants], *carries, *(axes[1:] for axes in stacks)]
-        return _follow(body, arguments, mask)
+        return _follow(loop.body, [*constants, *carries, *(axes[1:] for axes in stacks)], mask)
 
     # A carry that starts as zeros reveals its batch axis only after one step. Iterate from that
     # guess to a fixed point, marking as unknown every axis that a step changes.

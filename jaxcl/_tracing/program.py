@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from jaxcl._utils.eager import is_traced
+
+T = TypeVar("T")
 
 # Calls that are inlined, with the parameter that holds their body.
 _TRANSPARENT_CALLS = {
@@ -26,11 +28,39 @@ _DEDUPLICATED = {"convert_element_type", "reshape", "transpose", "broadcast_in_d
 
 
 class Loop(NamedTuple):
-    """A `scan`'s length and its numbers of constants and carries. Other operands are scanned."""
+    """A `scan`. Its operands are `constants` constants, `carries` carries, and scanned stacks."""
 
+    body: "Program"
     length: int
+    reverse: bool
     constants: int
     carries: int
+
+    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Returns the constants, the carries and the stacks."""
+        start, end = self.constants, self.constants + self.carries
+        return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+    def run(
+        self,
+        body_fn: Callable[[list[Any], Any], tuple[list[Any], Any]],
+        operands: Sequence[Any],
+        extra: Any = None,
+    ) -> tuple[list[Any], Any]:
+        """Runs the loop with `body_fn(arguments, slice of extra) -> (outputs, aux)` as its body.
+
+        Returns the loop's results, and `aux` stacked over the steps.
+        """
+        constants, carries, stacks = self.split(operands)
+
+        def step(carries: list[Any], slices: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+            outputs, aux = body_fn([*constants, *carries, *slices[0]], slices[1])
+            return outputs[: self.carries], (outputs[self.carries :], aux)
+
+        carries, (stacks, aux) = jax.lax.scan(
+            step, carries, (stacks, extra), length=self.length, reverse=self.reverse
+        )
+        return [*carries, *stacks], aux
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,7 +110,7 @@ class Operation:
     @property
     def loop(self) -> Loop | None:
         """A `scan`'s structure, inferred from ranks because its params vary with JAX's version."""
-        if self.name != "scan":
+        if self.name != "scan" or self.body is None:
             return None
         inner = _open_jaxpr(self.options["jaxpr"])
 
@@ -90,7 +120,7 @@ class Operation:
 
         carries = unstacked(self.equation.outvars, inner.outvars)
         constants = unstacked(self.equation.invars, inner.invars) - carries
-        return Loop(self.options["length"], constants, carries)
+        return Loop(self.body, self.options["length"], self.options["reverse"], constants, carries)
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         """Applies the primitive."""
@@ -163,8 +193,8 @@ class Program:
                 continue
             types = map(operation.result_type, range(len(operation.results)))
             total += sum(4 * getattr(result, "size", 0) for result in types)
-            if operation.body and operation.loop:
-                total += operation.loop.length * operation.body.activation_bytes(0)
+            if loop := operation.loop:
+                total += loop.length * loop.body.activation_bytes(0)
         return total
 
     def run(self, arguments: Sequence[Any], apply: Apply, *, remat: bool = True) -> list[Any]:
@@ -218,24 +248,10 @@ class Operand(NamedTuple):
 def _record_inside(
     call: Operation, operands: Sequence[Any], wanted: Sequence[Operand]
 ) -> tuple[list[Any], list[Any]]:
-    body, loop = call.body, call.loop
-    assert body is not None
-    if loop is None:
-        return body.record(operands, wanted)
-    first_stack = loop.constants + loop.carries
-
-    def step(carries: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
-        outputs, values = body.record([*operands[: loop.constants], *carries, *slices], wanted)
-        return outputs[: loop.carries], (outputs[loop.carries :], values)
-
-    carries, (stacks, values) = jax.lax.scan(
-        step,
-        list(operands[loop.constants : first_stack]),
-        list(operands[first_stack:]),
-        length=loop.length,
-        reverse=call.options["reverse"],
-    )
-    return [*carries, *stacks], values
+    if loop := call.loop:
+        return loop.run(lambda arguments, _: loop.body.record(arguments, wanted), operands)
+    assert call.body is not None
+    return call.body.record(operands, wanted)
 
 
 def trace_program(function: Callable[..., Any], *arguments: Any) -> tuple[Program, Any]:
