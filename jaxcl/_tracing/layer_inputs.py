@@ -103,16 +103,8 @@ class LayerInputs:
         return with_auto_axes(call, values, is_real, *arguments)
 
     def _fold(self, path: str, add: Callable[[State, Array, Array], State], state: State) -> State:
-        leaf = self.model.layout.by_path[path]
         for site, activations, is_real in self._read_sites(path):
-
-            def add_groups(state: State, rows: Array, is_real: Array, site: Site = site) -> State:
-                if not leaf.stack:
-                    return add(state, rows[0], is_real[0])
-                groups = np.array(site.groups)
-                new = jax.vmap(add)(jax.tree.map(lambda all: all[groups], state), rows, is_real)
-                return jax.tree.map(lambda all, part: all.at[groups].set(part), state, new)
-
+            add_groups = functools.partial(site.add_to_groups, add)
             if site.row_count and self.batch_mean:
                 rows = site.mean_rows(activations)
                 state = add_groups(state, rows, jnp.ones(rows.shape[:2], bool))

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxcl._tracing.axes import COPYING, Axis, flatten
+from jaxcl._tracing.axes import COPYING
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.program import Operation, Program
 from jaxcl._tracing.sites import Site
@@ -45,31 +44,8 @@ class OutputGradients(NamedTuple):
         if path in self.weights:
             return leaf.over_groups(add)(state, leaf.to_matrix(self.weights[path]))
         for site in self.model.sites[path]:
-            rows = _output_rows(site, self.outputs[site])
-            state = _add_groups(add, state, rows, site) if leaf.stack else add(state, rows[0])
+            state = site.add_to_groups(add, state, site.output_rows(self.outputs[site]))
         return state
-
-
-def _add_groups(
-    add: Callable[[State, Array], State], state: State, rows: Array, site: Site
-) -> State:
-    groups = np.array(site.groups)
-    new = jax.vmap(add)(jax.tree.map(lambda whole: whole[groups], state), rows)
-    return jax.tree.map(lambda whole, part: whole.at[groups].set(part), state, new)
-
-
-def _output_parts(site: Site) -> Axis:
-    return flatten(site.view.axes[axis] for axis in site.product.output_axes)
-
-
-def _output_rows(site: Site, gradient: Array) -> Array:
-    """Rearranges the gradient at a site's result into rows (len(groups), row_count, outputs)."""
-    loops, parts = len(site.operand.loop_shape), _output_parts(site)
-    rows = gradient.transpose(*range(loops), *(loops + axis for axis in site.product.result_axes))
-    rows = jnp.moveaxis(rows.reshape(*site.shape, -1), site.grouped, range(len(site.grouped)))
-    rows = rows.reshape(len(site.groups), site.row_count, *(part.size for part in parts))
-    order = sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].stride))
-    return rows.transpose(0, 1, *(2 + i for i in order)).reshape(*rows.shape[:2], site.leaf.outputs)
 
 
 def _is_only_moved(program: Program, site: Site) -> bool:
@@ -90,7 +66,7 @@ def _is_only_moved(program: Program, site: Site) -> bool:
 def _is_readable(program: Program, site: Site) -> bool:
     """Returns whether the result of a site has exactly the outputs of its weight matrix."""
     *calls, product = site.operand.route
-    parts = _output_parts(site)
+    parts = site.output_parts
     return (
         all(call.loop for call in calls)  # A custom derivative cannot be opened.
         and all(count == 1 for _, count in site.product.groups)

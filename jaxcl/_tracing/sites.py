@@ -91,9 +91,9 @@ class Site:
         return flatten(self.view.axes[axis] for axis in self.product.feature_axes)
 
     @property
-    def _feature_order(self) -> list[int]:
-        parts = self._features
-        return sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].stride))
+    def output_parts(self) -> Axis:
+        """The parts of the weight that make up the result's features."""
+        return flatten(self.view.axes[axis] for axis in self.product.output_axes)
 
     @property
     def reads_trailing_axes(self) -> bool:
@@ -104,7 +104,7 @@ class Site:
         rank = operation.operand_type(self.operand.position).ndim
         contracted = operation.options["dimension_numbers"][0][self.operand.position]
         is_trailing = tuple(contracted) == tuple(range(rank - len(contracted), rank))
-        return is_trailing and self._feature_order == sorted(self._feature_order)
+        return is_trailing and _own_order(parts) == list(range(len(parts)))
 
     @property
     def signature(self) -> tuple[Hashable, ...]:
@@ -113,7 +113,7 @@ class Site:
         features = tuple((part.size, part.flipped) for part in self._features)
         return (
             (*calls, operation.operands[self.operand.position]),
-            (self.product.geometry, features, *self._feature_order),
+            (self.product.geometry, features, *_own_order(self._features)),
             (self.grouped, self.groups, self.leaf.stack),
         )
 
@@ -127,11 +127,25 @@ class Site:
         to_rows = self.product.to_rows
         for _ in self.operand.loop_shape:
             to_rows = jax.vmap(to_rows)
-        rows, parts = self._by_group(to_rows(activations)), self._features
-        features = rows.reshape(*rows.shape[:2], *(part.size for part in parts))
-        features = jnp.flip(features, [2 + i for i, part in enumerate(parts) if part.flipped])
-        ordered = jnp.transpose(features, [0, 1, *(2 + i for i in self._feature_order)])
-        return ordered.reshape(rows.shape).astype(jnp.float32)
+        rows = self._by_group(to_rows(activations))
+        return _in_own_order(rows, self._features).astype(jnp.float32)
+
+    def output_rows(self, result: Array) -> Array:
+        """Converts an array like the result to rows (len(groups), row_count, outputs)."""
+        loops = len(self.operand.loop_shape)
+        rows = result.transpose(*range(loops), *(loops + axis for axis in self.product.result_axes))
+        return _in_own_order(self._by_group(rows.reshape(*self.shape, -1)), self.output_parts)
+
+    def add_to_groups(self, add: Callable[..., State], state: State, *arrays: Array) -> State:
+        """Applies `add(state, *arrays)` to each of `groups`, which is the arrays' first axis.
+
+        Each array of `state` starts with the leaf's `stack` shape.
+        """
+        if not self.leaf.stack:
+            return add(state, *(array[0] for array in arrays))
+        groups = np.array(self.groups)
+        new = jax.vmap(add)(jax.tree.map(lambda whole: whole[groups], state), *arrays)
+        return jax.tree.map(lambda whole, part: whole.at[groups].set(part), state, new)
 
     def fold(
         self,
@@ -196,6 +210,18 @@ class Site:
         result = self.operand.route[-1].result_type()
         unflattened = outputs.reshape([result.shape[axis] for axis in axes])
         return jnp.transpose(unflattened, np.argsort(axes).tolist()).astype(result.dtype)
+
+
+def _own_order(parts: Axis) -> list[int]:
+    """Returns the permutation that sorts parts as they lie in the parameter."""
+    return sorted(range(len(parts)), key=lambda i: (parts[i].axis, -parts[i].stride))
+
+
+def _in_own_order(rows: Array, parts: Axis) -> Array:
+    """Reorders the features of rows (groups, n, features) from `parts` to the parameter's order."""
+    features = rows.reshape(*rows.shape[:2], *(part.size for part in parts))
+    features = jnp.flip(features, [2 + i for i, part in enumerate(parts) if part.flipped])
+    return jnp.transpose(features, [0, 1, *(2 + i for i in _own_order(parts))]).reshape(rows.shape)
 
 
 def make_site(view: View, product: Product, operand: Operand) -> Site | None:
