@@ -106,9 +106,9 @@ class BatchConverter:
     list of numbers becomes an array if the model can take one, and anything else stays as it is.
     """
 
-    def __init__(self, read: Callable[[PyTree], Any]) -> None:
-        """`read(inputs)` makes every use of a batch. It is traced, and never run."""
-        self._read = read
+    def __init__(self, apply_fn: ApplyFn, params: PyTree, input_mask: MaskFn | None = None) -> None:
+        """Takes a `traceable_model` and any padding mask, which are traced and never run."""
+        self._apply_fn, self._params, self._input_mask = apply_fn, params, input_mask
         self._conversions: dict[Hashable, list[_Conversion]] = {}
 
     def __call__(self, batch: PyTree) -> PyTree:
@@ -132,24 +132,16 @@ class BatchConverter:
 
     def accepts(self, make_inputs: Callable[[], PyTree]) -> bool:
         """Returns whether the model can be traced on what `make_inputs()` returns."""
+
+        def read(params: PyTree, inputs: PyTree) -> PyTree:
+            inputs = restore_static_leaves(inputs)
+            return self._apply_fn(params, inputs), self._input_mask and self._input_mask(inputs)
+
         try:
-            jax.eval_shape(lambda x: self._read(restore_static_leaves(x)), make_inputs())
+            jax.eval_shape(read, self._params, make_inputs())
         except Exception:  # A model may raise anything for inputs that it does not expect.
             return False
         return True
-
-
-def batch_converter(
-    apply_fn: ApplyFn, params: PyTree, input_mask: MaskFn | None = None
-) -> BatchConverter:
-    """Returns a converter for the batches of a `traceable_model`, and of its padding mask."""
-
-    def read(inputs: PyTree) -> None:
-        jax.eval_shape(
-            lambda params: (apply_fn(params, inputs), input_mask and input_mask(inputs)), params
-        )
-
-    return BatchConverter(read)
 
 
 def _choose(fields: list[Any], works: Callable[[list[_Conversion]], bool]) -> list[_Conversion]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._tracing.axes import own_axes
-from jaxcl._tracing.batches import batch_converter
+from jaxcl._tracing.batches import BatchConverter
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
 from jaxcl._tracing.program import Operand
@@ -168,7 +168,7 @@ def read_layer_inputs(
     if batch_mean and input_mask is not None:
         raise InputError("batch_mean cannot be combined with input_mask.")
     apply_fn, params = traceable_model(apply_fn, params)
-    inputs = batch_converter(apply_fn, params, input_mask)(inputs)
+    inputs = BatchConverter(apply_fn, params, input_mask)(inputs)
     # An accelerator's default rounding would add false directions to every later layer's inputs.
     with jax.default_matmul_precision("highest"):
         model = trace_model(apply_fn, params, inputs).only(layers, params)

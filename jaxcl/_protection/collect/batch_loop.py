@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._tracing.batch_norm import normalizes_by_batch
-from jaxcl._tracing.batches import BatchConverter, batch_converter
+from jaxcl._tracing.batches import BatchConverter
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.traceable import restore_static_leaves
@@ -25,7 +25,7 @@ _EVALUATION_MODE = "Collect in evaluation mode, as after model.eval() in NNX."
 
 def trace_batch(apply_fn: ApplyFn, params: PyTree, batch: PyTree) -> TracedModel:
     """Traces a `traceable_model` on one batch from a loader."""
-    return _trace(apply_fn, params, batch, batch_converter(apply_fn, params))
+    return _trace(apply_fn, params, batch, BatchConverter(apply_fn, params))
 
 
 def _trace(
@@ -99,7 +99,7 @@ def collect(
 
     total: T | None = None
     compiled, has_tokens = jit_by_content(update), input_mask is None
-    convert = batch_converter(apply_fn, params, input_mask)
+    convert = BatchConverter(apply_fn, params, input_mask)
     for index, batch in enumerate(batches):
         inputs = convert(batch)
         sizes = [np.size(array) for array in jax.tree.leaves(inputs) if np.ndim(array)]
