@@ -6,7 +6,6 @@ The file is written again after each part. The steps need PyTorch: `pip install 
 """
 
 import importlib.util
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,7 @@ from experiments.speed import show
 from experiments.speed.bases import time_widths
 from experiments.speed.cases import CASES
 from experiments.speed.steps import time_case
-from jaxcl._utils.files import write_text
+from experiments.store import write_json
 from jaxcl.reporting.cells import markdown_table
 from jaxcl.runs.preparation import prepare_run
 from jaxcl.runs.results import describe_environment
@@ -75,7 +74,7 @@ def measure(parts: Sequence[str], output: Path) -> dict[str, Any]:
     for part in parts:
         start = time.perf_counter()
         report[part] = {"measured": MEASUREMENTS[part](), "seconds": time.perf_counter() - start}
-        write_text(output, f"{json.dumps(report, indent=1)}\n")
+        write_json(output, report)
         print(TABLES[part](report[part]["measured"]), end="\n\n", flush=True)
     return report
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from experiments.store import Results, StoredRun
 from jaxcl.cli.progress import finish_with_progress
-from jaxcl.reporting.tables import Results, Rows
+from jaxcl.reporting.tables import Rows
 from jaxcl.runs.execution import stored_results
 from jaxcl.runs.identity import default_workdir
 from jaxcl.runs.preparation import prepare_run
@@ -21,6 +22,19 @@ class Row(NamedTuple):
     preset: str = "tuned"
     settings: Mapping[str, Any] = {}
     protocol: Mapping[str, Any] = {}
+
+
+class _Workdir(StoredRun):
+    """A run in the folder that `jaxcl run` gives it, where it can be resumed from a checkpoint."""
+
+    def read(self) -> Results | None:
+        if not (self.path / FILE_NAME).exists():
+            return None
+        # The data is not loaded, so its checksum is taken on trust.
+        return stored_results(self.path, {**read_results(self.path), **self.settings})
+
+    def write(self, measured: Results) -> Results:
+        return measured  # Training has written the folder.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,22 +61,24 @@ class Runs:
         config = get_config(self.benchmark, row.method, preset=row.preset, scale=self.scale)
         config.method.update(row.settings)
         config.protocol.update(row.protocol)
-        identity = {"benchmark": self.benchmark, "method": row.method, "seed": seed}
-        workdir = default_workdir(self.root, {**identity, "config": as_json(config)})
-        if (workdir / FILE_NAME).exists():
-            stored = read_results(workdir)
-            return stored_results(workdir, {**stored, "config": as_json(config)})
-        if self.data_dir is None:
-            return None
-        run = prepare_run(
-            self.benchmark,
-            row.method,
-            config,
-            seed=seed,
-            data_dir=self.data_dir,
-            download=self.download,
-        )
-        return finish_with_progress(run, workdir)
+        names = {"benchmark": self.benchmark, "method": row.method, "seed": seed}
+        settings = {**names, "config": as_json(config)}
+        stored = _Workdir(default_workdir(self.root, settings), settings)
+        if (data_dir := self.data_dir) is None:
+            return stored.read()
+
+        def train() -> Results:
+            run = prepare_run(
+                self.benchmark,
+                row.method,
+                config,
+                seed=seed,
+                data_dir=data_dir,
+                download=self.download,
+            )
+            return finish_with_progress(run, stored.path)
+
+        return stored.read_or_train(train)
 
     def of(self, rows: Mapping[str, Row]) -> Rows:
         """Returns each row's results by seed, and leaves out the rows that have none."""

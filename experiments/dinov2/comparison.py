@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from experiments.dinov2.loop import Config
-from experiments.dinov2.runs import Results
+from experiments.store import Results
 from jaxcl.reporting.cells import markdown_table, mean_of, printable
 
 Run = Callable[[Config], Results]

@@ -1,11 +1,8 @@
 """Trains a run and saves its results, or reads them if they exist."""
 
 import dataclasses
-import hashlib
-import json
 import time
 from pathlib import Path
-from typing import Any
 
 from absl import logging
 
@@ -13,10 +10,7 @@ import jaxcl
 from experiments.dinov2.loop import Config, learn_tasks
 from experiments.dinov2.model import Dinov2, load_backbone
 from experiments.dinov2.tasks import load_tasks
-from jaxcl._utils.files import write_text
-from jaxcl.runs.results import describe_environment
-
-Results = dict[str, Any]
+from experiments.store import Results, StoredRun, digest
 
 
 def get_results(
@@ -27,17 +21,17 @@ def get_results(
     Raises:
         ValueError: If the run has to be trained, and `weights` is None.
     """
-    settings = json.dumps(dataclasses.asdict(config), sort_keys=True)
-    digest = hashlib.sha256(settings.encode()).hexdigest()
-    path = workdir / f"{config.evaluate_on}-{digest[:8]}.json"
-    if not path.exists():
+
+    def train() -> Results:
         if weights is None:
             raise ValueError(f"{workdir} lacks a run. To make it, pass --weights or --download.")
         workdir.mkdir(parents=True, exist_ok=True)
         logging.info("Running %s", config)
-        results = _run(config, model, weights, data_dir)
-        write_text(path, json.dumps(results, indent=1) + "\n")
-    return json.loads(path.read_text(encoding="utf-8"))
+        return _run(config, model, weights, data_dir)
+
+    settings = dataclasses.asdict(config)
+    path = workdir / f"{config.evaluate_on}-{digest(settings)}.json"
+    return StoredRun(path, {"config": settings}).read_or_train(train)
 
 
 def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Results:
@@ -53,7 +47,6 @@ def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Result
     start = time.perf_counter()
     accuracy, drift, spaces = learn_tasks(config, model, backbone, tasks)
     return {
-        "config": dataclasses.asdict(config),
         "accuracy": accuracy,
         "acc": jaxcl.metrics.average_accuracy(accuracy),
         "bwt": jaxcl.metrics.backward_transfer(accuracy),
@@ -61,7 +54,6 @@ def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Result
         "ranks": _summarize_ranks(spaces) if spaces else {},
         "stored_bytes": spaces.nbytes if spaces else 0,
         "seconds": round(time.perf_counter() - start, 1),
-        "environment": describe_environment(),
     }
 
 

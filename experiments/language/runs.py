@@ -2,13 +2,10 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,11 +18,9 @@ from experiments.language.pretrained import Model, load_model, load_tokenizer
 from experiments.language.settings import Limit, Projection, Protocol, Run
 from experiments.language.texts import TEXTS, sample_batches
 from experiments.language.training import fine_tune, make_evaluation
-from jaxcl._utils.files import write_text
+from experiments.store import Results, StoredRun, digest
 from jaxcl._utils.pytrees import tree_nbytes
-from jaxcl.runs.results import describe_environment
 
-Results = dict[str, Any]
 PRETRAINED = "Pretrained"
 
 
@@ -97,29 +92,23 @@ class Trainer:
         return results
 
 
-def results_path(folder: Path, protocol: Protocol, run: Run | None) -> Path:
-    """Returns the file of a run's results, whose name depends on all of its settings."""
-    settings = json.dumps(_settings(protocol, run), sort_keys=True)
-    return folder / f"{hashlib.sha256(settings.encode()).hexdigest()[:8]}.json"
-
-
-def _settings(protocol: Protocol, run: Run | None) -> Results:
-    return {"protocol": dataclasses.asdict(protocol), "run": run and dataclasses.asdict(run)}
+def _stored(folder: Path, protocol: Protocol, run: Run | None) -> StoredRun:
+    settings = {"protocol": dataclasses.asdict(protocol), "run": run and dataclasses.asdict(run)}
+    return StoredRun(folder / f"{digest(settings)}.json", settings)
 
 
 def train_missing(
     comparison: Comparison, folder: Path, *, checkpoint: Path, data_dir: Path
 ) -> None:
     """Trains the runs of a comparison that `folder` lacks, and saves their results there."""
-    protocol, trainer = comparison.protocol, None
+    trainer = functools.cache(lambda: Trainer(checkpoint, data_dir, comparison.protocol))
+
+    def train(run: Run | None) -> Results:
+        logging.info("Running %s", run or "the pretrained model")
+        return trainer().results(run)
+
     for run in (None, *itertools.chain(*comparison.methods.values())):
-        if not (path := results_path(folder, protocol, run)).exists():
-            logging.info("Running %s", run or "the pretrained model")
-            trainer = trainer or Trainer(checkpoint, data_dir, protocol)
-            results = _settings(protocol, run) | trainer.results(run)
-            results["environment"] = describe_environment()
-            folder.mkdir(parents=True, exist_ok=True)
-            write_text(path, json.dumps(results, indent=1) + "\n")
+        _stored(folder, comparison.protocol, run).read_or_train(functools.partial(train, run))
 
 
 def read_results(comparison: Comparison, folder: Path) -> dict[str, list[Results]]:
@@ -131,9 +120,9 @@ def read_results(comparison: Comparison, folder: Path) -> dict[str, list[Results
     found: dict[str, list[Results]] = {}
     wanted: dict[str, Sequence[Run | None]] = {PRETRAINED: [None], **comparison.methods}
     for name, runs in wanted.items():
-        for path in (results_path(folder, comparison.protocol, run) for run in runs):
-            if path.exists():
-                found.setdefault(name, []).append(json.loads(path.read_text(encoding="utf-8")))
+        for run in runs:
+            if results := _stored(folder, comparison.protocol, run).read():
+                found.setdefault(name, []).append(results)
     if PRETRAINED not in found:
         raise ValueError(f"{folder} holds no results. To make them, pass --checkpoint.")
     return found

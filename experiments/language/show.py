@@ -1,6 +1,5 @@
 """Turns the results of the comparisons and the measured times into tables and a figure."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
@@ -9,7 +8,8 @@ from matplotlib.figure import Figure
 
 from experiments.command import Shown
 from experiments.language.comparisons import COMPARISONS
-from experiments.language.runs import PRETRAINED, Results, read_results
+from experiments.language.runs import PRETRAINED, read_results
+from experiments.store import Results, read_json
 from jaxcl.reporting.cells import Cell, Mean, Table
 from jaxcl.reporting.figures import style_axes
 
@@ -143,7 +143,5 @@ def everything_in(workdir: Path) -> Iterator[tuple[str, Table | Figure | str | N
     for model, comparison in COMPARISONS.items():
         for name, item in show(model, read_results(comparison, workdir / model)).items():
             yield f"{model}/{name}", item
-    if (path := workdir / "timing.json").exists():
-        yield "language/timing", timing_table(json.loads(path.read_text(encoding="utf-8")))
-    else:
-        yield "language/timing", "No times are stored."
+    times = read_json(workdir / "timing.json")
+    yield "language/timing", timing_table(times) if times else "No times are stored."

@@ -3,7 +3,6 @@
 python -m experiments.language.timing --checkpoints=DIR --data_dir=DIR
 """
 
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,11 +14,11 @@ from absl import app, flags
 
 from experiments.language import methods
 from experiments.language.comparisons import LIMIT, LORA_RANK, SKETCH
-from experiments.language.runs import Results, Trainer
+from experiments.language.runs import Trainer
 from experiments.language.settings import Protocol, Run
 from experiments.language.show import timing_table
 from experiments.language.training import Training, make_step
-from jaxcl._utils.files import write_text
+from experiments.store import Results, write_json
 from jaxcl.cli.jax_setup import caching_in
 from jaxcl.runs.results import describe_environment
 
@@ -95,7 +94,7 @@ def main(argv: Sequence[str]) -> None:
         times = measure(checkpoints, data_dir, steps=_STEPS.value)
     except (ValueError, OSError) as error:
         raise app.UsageError(str(error)) from error
-    write_text(output, json.dumps(times, indent=1) + "\n")
+    write_json(output, times)
     print(timing_table(times).markdown())
 
 

@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 from experiments.language.comparisons import COMPARISONS
 from experiments.language.runs import read_results
-from experiments.limit.sweep import Record, read_records
+from experiments.limit.sweep import read_records
+from experiments.store import Results
 from jaxcl.reporting.cells import Cell, Mean, Table
 from jaxcl.reporting.figures import style_axes
 
@@ -22,22 +23,22 @@ _TITLES = {
 _OPTIONS = ("max_kl", "growth", "every", "rank", "diagonal")
 
 
-def _binding(record: Record) -> list[tuple[float, float]]:
+def _binding(record: Results) -> list[tuple[float, float]]:
     """Returns (predicted, measured) for each task that ended on its limit."""
     tasks = (task for task in record["divergences"] if task["predicted"] > 0.99 * task["limit"])
     return [(task["predicted"], task["measured"]) for task in tasks]
 
 
-def _option(record: Record, name: str) -> str | None:
+def _option(record: Results, name: str) -> str | None:
     if (value := record["options"].get(name)) is None:
         return None
     return ", ".join(value) if isinstance(value, list) else f"{value:g}"
 
 
-def sweep_table(records: Sequence[Record]) -> Table:
+def sweep_table(records: Sequence[Results]) -> Table:
     """Returns each run's options, its scores, and the range of its measured KL over its limit."""
 
-    def row(record: Record) -> list[Cell]:
+    def row(record: Results) -> list[Cell]:
         ratios = [measured / predicted for predicted, measured in _binding(record)]
         ends = sorted({min(ratios), max(ratios)}) if ratios else ()
         return [
@@ -54,7 +55,7 @@ def sweep_table(records: Sequence[Record]) -> Table:
     return Table(header, list(map(row, ordered))).without_empty_columns()
 
 
-def sweep_series(records: Sequence[Record]) -> Series:
+def sweep_series(records: Sequence[Results]) -> Series:
     """Groups the tasks of a sweep by the form of their curvature."""
     series: dict[str, list[tuple[float, float]]] = {}
     for record in records:

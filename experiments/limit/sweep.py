@@ -1,6 +1,6 @@
 """Runs `kl_budget` under several settings on validation data, and measures its real divergences."""
 
-import json
+import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import jaxcl
+from experiments.store import Results, StoredRun, read_json, write_json
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods import Task
 from jaxcl.metrics import average_accuracy, backward_transfer
@@ -23,8 +24,6 @@ from jaxcl.training.task_data import move_to_device
 
 # None of the reported runs has this seed.
 SEED = 100
-
-Record = dict[str, Any]
 
 
 class Sweep(NamedTuple):
@@ -71,7 +70,16 @@ def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float
         return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
 
 
-def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Record:
+def _learn_first_task(benchmark: str, data_dir: Path) -> tuple[PyTree, Run]:
+    sweep = SWEEPS[benchmark]
+    config = get_config(benchmark, "finetune", scale=sweep.scale)
+    config.protocol.update({**sweep.protocol, "evaluate_on": "validation"})
+    run = prepare_run(benchmark, "finetune", config, seed=SEED, data_dir=data_dir)
+    start, data = Progress(run.stream.params), move_to_device(run.stream.tasks[0]())
+    return Trainer(run.method, run.schedule).learn(run.key, start, data).params, run
+
+
+def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Results:
     """Learns all tasks but the first, which no option changes and whose result is `first`."""
     method, batch_size = jaxcl.methods.kl_budget(**options), run.schedule.evaluation_batch_size
     data = run.stream.tasks[0]()
@@ -91,7 +99,6 @@ def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Recor
         scores.append([evaluate(run.key, params, task, batch_size=batch_size) for task in seen])
     accuracy = [[percent for _, percent in row] for row in scores]
     return {
-        "options": options,
         "acc": average_accuracy(accuracy),
         "bwt": backward_transfer(accuracy),
         "loss": float(np.mean([loss for loss, _ in scores[-1]])),
@@ -101,26 +108,29 @@ def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Recor
     }
 
 
-def read_records(folder: Path, benchmark: str) -> list[Record]:
+class _ListedRun(StoredRun):
+    """A run in the list of all that a sweep has finished, where it is found by its options."""
+
+    def load(self) -> Results | None:
+        # Older runs state nothing but their options, so the other settings are taken on trust.
+        runs = ({**self.settings, **run} for run in read_json(self.path) or ())
+        return next((run for run in runs if run["options"] == self.settings["options"]), None)
+
+    def save(self, results: Results) -> None:
+        write_json(self.path, [*(read_json(self.path) or ()), results])
+
+
+def read_records(folder: Path, benchmark: str) -> list[Results]:
     """Returns the finished runs of a benchmark's sweep."""
-    path = folder / f"{benchmark}.json"
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else []
+    return read_json(folder / f"{benchmark}.json") or []
 
 
-def run_sweep(benchmark: str, folder: Path, data_dir: Path) -> Iterator[Record]:
+def run_sweep(benchmark: str, folder: Path, data_dir: Path) -> Iterator[Results]:
     """Trains the runs that `folder` lacks, and yields each after adding it there."""
-    sweep, records = SWEEPS[benchmark], read_records(folder, benchmark)
-    done = [record["options"] for record in records]
-    wanted = [{**sweep.shared, **settings} for settings in sweep.settings]
-    if not (missing := [options for options in wanted if options not in done]):
-        return
-    config = get_config(benchmark, "finetune", scale=sweep.scale)
-    config.protocol.update({**sweep.protocol, "evaluate_on": "validation"})
-    run = prepare_run(benchmark, "finetune", config, seed=SEED, data_dir=data_dir)
-    start, data = Progress(run.stream.params), move_to_device(run.stream.tasks[0]())
-    first = Trainer(run.method, run.schedule).learn(run.key, start, data).params
-    folder.mkdir(parents=True, exist_ok=True)
-    for options in missing:
-        records.append(_continue_from(first, run, options))
-        (folder / f"{benchmark}.json").write_text(json.dumps(records, indent=1), encoding="utf-8")
-        yield records[-1]
+    sweep = SWEEPS[benchmark]
+    start = functools.cache(lambda: _learn_first_task(benchmark, data_dir))
+    common = {"scale": sweep.scale, "protocol": sweep.protocol, "seed": SEED}
+    for options in ({**sweep.shared, **own} for own in sweep.settings):
+        stored = _ListedRun(folder / f"{benchmark}.json", {"options": options, **common})
+        if not stored.read():
+            yield stored.write(_continue_from(*start(), options))

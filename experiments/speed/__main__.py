@@ -7,7 +7,6 @@ there are shown, so `--parts=` only prints the file.
 """
 
 import importlib.util
-import json
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +20,7 @@ from experiments.speed.cases import CASES
 from experiments.speed.show import TABLES, bases_figure
 from experiments.speed.steps import time_case
 from experiments.speed.tasks import time_tasks
-from jaxcl._utils.files import write_text
+from experiments.store import read_json, write_json
 from jaxcl.runs.results import describe_environment
 
 _PARTS = flags.DEFINE_list("parts", list(TABLES), "What to measure.")
@@ -59,10 +58,10 @@ def main(argv: Sequence[str]) -> None:
     if "steps" in _PARTS.value and not importlib.util.find_spec("torch"):
         raise app.UsageError('The baseline of the steps needs PyTorch: pip install ".[speed]".')
     output = Path(_OUTPUT.value)
-    parts = json.loads(output.read_text(encoding="utf-8")) if output.exists() else {}
+    parts = read_json(output) or {}
     for part in _PARTS.value:
         parts[part] = {"measured": _measure(part), "environment": _apart(describe_environment)}
-        write_text(output, f"{json.dumps(parts, indent=1)}\n")
+        write_json(output, parts)
     print(*(TABLES[name](parts[name]["measured"]) for name in TABLES if name in parts), sep="\n\n")
     if _FIGURE.value:
         if "bases" not in parts:

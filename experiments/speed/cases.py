@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl import Subspaces, empty_subspaces
-from jaxcl._data.dataset import Dataset, Examples
+from jaxcl import Layout, Policy, Subspaces, empty_subspaces
+from jaxcl._data.dataset import Examples
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._scenarios.scenario import run_keys
-from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.pytrees import PyTree
+from jaxcl.benchmarks import Dataset
 from jaxcl.benchmarks.definition import split_protocol
 from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.methods import METHODS, Method, MethodState, Task
@@ -24,7 +24,8 @@ from jaxcl.methods.null_space.null_step import NullPlan
 from jaxcl.methods.projection.step import Constraint, identity_scalings
 from jaxcl.runs.identity import schedule_of
 from jaxcl.runs.settings import get_config
-from jaxcl.subspaces.basis import Complement, Subspace, shrink_to_bucket, widen
+from jaxcl.subspaces import Subspace
+from jaxcl.subspaces.basis import Complement, shrink_to_bucket, widen
 from jaxcl.training import Schedule, TaskData, learn_tasks
 
 _RNG = np.random.default_rng(0)

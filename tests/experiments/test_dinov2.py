@@ -71,14 +71,6 @@ def reference_tokens(tensors, image):
     return norm("layernorm", x)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("weights") / "model.safetensors", TINY)

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -7,13 +8,14 @@ import pytest
 from scipy.special import log_softmax
 
 from experiments.language import methods, show, texts, timing
-from experiments.language.comparisons import Comparison
+from experiments.language.comparisons import COMPARISONS, Comparison
 from experiments.language.pretrained import load_model
 from experiments.language.runs import read_results, train_missing
 from experiments.language.settings import Limit, Projection, Protocol, Run
 from experiments.language.training import make_evaluation
 from tests.experiments.tiny_language import GPT2, LLAMA, write_checkpoint, write_data
 
+STORED = Path(__file__).parents[2] / "experiments" / "results" / "language"
 PROTOCOL = Protocol(
     new_text="clinc", steps=12, length=8, old_batches=8, held_out_batches=2, splits=("test",)
 )
@@ -70,6 +72,15 @@ def test_finished_runs_need_no_checkpoint_and_belong_to_their_protocol(folder, r
     assert read_results(TINY, folder / "runs") == results
     with pytest.raises(ValueError, match="holds no results"):
         read_results(TINY._replace(protocol=Protocol(new_text="clinc")), folder / "runs")
+
+
+@pytest.mark.parametrize("model", COMPARISONS)
+def test_every_stored_run_is_found_and_read_whole(model, tmp_path):
+    comparison, folder = COMPARISONS[model], STORED / model
+    train_missing(comparison, folder, checkpoint=tmp_path / "absent", data_dir=tmp_path)
+    found = [run for runs in read_results(comparison, folder).values() for run in runs]
+    stored = [json.loads(path.read_text(encoding="utf-8")) for path in folder.iterdir()]
+    assert sorted(found, key=str) == sorted(stored, key=str)
 
 
 def test_the_table_and_the_figure_show_every_run(results):

@@ -1,6 +1,9 @@
 """The sweep of `kl_budget`, and what the manual shows of it."""
 
+import os
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,6 +23,28 @@ def test_a_sweep_measures_each_task_and_repeats_no_run(tmp_path, monkeypatch):
     assert task["limit"] / 3 < task["measured"] < 3 * task["limit"]
     assert not list(sweep.run_sweep("demo", tmp_path, tmp_path))
     assert sweep.read_records(tmp_path, "demo") == [record]
+
+    monkeypatch.setitem(sweep.SWEEPS, "demo", small._replace(protocol={"tasks": 3, "epochs": 1}))
+    with pytest.raises(ValueError, match="tasks is 2 there and 3 here"):
+        list(sweep.run_sweep("demo", tmp_path, tmp_path))
+
+
+def test_a_sweep_adds_to_its_stored_runs_and_loses_none_if_interrupted(tmp_path, monkeypatch):
+    shutil.copy(STORED / "pmnist.json", tmp_path)
+    stored, pmnist = sweep.read_records(STORED, "pmnist"), sweep.SWEEPS["pmnist"]
+    assert not list(sweep.run_sweep("pmnist", tmp_path, tmp_path))
+
+    monkeypatch.setitem(sweep.SWEEPS, "pmnist", pmnist._replace(settings=({}, {"rank": 3})))
+    monkeypatch.setattr(sweep, "_learn_first_task", lambda *arguments: (None, None))
+    monkeypatch.setattr(sweep, "_continue_from", lambda *arguments: {"acc": 1.0})
+    with (
+        mock.patch.object(os, "fsync", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        list(sweep.run_sweep("pmnist", tmp_path, tmp_path))
+    (added,) = sweep.run_sweep("pmnist", tmp_path, tmp_path)
+    assert added["options"] == {**pmnist.shared, "rank": 3}
+    assert sweep.read_records(tmp_path, "pmnist") == [*stored, added]
 
 
 @pytest.mark.parametrize("name", sweep.SWEEPS)

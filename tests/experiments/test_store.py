@@ -1,0 +1,63 @@
+"""The store of runs that all experiments share."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+
+from experiments.store import StoredRun, digest
+
+SETTINGS = {"rate": 0.1, "model": {"widths": (8, 4), "norm": None}}
+
+
+def named(folder, settings):
+    return StoredRun(folder / f"{digest(settings)}.json", settings)
+
+
+def test_a_run_is_trained_once_and_stored_with_its_settings_and_environment(tmp_path):
+    train, folder = mock.Mock(return_value={"scores": (1, 2)}), tmp_path / "runs"
+    assert named(folder, SETTINGS).read() is None
+    results = named(folder, SETTINGS).read_or_train(train)
+    assert named(folder, dict(reversed(SETTINGS.items()))).read_or_train(train) == results
+    assert train.call_count == 1
+    assert [json.loads(path.read_text()) for path in folder.iterdir()] == [results]
+    assert "jax" in results.pop("environment")
+    assert results == {"rate": 0.1, "model": {"widths": [8, 4], "norm": None}, "scores": [1, 2]}
+
+
+def test_a_run_of_other_settings_is_trained_and_stored_beside_it(tmp_path):
+    first, second = named(tmp_path, SETTINGS), named(tmp_path, {**SETTINGS, "rate": 0.2})
+    first.read_or_train(lambda: {"acc": 1})
+    second.read_or_train(lambda: {"acc": 2})
+    assert (first.read()["acc"], second.read()["acc"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps({**SETTINGS, "rate": 0.2}), "rate is 0.2 there and 0.1 here"),
+        (json.dumps({"rate": 0.1}), "model is unset there"),
+        ('{"rate": 0.', "run.json is not a JSON file"),
+    ],
+    ids=["other settings", "missing settings", "damaged"],
+)
+def test_a_file_that_is_not_this_runs_is_refused_and_kept(tmp_path, text, message):
+    (path := tmp_path / "run.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        StoredRun(path, SETTINGS).read_or_train(lambda: {"acc": 1})
+    assert path.read_text() == text
+
+
+def test_an_interrupted_write_loses_nothing_and_leaves_nothing_half_written(tmp_path):
+    old, new = named(tmp_path, SETTINGS), named(tmp_path, {"rate": 0.2})
+    results = old.write({"acc": 1})
+    for run in (old, new):
+        with (
+            mock.patch.object(os, "fsync", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            run.write({"acc": 2})
+    assert list(tmp_path.iterdir()) == [old.path]
+    assert old.read() == results
+    assert new.read_or_train(lambda: {"acc": 3})["acc"] == 3
