@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 
-class Role(enum.Enum):
+class Role(enum.StrEnum):
     """Why a parameter has its policy. Files store a role's name, so its phrase may be reworded."""
 
     WEIGHT = "is the weight of {!r}"

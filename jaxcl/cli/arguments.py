@@ -203,8 +203,8 @@ def parse_run(arguments: Sequence[str]) -> Request:
     values(argv, known_only=True)
     from_files = _apply_config_files(values)
     benchmark = _benchmark(values)
-    if values.method is None:
-        values.method = find_benchmark(benchmark).default_method
+    if not values["method"].present:
+        values["method"].value = find_benchmark(benchmark).default_method
     method: str | Factory = values.method
     if ":" in values.method:
         method = import_factory("--method", values.method)
@@ -231,8 +231,8 @@ def parse_run(arguments: Sequence[str]) -> Request:
         network=network,
         allow_task_id=values.allow_task_id,
     )
-    if values.compilation_cache is None:
-        values.compilation_cache = default_cache()
+    if not values["compilation_cache"].present:
+        values["compilation_cache"].value = default_cache()
     elif values.compilation_cache != default_cache():  # JAX's own folder may be remote.
         local_path("--compilation_cache", values.compilation_cache)
     _warn_of_idle_flags(values, benchmark)

@@ -14,6 +14,7 @@ from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods import METHODS
 from jaxcl.reporting.tables import Results, Rows, is_as_published, metric_of, results_table
 from jaxcl.runs.factories import Factory
+from jaxcl.runs.identity import completed
 from jaxcl.runs.results import FILE_NAME, FROM_PYTHON, read_results
 from jaxcl.runs.settings import flatten_settings, get_config
 
@@ -92,7 +93,8 @@ def _preset(run: Results, preset: str, scale: str) -> dict[str, str]:
 
 
 def _settings(run: Results) -> dict[str, str]:
-    """Returns a run's settings as text, with the names and checksums of the user's code."""
+    """Returns a run's settings as text, with those that it does not state, and the user's code."""
+    run = run if run.get("data_source") == FROM_PYTHON else completed(run)
     network = {"run.network": str(run["network"])} if "network" in run else {}
     code = {f"{part}.{part} code": str(v) for part, v in run.get("code_checksum", {}).items()}
     return network | _settings_as_text(run["config"]) | code

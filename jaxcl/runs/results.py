@@ -90,6 +90,7 @@ def _converted(value: Any) -> Any:
 
 def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
     """Converts results of format 1, which states an unofficial size only in `data_source`."""
+    results["config"]["protocol"] = completed(results)["config"]["protocol"]
     if "scale" not in results and (benchmark := results["benchmark"]) in BENCHMARKS:
         results["scale"] = scale_of(benchmark, results["method"], ConfigDict(results["config"]))
     is_unofficial = "not the official" in results.get("data_source", "")
@@ -97,7 +98,7 @@ def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_results(workdir: Path) -> dict[str, Any]:
-    """Reads the `results.json` in a folder, and returns it in the current format, in full.
+    """Reads the `results.json` in a folder, and returns it in the current format.
 
     Raises:
         InputError: If the file is not a results file, or is of a newer format.
@@ -106,7 +107,6 @@ def read_results(workdir: Path) -> dict[str, Any]:
     try:
         results = json.loads(path.read_text(encoding="utf-8"))
         if (version := results["format_version"]) <= FORMAT_VERSION:
-            results = results if results.get("data_source") == FROM_PYTHON else completed(results)
             return _from_format_1(results) if version < 2 else results
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a jaxcl results file.") from error

@@ -26,7 +26,9 @@ SMALL = Dataset(*(Examples(part.images[:50], part.labels[:50]) for part in DIGIT
 
 def test_each_task_has_its_own_permutation_and_validation_is_held_out():
     def data(evaluate_on):
-        stream = permuted_stream(Keys(0, KEY, KEY), [SMALL], tasks=2, evaluate_on=evaluate_on)
+        stream = BENCHMARKS["pmnist"].stream(
+            Keys(0, KEY, KEY), [SMALL], tasks=2, evaluate_on=evaluate_on
+        )
         return [make() for make in stream.tasks]
 
     def columns(*arrays):
@@ -118,6 +120,7 @@ def test_another_optimizer_or_decay_gives_another_folder_and_a_custom_scale(name
         *(f"optimizer={other}" for other in others),
         "weight_decay=0.1",
     ]
+    chosen.append("--method=lmsp")
     configs = [parse_run([*chosen, f"--config.protocol.{change}"]).config for change in changes]
     folders = [folder_of(name, "lmsp", config) for config in configs]
     assert [scale_of(name, "lmsp", config) for config in configs] == ["full"] * 2 + ["custom"] * 4

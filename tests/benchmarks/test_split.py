@@ -69,7 +69,8 @@ def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
 
 def stream(benchmark, data_dir, *, seed=0, network=None, **settings):
     chosen = BENCHMARKS[benchmark]
-    make = chosen.stream if network is None else dataclasses.replace(chosen.stream, network=network)
+    design = chosen.design._replace(network=network or chosen.design.network)
+    make = dataclasses.replace(chosen, design=design).stream
     defaults = {"evaluate_on": "test", "validation_share": 0.0, "max_images": 0, "width": 4}
     datasets = [load_dataset(name, data_dir) for name in chosen.datasets]
     made = make(Keys(seed, KEY, KEY), datasets, **{**defaults, **settings})

@@ -237,7 +237,7 @@ def test_a_permuted_model_does_not_depend_on_jaxs_random_settings(setting, capsy
         ("--dataset=a.npz --dataset=a.npz", "give --scenario=domains"),
         ("--dataset=a.npz --scenario=domains --method=gpm", "two or more data sets"),
         ("--dataset=a.npz --scenario=domains --tasks=3", "Unknown setting --tasks"),
-        ("--dataset=a.npz --scenario=classes", "lmsp must be told the task"),
+        ("--dataset=a.npz --scenario=classes --method=lmsp", "method must be told the task"),
     ],
 )
 def test_a_mistake_in_ones_own_experiment_is_named(flags, cause, capsys):
@@ -288,7 +288,7 @@ def test_a_bad_config_file_is_named(name, text, cause, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--method=er --method=gpm", "--method=er and --method=gpm set the same flag"),
+        ("--method=er --method=gpm", "--method is given more than once"),
         ("--config.protocol.epochs=1 --epochs=3", "only the last counts"),
         ("--config.method.rank=1 --config.method.rank=2", "only the last counts"),
         ("--dataset=a.npz --download", "--download has no effect"),

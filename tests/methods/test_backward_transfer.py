@@ -9,8 +9,8 @@ import pytest
 from jaxcl import methods, metrics
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._networks.architectures import MLP
-from jaxcl._scenarios.builders import permuted_stream
 from jaxcl._scenarios.scenario import Keys
+from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.training import Schedule, TaskData, learn_tasks
 from tests.common import KEY
 
@@ -18,7 +18,7 @@ from tests.common import KEY
 def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3():
     network = MLP(hidden=(32,))
     digits = load_dataset("demo_digits", Path())
-    stream = permuted_stream(Keys(0, KEY, KEY), [digits], tasks=1, evaluate_on="test")
+    stream = BENCHMARKS["demo"].stream(Keys(0, KEY, KEY), [digits], tasks=1, evaluate_on="test")
     train, test = stream.tasks[0]().train, stream.scenario.task(0, digits.test)
     train, test = (task.replace(apply_fn=network.apply) for task in (train, test))
     parts = train.take(jnp.arange(600)), train.take(jnp.arange(600, 3600))

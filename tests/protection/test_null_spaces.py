@@ -159,7 +159,7 @@ def test_misuse_raises():
     collected = moments(normal(RNG, 4, WIDTH))
     null, spaces = jaxcl.null_spaces(collected), jaxcl.principal_subspaces(collected)
     for wrong in (
-        lambda: jaxcl.project_to_null_space(spaces),
+        lambda: jaxcl.project_to_null_space(collected),
         lambda: jaxcl.project_gradients(null),
         lambda: jaxcl.null_spaces(collected, previous=spaces),
         lambda: jaxcl.principal_subspaces(collected, previous=null),

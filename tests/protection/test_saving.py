@@ -86,8 +86,8 @@ def test_other_files_are_refused(tmp_path):
     path = tmp_path / "other.npz"
     with pytest.raises(FileNotFoundError):
         jaxcl.load(path)
-    with pytest.raises(ValueError, match="format 3, which needs a newer jaxcl"):
-        jaxcl.load(rewritten(path, {"format_version": 3}))
+    with pytest.raises(ValueError, match="format 99, which needs a newer jaxcl"):
+        jaxcl.load(rewritten(path, {"format_version": 99}))
     for name, value in {
         "basis/left": np.zeros((9, 8), np.float32),
         "rank/left": np.int32(8),

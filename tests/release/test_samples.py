@@ -13,7 +13,7 @@ from flax import serialization
 
 import jaxcl
 from jaxcl import cli, methods, runs, training
-from jaxcl.runs.identity import default_workdir, schedule_of
+from jaxcl.runs.identity import completed, default_workdir, schedule_of
 from jaxcl.runs.results import read_results
 from tests import resumable
 from tests.release import samples
@@ -61,7 +61,7 @@ def test_a_run_predicts_as_it_did(stored, name):
 @pytest.mark.usefixtures("other_defaults")
 def test_a_run_that_lacks_a_later_option_has_the_value_from_before_that_option():
     assert '"max_rank"' not in (STORED / "run_v1_split" / "results.json").read_text()
-    assert read_results(STORED / "run_v1_split")["config"]["method"]["max_rank"] is None
+    assert completed(read_results(STORED / "run_v1_split"))["config"]["method"]["max_rank"] is None
     assert runs.load(STORED / "run_v1_split").task_count == 2
 
 
@@ -86,7 +86,7 @@ def test_every_option_has_a_value_for_the_runs_that_do_not_state_it():
 def test_a_command_with_a_runs_options_resumes_it(stored, name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (workdir,) = shutil.copytree(stored[0] / "runs", Path("runs")).glob(f"*-{name}-*/seed0")
-    before = read_results(workdir)
+    before = completed(read_results(workdir))
     (workdir / "results.json").unlink()
     Path("options.json").write_text(json.dumps({"config": before["config"]}))
     assert cli.main([*samples.command(name), "--config=options.json"]) == 0

@@ -154,8 +154,8 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(stopped):
 
     edit_header(stopped / "0003-within-task-3", claim_an_absurd_size)
     refuses("would take .* GB, and the machine has")
-    edit_header(stopped / "0003-within-task-3", lambda header: header.update(format_version=2))
-    refuses("has format 2; upgrade jaxcl")
+    edit_header(stopped / "0003-within-task-3", lambda header: header.update(format_version=99))
+    refuses("has format 99; upgrade jaxcl")
     for path in list_checkpoints(stopped):
         DAMAGES["empty header"](path)
     refuses("No earlier checkpoint can be used")

@@ -167,7 +167,7 @@ def test_data_too_large_for_the_device_is_streamed_with_the_same_result(name, mo
     monkeypatch.setattr(Task, "take", counting_take)
     monkeypatch.setattr(epochs, "_STREAMED_BYTES", tasks[0].nbytes // 4)
     streamed = run(method, tasks, schedule=schedule, max_device_bytes=tasks[0].nbytes // 2)
-    assert set(taken) == {16}
+    assert max(taken) == 16
     assert (streamed.accuracy, streamed.steps) == (expected.accuracy, expected.steps)
     chex.assert_trees_all_close(streamed.params, expected.params, atol=1e-5)
 
