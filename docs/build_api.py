@@ -22,6 +22,27 @@ _PARTS = (
 )
 _MODULES = ("jaxcl", *(f"jaxcl.{part}" for part in _PARTS))
 
+# The methods and properties that users are meant to call. A class's other members serve jaxcl's own
+# modules and may change, so a new member stays out of the page until it is added here.
+_MEMBERS = {
+    "Curvature": "nbytes",
+    "Layout": "by_path layers tables",
+    "Leaf": "reason width groups outputs",
+    "Moments": "layers",
+    "NullSpaces": "sizes nbytes",
+    "ProjectGradientsState": "check_complete",
+    "ProjectToNullSpaceState": "check_complete",
+    "Samples": "layers",
+    "Subspaces": "ranks widths nbytes",
+    "StepRule": "take_step",
+    "Task": "size take batches augmented training_loss loss",
+    "FastSGD": "take_steps params state",
+    "Moment": "zero width trace add",
+    "Subspace": "empty width capacity",
+    "Dataset": "checksum",
+    "TrainedModel": "classes all_classes uses_task needs_task logits predict learn save",
+}
+
 
 def _markdown(docstring: str) -> str:
     """Turns the sections of a Google-style docstring into lists."""
@@ -43,21 +64,26 @@ def _entries(name: str, value: Any, level: str = "###") -> Iterator[str]:
     if is_function:
         yield f"`{name}{_signature(function)}`"
     yield _markdown(inspect.getdoc(function) or "")
-    for member, inner in vars(value).items() if inspect.isclass(value) else ():
-        code = inner.fget if isinstance(inner, property) else getattr(inner, "__func__", inner)
-        if inspect.isfunction(code) and code.__module__ == value.__module__ and member[0] != "_":
-            yield from _entries(f"{name}.{member}", inner, "####")
+    for member in _MEMBERS.get(name, "").split():
+        yield from _entries(f"{name}.{member}", inspect.getattr_static(value, member), "####")
 
 
 def api_page() -> str:
     """The page."""
     parts = ["# API reference", "`python docs/build_api.py` builds this page from the docstrings."]
     parts.append(" · ".join(f"[`{name}`](#{name.replace('.', '')})" for name in _MODULES))
+    listed: list[Any] = []
     for module in map(importlib.import_module, _MODULES):
         parts += [f"## {module.__name__}", _markdown(inspect.getdoc(module) or "")]
-        for name in sorted(module.__all__, key=lambda name: name[0].isupper()):
-            if callable(value := getattr(module, name)):
-                parts += _entries(name, value)
+        names = sorted(module.__all__, key=lambda name: name[0].isupper())
+        values = {name: value for name in names if callable(value := getattr(module, name))}
+        if above := [f"[`{n}`](#{n.lower()})" for n, value in values.items() if value in listed]:
+            parts.append(f"It also exports these, which are listed above: {', '.join(above)}.")
+        for name, value in values.items():
+            if value not in listed:
+                listed.append(value)
+                is_taken = f"### {name}" in parts  # Two modules each have their own `load`.
+                parts += _entries(f"{module.__name__}.{name}" if is_taken else name, value)
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
