@@ -2,14 +2,18 @@
 
     python -m experiments.rebuild_docs
 
-A table stands between comments such as `<!-- pmnist-full/lmsp_accuracy -->` and `<!-- end -->`.
+A table stands between comments such as `<!-- speed/steps -->` and `<!-- end -->`, in the manual or
+in experiments/results/README.md.
 """
 
+import functools
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from absl import app
 from matplotlib.figure import Figure
 
@@ -18,6 +22,7 @@ from experiments import (
     lmsp_kernels,
     lmsp_rank_anchors,
     lmsp_regimes,
+    lmsp_size,
     lmsp_transfer,
     lrfr_accuracy,
     lrfr_curves,
@@ -28,17 +33,21 @@ from experiments import (
     small_benchmarks,
 )
 from experiments.comparison import MAIN_COLUMNS
+from experiments.dinov2.comparison import compare
+from experiments.dinov2.model import Dinov2
+from experiments.dinov2.runs import get_results
 from experiments.language import show as language
 from experiments.limit import show as limit
 from experiments.rows import Runs
 from experiments.speed import show as speed
 from jaxcl.reporting.cells import Table
-from jaxcl.reporting.figures import as_png, memory_figure
+from jaxcl.reporting.figures import memory_figure
 from jaxcl.reporting.groups import find_results, sort_results
-from jaxcl.reporting.tables import results_table
+from jaxcl.reporting.tables import Rows, results_table
 
 ROOT = Path(__file__).parents[1]
 _STORED = ROOT / "experiments" / "results"
+PAGES = (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), _STORED / "README.md")
 _BLOCK = re.compile(r"<!-- (\S+/\S+) -->\n(?:(?!<!--).)*(<!-- end -->)?", re.S)
 
 # (benchmark, scale, modules)
@@ -49,9 +58,11 @@ _SOURCES = (
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
     ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity)),
+    ("five_datasets", "small", (lmsp_size,)),
     *((benchmark, "small", (small_benchmarks,)) for benchmark in small_benchmarks.BENCHMARKS),
 )
 _HEADLINE = ("finetune", "ewc", "er", "gpm", "kl_budget", "trgp", "lmsp", "separate")
+_QUICK_HEADLINE = ("finetune", "gpm", "kl_budget", "lmsp", "trgp")
 # {name: its file in docs/figures}
 _FIGURES = {
     "headline/figure": "memory.png",
@@ -63,19 +74,43 @@ _FIGURES = {
 }
 
 
-def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
-    for benchmark, scale, modules in _SOURCES:
-        for experiment in (module.EXPERIMENT for module in modules):
-            runs = Runs(benchmark=benchmark, scale=scale, seeds=experiment.seeds, root=_STORED)
-            if results := runs.of(experiment.rows(benchmark)):
-                for name, item in experiment.show(results).items():
-                    yield f"{benchmark}-{scale}/{name}", item
+def _accuracy_runs(benchmark: str) -> Rows:
+    runs = Runs(benchmark=benchmark, scale="full", seeds=(0, 1, 2), root=_STORED)
+    return runs.of(lmsp_accuracy.rows(benchmark))
 
-    runs = Runs(benchmark="pmnist", scale="full", seeds=(0, 1, 2), root=_STORED)
-    results = runs.of(lmsp_accuracy.rows("pmnist"))
-    yield "headline/table", results_table({name: results[name] for name in _HEADLINE}, MAIN_COLUMNS)
-    plotted = {name: results[name] for name in results if name != "finetune" and "-" not in name}
+
+def _main_comparisons() -> Iterator[tuple[str, Table | Figure]]:
+    """Yields the two full benchmarks' tables, which also show what the task id contributes."""
+
+    def table(results: Rows, names: Sequence[str], columns: Sequence[str]) -> Table:
+        return results_table({name: results[name] for name in names}, columns)
+
+    digits, quick = _accuracy_runs("pmnist"), _accuracy_runs("cifar100_quick")
+    variants = [name for name in digits if "-" in name and name != "lmsp-paper"]
+    methods = [name for name in digits if name not in variants]
+    yield "pmnist-full/lmsp_accuracy", table(digits, methods, MAIN_COLUMNS)
+    yield "pmnist-full/variants", table(digits, variants, MAIN_COLUMNS)
+    columns = ("Seeds", "ACC", "BWT", "ACC without id", "Predict MB", "Learn MB")
+    yield "cifar100_quick-full/lmsp_accuracy", results_table(quick, columns)
+
+    yield "headline/pmnist", table(digits, _HEADLINE, ("Task id", "Seeds", "ACC", "Published"))
+    yield "headline/cifar100", table(quick, _QUICK_HEADLINE, ("Seeds", "ACC", "ACC without id"))
+    plotted = {name: digits[name] for name in digits if name != "finetune" and "-" not in name}
     yield "headline/figure", memory_figure(plotted)
+
+
+def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
+    """Yields each table and figure by name. A later one replaces an earlier one of its name."""
+    for benchmark, scale, modules in _SOURCES:
+        for module in modules:
+            experiment = module.EXPERIMENT
+            runs = Runs(benchmark=benchmark, scale=scale, seeds=experiment.seeds, root=_STORED)
+            results = runs.of(experiment.rows(benchmark))
+            missing = {module.__name__.rpartition(".")[2]: "No run is stored."}
+            for name, item in (experiment.show(results) if results else missing).items():
+                if (benchmark, name) != ("cifar100_split", "lmsp_spaces"):  # It has one method.
+                    yield f"{benchmark}-{scale}/{name}", item
+    yield from _main_comparisons()
 
     for benchmark in ("split_mnist", "own_domains"):
         (section,) = sort_results(find_results(sorted(_STORED.glob(f"{benchmark}-*"))))
@@ -89,10 +124,42 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     yield "speed/figure", speed.bases_figure(parts["bases"]["measured"])
     yield from language.everything_in(_STORED / "language")
 
+    stored = functools.partial(
+        get_results, model=Dinov2(), weights=None, data_dir=_STORED, workdir=_STORED / "dinov2"
+    )
+    names = ("dinov2/accuracy", "dinov2/ranks", "dinov2/tuning")
+    yield from zip(names, compare(stored, seeds=[0]), strict=True)
+
+
+def _plotted(figure: Figure) -> str:
+    """Returns each panel's labels and its lines' points as JSON, whatever their style is."""
+    return json.dumps(
+        [
+            {
+                "titles": [axes.get_title(), axes.get_xlabel(), axes.get_ylabel()],
+                "legend": axes.get_legend_handles_labels()[1],
+                "lines": [[f"{x:.6g}" for x in np.ravel(line.get_xydata())] for line in axes.lines],
+            }
+            for axes in figure.axes
+        ]
+    )
+
+
+def _png(figure: Figure) -> bytes:
+    """Returns a PNG file that also says what it plots, so that a test can tell if it is current."""
+    figure.savefig(file := io.BytesIO(), dpi=120, metadata={"Description": _plotted(figure)})
+    return file.getvalue()
+
+
+@functools.cache
+def shown() -> Mapping[str, Table | Figure | str | None]:
+    """Returns every table and figure by name."""
+    return dict(_everything())
+
 
 def rebuilt_files() -> Mapping[Path, bytes]:
     """The content that each page and figure should have."""
-    items = dict(_everything())
+    items = shown()
 
     def block(match: re.Match[str]) -> str:
         if not match[2]:
@@ -101,12 +168,11 @@ def rebuilt_files() -> Mapping[Path, bytes]:
         text = item.markdown() if isinstance(item, Table) else item
         return f"<!-- {match[1]} -->\n{text}\n\n<!-- end -->"
 
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    files = {page: _BLOCK.sub(block, page.read_text(encoding="utf-8")).encode() for page in pages}
+    files = {page: _BLOCK.sub(block, page.read_text(encoding="utf-8")).encode() for page in PAGES}
     for name, file in _FIGURES.items():
         figure = items[name]
         assert isinstance(figure, Figure)
-        files[ROOT / "docs" / "figures" / file] = as_png(figure)
+        files[ROOT / "docs" / "figures" / file] = _png(figure)
     return files
 
 
