@@ -1,11 +1,18 @@
 import ast
+import collections
+import gc
+import importlib
+import inspect
 import multiprocessing
+import pkgutil
 import re
 import runpy
 import shlex
 import sys
+import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -15,34 +22,84 @@ from tests.experiments.tiny_language import write_the_files_of_the_manual
 from tests.made_up import random_parts, save_image, write_dataset
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+API = ROOT / "docs" / "api.md"
+MANUAL = [ROOT / "README.md", ROOT / "BUILD.md", *sorted({*(ROOT / "docs").glob("*.md")} - {API})]
+PAGES = [*MANUAL, API, ROOT / "experiments" / "results" / "README.md"]
+EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_tracing():
+    """Tracing hundreds of small programs is slowed by garbage collection and by their locations."""
+    thresholds, frames = gc.get_threshold(), jax.config.jax_traceback_in_locations_limit
+    gc.set_threshold(100_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    yield
+    gc.set_threshold(*thresholds)
+    jax.config.update("jax_traceback_in_locations_limit", frames)
+
+
+def short(path):
+    return path.relative_to(ROOT).as_posix()
 
 
 def blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+class NotingAssertions(ast.NodeTransformer):
+    """Follows each `assert`, and each call of an `assert_*`, with a call that notes its line."""
+
+    def __init__(self):
+        self.lines = set()
+
+    def visit_Assert(self, node):
+        self.lines.add(node.lineno)
+        return [node, *ast.parse(f"_passed({node.lineno})").body]
+
+    def visit_Expr(self, node):
+        is_assertion = re.match(r"[\w.]*\bassert_\w+\(", ast.unparse(node))
+        return self.visit_Assert(node) if is_assertion else node
+
+
+def run_program(code):
+    """Runs a program, which must have assertions and must reach every one of them."""
+    noting, passed = NotingAssertions(), set()
+    tree = noting.visit(ast.parse(code))
+    names = {"__name__": "__main__", "_passed": passed.add}
+    with warnings.catch_warnings():  # A program may set filters.
+        exec(compile(tree, "program", "exec", optimize=0), names)
+    assert passed, "The program checks nothing."
+    assert passed == noting.lines, "The program skips the assertions on some lines."
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "code",
+    [
+        "text = 'assert'  # assert",
+        "def main():\n    assert False",
+        "assert True\nfor _ in []:\n    jaxcl.testing.assert_orthonormal(None)",
+    ],
 )
-def test_the_code_blocks_run(page, tmp_path, monkeypatch, capsys):
+def test_a_program_whose_assertions_do_not_run_fails(code):
+    with pytest.raises(AssertionError, match="The program"):
+        run_program(code)
+
+
+@pytest.mark.parametrize("path", [*filter(blocks, PAGES), *EXAMPLES], ids=short)
+def test_the_programs_run(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    if page.name == "language.md":
+    code = path.read_text(encoding="utf-8") if path in EXAMPLES else "\n".join(blocks(path))
+    if "experiments.language" in code:
         write_the_files_of_the_manual()
-    code = "\n".join(blocks(page))
-    assert "assert" in code
-    exec(compile(code, page.name, "exec"), {})
+    run_program(code)
     printed = capsys.readouterr().out
-    for output in blocks(page, "text"):
+    for output in blocks(path, "text"):
         assert output in printed
 
 
-@pytest.mark.parametrize(
-    "script", sorted((ROOT / "docs" / "examples").glob("*.py")), ids=lambda script: script.name
-)
-def test_the_examples_run(script):
-    assert "assert" in script.read_text(encoding="utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+def test_the_manual_is_at_most_21000_words():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in MANUAL) <= 21_000
 
 
 def prose(page):
@@ -55,7 +112,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=short)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose(page)):
         target = page.parent / file if file else page
@@ -65,8 +122,14 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     table = prose(ROOT / "README.md").partition("## Documentation")[2]
-    for page in PAGES[1:]:
-        assert f"]({page.relative_to(ROOT).as_posix()})" in table
+    for page in (*MANUAL[1:], API, ROOT / "CHANGELOG.md"):
+        assert f"]({short(page)})" in table
+
+
+def test_the_manual_links_to_every_example():
+    text = "".join(map(prose, MANUAL))
+    for example in EXAMPLES:
+        assert f"examples/{example.name})" in text
 
 
 def test_the_pages_that_the_source_names_exist():
@@ -76,9 +139,8 @@ def test_the_pages_that_the_source_names_exist():
                 assert (ROOT / page).exists(), f"{path} names {page}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=short)
 def test_the_files_that_a_page_names_exist(page):
-    # Names with capitals, such as surface_COMMIT.json, are patterns.
     for path in re.findall(r"`((?:jaxcl|tests|experiments|docs|\.ci)/[a-z\d_/.]*)`", prose(page)):
         assert (ROOT / path).exists(), path
 
@@ -104,15 +166,35 @@ def test_each_part_of_a_paper_is_mapped_to_functions_that_its_file_defines(name)
         assert set(functions) <= defined_names(ROOT / file[0]), row
 
 
-def test_the_names_in_the_guide_for_developers_are_defined():
-    modules = [*(ROOT / "jaxcl").rglob("*.py"), ROOT / "tests" / "resumable.py"]
-    known = {name for path in modules for name in (path.name, path.stem, path.parent.name)}
-    known.update(*map(defined_names, modules))
-    for record in (methods.Method, methods.StepRule, methods.MethodState):
-        known.update(record.__annotations__)
-    for name in re.findall(r"`([A-Za-z_.]+)`", prose(ROOT / "BUILD.md")):
-        if not name.endswith((".json", ".toml", ".venv")):
-            assert name in known or set(name.split(".")) <= known, name
+def public_names():
+    """Returns {name: value} for all that the public modules export."""
+    modules = re.findall(r"^## (.*)", prose(API), re.M)
+    return {n: getattr(m, n) for m in map(importlib.import_module, modules) for n in m.__all__}
+
+
+def test_the_guide_for_developers_names_what_is_public_or_in_a_file_that_it_names_there():
+    fields = {
+        *methods.Method._fields,
+        *(f"step.{name}" for name in methods.StepRule.__annotations__),
+        *(f"MethodState.{name}" for name in methods.MethodState.__annotations__),
+    }
+    known = {*public_names(), *fields, "jaxcl", "pyproject.toml", "__all__", "jit"}
+    # A passage is a paragraph, an item of a list or a row of a table.
+    for passage in re.split(r"\n(?=\n|- |\d\. |\|)", prose(ROOT / "BUILD.md")):
+        files = [ROOT / file for file in re.findall(r"`([\w/]+\.py)`", passage)]
+        names = set(re.findall(r"`([A-Za-z_][A-Za-z_.]*)`", passage))
+        assert names <= known.union(*map(defined_names, files)), passage
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=short)
+def test_the_public_names_and_options_that_a_page_names_exist(page):
+    modules = "jaxcl|methods|training|runs"
+    for name in re.findall(rf"`((?:{modules})\.[\w.]+)", prose(page)):
+        pkgutil.resolve_name(f"jaxcl.{name.removeprefix('jaxcl.')}")
+    functions = [*filter(inspect.isfunction, public_names().values()), methods.Task]
+    options = {name for function in functions for name in inspect.signature(function).parameters}
+    options.add("use_running_average")  # It is Flax's.
+    assert set(re.findall(r"`([a-z_]+)=", prose(page))) <= options
 
 
 def commands(*start, pages=PAGES):
@@ -151,21 +233,29 @@ def write_the_files_that_the_docs_name():
         save_image(Path("photos", str(label), f"{index}.png"), image)
 
 
+def shortened(arguments):
+    """Returns a command that trains a narrow network for one epoch of two tasks."""
+    if arguments[0] != "run":
+        return arguments
+    text, changes = " ".join(arguments), ["--epochs=1"]
+    if "--scenario=domains" not in text:
+        changes.append("--tasks=2")
+    if "--dataset" in text:
+        changes += ["--image_size=8", "--config.protocol.width=2"]
+    return [*arguments, *changes]
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands("jaxcl", pages=[page])], ids=lambda page: page.name
+    "page", [page for page in PAGES if commands("jaxcl", pages=[page])], ids=short
 )
 @pytest.mark.usefixtures("example_code")
-def test_the_commands_run_for_one_epoch_of_two_tasks(page, tmp_path, monkeypatch):
+def test_the_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_the_files_that_the_docs_name()
     for arguments in commands("jaxcl", pages=[page]):
         # These need a cluster or TFDS, which test_devices.py and test_tfds.py stand in for.
         if not re.search("--coordinator|tfds:", " ".join(arguments)):
-            shorter = (
-                ["--epochs=1"] if "--scenario=domains" in arguments else ["--tasks=2", "--epochs=1"]
-            )
-            shorter = shorter if arguments[0] == "run" else []
-            assert cli.main([*arguments, *shorter]) == 0, arguments
+            assert cli.main(shortened(arguments)) == 0, arguments
     assert list(Path("runs").glob("*/seed0/results.json"))
 
 
@@ -175,9 +265,9 @@ def check_flags(module, *arguments):
 
 
 def test_every_experiment_takes_the_flags_that_the_docs_give_it():
-    # absl's flags are global, so each needs a process. A fork server imports jaxcl only once.
+    # absl's flags are global, so each needs a process. A fork server imports what they share once.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, "experiments.rebuild_docs"])
     assert commands("python", "-m")
     for arguments in commands("python", "-m"):
         process = context.Process(target=check_flags, args=arguments)
@@ -188,4 +278,16 @@ def test_every_experiment_takes_the_flags_that_the_docs_give_it():
 
 def test_the_api_reference_is_current():
     builder = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
-    assert builder["PAGE"].read_text(encoding="utf-8") == builder["api_page"]()
+    assert API.read_text(encoding="utf-8") == builder["api_page"]()
+
+
+def test_the_api_reference_has_each_public_function_and_class_once():
+    listed, exported = collections.Counter(), set()
+    for section in re.split(r"^## ", prose(API), flags=re.M)[1:]:
+        module = importlib.import_module(section.partition("\n")[0])
+        names = re.findall(r"^### (?:.*\.)?(\w+)$", section, re.M)
+        listed.update(getattr(module, name) for name in names)
+        exported.update(filter(callable, (getattr(module, name) for name in module.__all__)))
+    assert listed == collections.Counter(exported)
+    headings = re.findall(r"^#+ (.*)", prose(API), re.M)
+    assert len(headings) == len(set(headings))

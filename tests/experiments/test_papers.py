@@ -1,20 +1,23 @@
 import csv
 import dataclasses
 import importlib
+import io
 import json
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import jax
+import numpy as np
 import pytest
+from PIL import Image
 
 from experiments import command, lmsp_time, quick_tuning, rebuild_docs
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks
 from jaxcl.methods import METHODS
-from jaxcl.runs.results import read_results
+from jaxcl.reporting.cells import Table
+from jaxcl.runs.identity import default_workdir
 from jaxcl.runs.settings import as_json, get_config
 
 ROOT = Path(__file__).parents[2]
@@ -26,12 +29,34 @@ PAPERS = sorted(
 )
 
 
-def test_the_docs_tables_come_from_the_stored_runs_at_todays_settings():
-    for path, content in rebuild_docs.rebuilt_files().items():
-        if path.suffix == ".md":
-            assert path.read_text(encoding="utf-8") == content.decode()
-        else:
-            assert path.read_bytes()[:4] == content[:4] == b"\x89PNG"
+@pytest.fixture(scope="module")
+def rebuilt():
+    return rebuild_docs.rebuilt_files()
+
+
+def test_the_docs_tables_come_from_the_stored_runs_at_todays_settings(rebuilt):
+    for page in rebuild_docs.PAGES:
+        assert page.read_text(encoding="utf-8") == rebuilt[page].decode()
+
+
+def plotted(png):
+    """Returns what a figure says that it plots. Its pixels depend on Matplotlib and the fonts."""
+    with Image.open(io.BytesIO(png)) as image:
+        panels = json.loads(image.text["Description"])
+    labels = [(panel["titles"], panel["legend"], [*map(len, panel["lines"])]) for panel in panels]
+    return labels, [float(x) for panel in panels for line in panel["lines"] for x in line]
+
+
+def test_the_docs_figures_plot_the_stored_runs(rebuilt):
+    figures = set((ROOT / "docs" / "figures").iterdir())
+    assert figures == rebuilt.keys() - set(rebuild_docs.PAGES)
+    for path in figures:
+        (labels, points), (new_labels, new_points) = map(
+            plotted, (path.read_bytes(), rebuilt[path])
+        )
+        assert points, path.name
+        assert labels == new_labels, path.name
+        np.testing.assert_allclose(points, new_points, rtol=1e-4, err_msg=path.name)
 
 
 def test_the_quick_presets_are_the_settings_that_validation_chose():
@@ -45,18 +70,21 @@ def test_the_quick_presets_are_the_settings_that_validation_chose():
         assert preset["method"] == results[name][0]["config"]["method"]
 
 
-def test_every_stored_run_is_in_a_table_of_the_docs():
-    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+def test_every_table_is_on_exactly_one_page():
+    pages = "".join(page.read_text(encoding="utf-8") for page in rebuild_docs.PAGES)
+    for name, item in rebuild_docs.shown().items():
+        if isinstance(item, Table | str):
+            assert pages.count(f"<!-- {name} -->") == 1, name
+
+
+def test_every_stored_run_is_a_row_of_a_table():
     # These two benchmarks' tables show all of their folders.
     shown = {*STORED.glob("split_mnist-*/*"), *STORED.glob("own_domains-*/*")}
     for benchmark, scale, modules in rebuild_docs._SOURCES:
         for experiment in (module.EXPERIMENT for module in modules):
             runs = Runs(benchmark=benchmark, scale=scale, seeds=experiment.seeds, root=STORED)
-            with mock.patch("experiments.rows.read_results", wraps=read_results) as read:
-                results = runs.of(experiment.rows(benchmark))
-            names = experiment.show(results) if results else ()
-            if any(f"<!-- {benchmark}-{scale}/{name} -->" in pages for name in names):
-                shown |= {call.args[0] for call in read.call_args_list}
+            for row in runs.of(experiment.rows(benchmark)).values():
+                shown |= {default_workdir(STORED, run) for run in row}
     assert {path.parent for path in STORED.glob("*/*/results.json")} == shown
 
 
@@ -111,11 +139,18 @@ def test_a_missing_run_is_trained_once_or_left_out(tmp_path, capsys):
     assert f"{trained['plain'][0]['acc']:.2f}" in capsys.readouterr().out
 
 
-def test_the_speed_benchmark_steps_at_the_baselines_ranks():
+def test_the_speed_benchmark_times_real_steps_at_the_baselines_ranks(monkeypatch):
     ours, plain = cases.settings(cases.CASES["pmnist_trgp"])
     assert list(ours.state.plan.protected.ranks.values()) == [450, 100, 90]
     assert (ours.steps, ours.schedule) == (27_000, plain.schedule)
-    assert steps._ours(ours, 2)() > 0
+
+    timed = []
+    monkeypatch.setattr(steps, "seconds", lambda function: timed.append(function()) or 1.0)
+    # A second for two steps, and their share of a second for the task and for each of five epochs.
+    assert steps._ours(ours, 2)() == pytest.approx(1 / 2 + (1 + 5) / 27_000)
+    _, losses = timed[-1]
+    assert np.count_nonzero(losses) == 2
+    assert losses[:2] == pytest.approx(np.log(10), abs=0.2)  # Ten classes, and nothing learnt yet.
 
 
 def test_altmin_is_near_its_optimum_and_never_holds_a_matrix_for_each_anchor():
