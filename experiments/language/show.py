@@ -139,7 +139,7 @@ def show(model: str, methods: Methods) -> Shown:
 
 
 def everything_in(workdir: Path) -> Iterator[tuple[str, Table | Figure | str | None]]:
-    """Yields the name and content of each table and figure of docs/language.md."""
+    """Yields the name and content of each table and figure of the language models."""
     for model, comparison in COMPARISONS.items():
         for name, item in show(model, read_results(comparison, workdir / model)).items():
             yield f"{model}/{name}", item

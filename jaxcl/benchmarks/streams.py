@@ -25,12 +25,12 @@ def make_stream(
 
     Args:
         dataset: The data, from `make_dataset` or `read_dataset`. For "domains", a list of them.
-        scenario: "split", "classes", "domains" or "permute", as in docs/scenarios.md.
+        scenario: "split", "classes", "domains" or "permute", as in docs/data.md.
         tasks: The number of tasks. "domains" has one for each data set instead.
         seed: The seed of the parameters, the permutations, the order of shuffled classes and the
             validation split.
         **settings: The scenario's settings that `jaxcl list` shows, other than a `Schedule`'s.
-            `network` may also be the factory of your own network, as in docs/own_code.md.
+            `network` may also be the factory of your own network, as in docs/command.md.
     """
     check_choice("scenario", scenario, SCENARIOS)
     datasets = [dataset] if isinstance(dataset, Dataset) else list(dataset)

@@ -175,7 +175,8 @@ def test_the_tables_in_the_docs_come_from_the_stored_runs_at_todays_settings(tmp
     stored = functools.partial(
         runs.get_results, model=Dinov2(), weights=None, data_dir=tmp_path, workdir=workdir
     )
-    page = (ROOT / "docs" / "transformer.md").read_text(encoding="utf-8")
+    pages = ("docs/pretrained.md", "experiments/results/README.md")
+    page = "".join((ROOT / name).read_text(encoding="utf-8") for name in pages)
     accuracy, ranks, tuning = comparison.compare(stored, seeds=[0])
     assert accuracy in page
     assert ranks in page

@@ -43,7 +43,7 @@ def make_dataset(
     channels: str | None = None,
     image_size: int = DEFAULT_IMAGE_SIZE,
 ) -> Dataset:
-    """Builds a data set from arrays of examples and labels, by the rules in docs/own_data.md.
+    """Builds a data set from arrays of examples and labels, by the rules in docs/data.md.
 
     Args:
         x_train: Feature vectors (n, features), or images with channels first, last or absent.
@@ -116,7 +116,7 @@ def read_dataset(
     channels: str | None = None,
     image_size: int = DEFAULT_IMAGE_SIZE,
 ) -> Dataset:
-    """Reads a data set as `jaxcl run --dataset` does, by the rules in docs/own_data.md.
+    """Reads a data set as `jaxcl run --dataset` does, by the rules in docs/data.md.
 
     Args:
         source: An `.npz` file, a folder with a sub-folder for each class or with the four IDX

@@ -1,4 +1,4 @@
-"""Writes and reads one checkpoint as an Orbax folder. docs/checkpoints.md gives the format."""
+"""Writes and reads one checkpoint as an Orbax folder. docs/formats.md gives the format."""
 
 import concurrent.futures
 import contextlib
