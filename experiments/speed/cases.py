@@ -133,7 +133,7 @@ CASES: Mapping[str, Case] = {
     "pmnist_gpm": Case("pmnist_gpm", "pmnist", "full", "gpm", _gpm_on_digits, 5400),
     "pmnist_trgp": Case("pmnist_trgp", "pmnist", "full", "trgp", _trgp_on_digits, 5400),
     "pmnist_lmsp": Case("pmnist_gpm", "pmnist", "full", "lmsp", _lmsp_on_digits, 5400),
-    "alexnet_gpm": Case("alexnet_gpm", "cifar100_split", "small", "gpm", _gpm_on_images, 16),
+    "alexnet_gpm": Case("alexnet_gpm", "cifar100_split", "full", "gpm", _gpm_on_images, 16),
     "resnet18_w16_nscl": Case(
         "resnet18_w16_nscl", "cifar100_10", "small", "adam_nscl", _null_space, 32
     ),

@@ -196,10 +196,11 @@ def test_each_task_may_have_its_own_head_and_a_bias(name):
     [
         # Two layers of width 16. The tasks span 4 directions each, and 6 together.
         # TRGP needs all 6 columns for the second, whose directions are oblique to the old ones.
+        # LMSP's local spaces are float16, so two of their numbers count as one.
         ("gpm", None, 0, 2 * 6 * WIDTH),
         ("trgp", 2 * 16, 2 * (16 + 4 + 4 * WIDTH), 2 * (2 * WIDTH + 4 + 6)),
-        ("lmsp merged", 2 * 16, 2 * (16 + 4 * WIDTH), 2 * (6 + 2 * 3 * 4) * WIDTH),
-        ("lmsp diagonal", 2 * 2 * 4, 2 * 2 * (4 + 4 * WIDTH), 2 * (6 + 2 * 3 * 4) * WIDTH),
+        ("lmsp merged", 2 * 16, 2 * (16 + 4 * WIDTH), 2 * (6 + 2 * 3 * 4 // 2) * WIDTH),
+        ("lmsp diagonal", 2 * 2 * 4, 2 * 2 * (4 + 4 * WIDTH), 2 * (6 + 2 * 3 * 4 // 2) * WIDTH),
     ],
 )
 def test_stored_bytes_are_counted_without_padding(name, scaling, predict, learn_numbers):

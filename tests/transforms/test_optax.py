@@ -212,7 +212,7 @@ def test_replacing_warns_of_momentum_behind_a_bare_projection(spaces):
 
 def test_a_state_from_before_the_first_task_is_refused(spaces):
     state = constrained(jaxcl.empty_subspaces(apply_fn, PARAMS, TASKS[0])).init(PARAMS)
-    with pytest.raises(ValueError, match="protects 0 task"):
+    with pytest.raises(ValueError, match="state is an earlier task"):
         constrained(spaces).update(PARAMS, state, PARAMS)
 
 

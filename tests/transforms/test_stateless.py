@@ -134,6 +134,6 @@ def test_constrain_still_refuses_what_is_no_projection(name):
 
 
 def test_the_type_of_the_subspaces_is_still_checked():
-    for name, other in (("project", "null"), ("null", "project")):
-        with pytest.raises(TypeError, match=r"must be (NullSpaces|Subspaces)"):
-            build(name, protection(other), stateless=True)
+    for name, other in (("project", protection("null")), ("null", protection("null").moments)):
+        with pytest.raises(TypeError, match="must be Subspaces"):
+            build(name, other, stateless=True)

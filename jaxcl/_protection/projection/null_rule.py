@@ -20,7 +20,6 @@ from jaxcl._protection.projection.spaces import (
     Subspaces,
     check_decomposed,
     check_max_rank,
-    check_subspaces,
     warn_if_capped,
     warn_of_full_layers,
 )
@@ -69,7 +68,7 @@ class NullSpaces(struct.PyTreeNode):
 def protected_part(name: str, spaces: Subspaces | NullSpaces) -> Subspaces:
     """Returns what subspaces or null spaces protect, and raises for any other value."""
     protected = spaces.protected if isinstance(spaces, NullSpaces) else spaces
-    check_subspaces(name, protected)
+    check_type(name, protected, Subspaces, "a rule such as principal_subspaces, or NullSpaces")
     return protected
 
 
