@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxcl._utils.checks import check_choice, check_count
+from jaxcl._utils.checks import check_choice, check_count, check_unmasked
 from jaxcl.errors import DataWarning, InputError
 
 DEFAULT_IMAGE_SIZE = 32
@@ -60,24 +60,9 @@ def _is_whole(array: np.ndarray, *, scale: float = 1) -> bool:
     )
 
 
-def _has_masked_entries(values: Any) -> bool:
-    """Returns whether an array, or any array in nested lists, has masked entries."""
-    if isinstance(values, np.ma.MaskedArray):
-        return bool(np.any(values.recordmask))
-    if not isinstance(values, list | tuple):
-        return False
-    # Looking at the types first saves a call for every number.
-    is_nested = any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, values)))
-    return is_nested and any(map(_has_masked_entries, values))
-
-
 def as_array(name: str, values: Any) -> np.ndarray:
-    """Converts inputs or labels to an array. `np.asarray` alone would read what a mask hides."""
-    if _has_masked_entries(values):
-        raise InputError(
-            f"{name} has masked entries, whose values are unknown. Remove those examples, or fill "
-            "them in with np.ma.filled."
-        )
+    """Converts inputs or labels to an array."""
+    check_unmasked(name, values)
     try:
         return np.asarray(values)
     except ValueError as error:

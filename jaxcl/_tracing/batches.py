@@ -10,6 +10,7 @@ import numpy as np
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.traceable import restore_static_leaves, traceable_inputs
+from jaxcl._utils.checks import check_unmasked
 from jaxcl._utils.pytrees import PyTree
 
 _Conversion = Callable[[Any], Any]
@@ -62,6 +63,7 @@ def _standardize(node: Any) -> Any:
     """Turns other libraries' mappings and arrays into dictionaries and NumPy arrays."""
     if isinstance(node, Mapping):
         return jax.tree.map(_standardize, _Fields(node), is_leaf=_is_plain_data)
+    check_unmasked("A batch", node)
     is_foreign = hasattr(node, "__array__") and not isinstance(node, jax.Array | np.generic)
     return np.asarray(node) if is_foreign else node
 

@@ -68,3 +68,23 @@ def check_type(name: str, value: object, expected: type, source: str) -> None:
         raise TypeError(
             f"{name} must be {expected.__name__}, as from {source}, not {type(value).__name__}."
         )
+
+
+def _has_masked_entries(values: Any) -> bool:
+    """Returns whether an array, or any array in nested lists, has masked entries."""
+    if isinstance(values, np.ma.MaskedArray):
+        return bool(np.any(values.recordmask))
+    if not isinstance(values, list | tuple):
+        return False
+    # Looking at the types first saves a call for every number.
+    is_nested = any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, values)))
+    return is_nested and any(map(_has_masked_entries, values))
+
+
+def check_unmasked(name: str, values: Any) -> None:
+    """Raises for masked entries, since converting to an array would read what they hide."""
+    if _has_masked_entries(values):
+        raise InputError(
+            f"{name} has masked entries, whose values are unknown. Remove those examples, or fill "
+            "them in with np.ma.filled."
+        )

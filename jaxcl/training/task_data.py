@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcl._utils.checks import check_unmasked
 from jaxcl._utils.devices import device_count, replicated
 from jaxcl._utils.memory import device_memory
 from jaxcl._utils.pytrees import PyTree
@@ -59,6 +60,7 @@ def check_task(params: PyTree, data: TaskData, *, index: int, has_metric: bool =
         if task is not None:
             if not task.size:
                 raise InputError(f"{name} has no {part} examples.")
+            check_unmasked(name, jax.tree.leaves(task))
             _check_labels(params, task, name=name, part=part, has_metric=has_metric)
             # Training fails loudly on such a value, but a score would only be wrong.
             if part != "training" and (row := find_not_finite(params, task)) is not None:

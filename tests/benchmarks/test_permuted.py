@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import jax
@@ -8,7 +9,6 @@ import jaxcl
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
-from jaxcl._scenarios.builders import permuted_stream
 from jaxcl._scenarios.scenario import Keys
 from jaxcl.benchmarks.presets import PRESETS
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS
@@ -25,10 +25,10 @@ SMALL = Dataset(*(Examples(part.images[:50], part.labels[:50]) for part in DIGIT
 
 
 def test_each_task_has_its_own_permutation_and_validation_is_held_out():
+    stream_of = functools.partial(BENCHMARKS["pmnist"].stream, Keys(0, KEY, KEY), [SMALL])
+
     def data(evaluate_on):
-        stream = BENCHMARKS["pmnist"].stream(
-            Keys(0, KEY, KEY), [SMALL], tasks=2, evaluate_on=evaluate_on
-        )
+        stream = stream_of(tasks=2, evaluate_on=evaluate_on)
         return [make() for make in stream.tasks]
 
     def columns(*arrays):
@@ -39,7 +39,7 @@ def test_each_task_has_its_own_permutation_and_validation_is_held_out():
 
     def seen(task):
         """What the network gets: held-out images are permuted only when they are used."""
-        params = permuted_stream(Keys(0, KEY, KEY), [SMALL], tasks=1, evaluate_on="test").params
+        params = stream_of(tasks=1, evaluate_on="test").params
         samples = jaxcl.update_samples(
             KEY, None, task.apply_fn, params, task.inputs, max_samples=None
         )

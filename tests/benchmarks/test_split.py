@@ -100,7 +100,7 @@ def test_a_task_holds_its_own_classes_and_validation_is_held_out(data_dir):
     for part in (train, validation):
         found = [classes.pop(image.tobytes()) for image in np.asarray(part.inputs.images)]
         np.testing.assert_array_equal(found, np.array([91, 81, 82, 89, 18])[part.labels])
-    with pytest.raises(ValueError, match="tasks must be at most 20"):
+    with pytest.raises(ValueError, match="at most --tasks=20"):
         stream("mini_imagenet", data_dir, tasks=21)
 
 

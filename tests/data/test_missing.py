@@ -3,12 +3,20 @@
 import decimal
 import warnings
 
+import jax
 import numpy as np
 import pytest
 
+import jaxcl
 from jaxcl import cli, runs
+from jaxcl._networks.layers import cross_entropy
 from jaxcl.benchmarks import make_dataset, read_dataset
 from jaxcl.errors import DataWarning, InputError
+from jaxcl.methods.base import Task
+from jaxcl.methods.controls import finetune
+from jaxcl.training.loop import learn_tasks
+from jaxcl.training.schedule import Schedule
+from jaxcl.training.task_data import TaskData
 from tests.made_up import save_image
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -143,3 +151,16 @@ def test_a_model_refuses_masked_entries_and_missing_labels(model):
     ]:
         with pytest.raises(InputError, match=cause):
             model.learn(inputs, labels)
+
+
+def test_masked_entries_are_refused_by_the_collectors_and_the_loop_too():
+    params, inputs = {"w": np.ones((2, 2), np.float32)}, np.ma.masked_equal(np.eye(2), 0)
+    for batch in (inputs, {"x": inputs}):
+        with pytest.raises(InputError, match="A batch has masked entries"):
+            jaxcl.collect_moments(lambda p, x: jax.tree.leaves(x)[0] @ p["w"], params, [batch])
+    task = Task(lambda p, x: x @ p["w"], cross_entropy, inputs, np.arange(2))
+    schedule = Schedule(epochs=1, batch_size=2, learning_rate=0.1)
+    with pytest.raises(InputError, match="Task 1 has masked entries"):
+        learn_tasks(
+            jax.random.key(0), finetune(), params, [lambda: TaskData(task, task)], schedule=schedule
+        )

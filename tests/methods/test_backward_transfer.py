@@ -25,7 +25,9 @@ def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3()
     params = jax.jit(network.init)(KEY, train.inputs[:1])
 
     def backward_transfer(correlation_threshold):
-        method = methods.lmsp(correlation_threshold=correlation_threshold, penalty_weight=0.01)
+        method = methods.lmsp(
+            anchors=25, rank=25, correlation_threshold=correlation_threshold, penalty_weight=0.01
+        )
         tasks = [lambda part=part: TaskData(part, test) for part in parts]
         schedule = Schedule(epochs=2, batch_size=10, learning_rate=0.01)
         outcome = learn_tasks(KEY, method, params, tasks, schedule=schedule)
