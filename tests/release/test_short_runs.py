@@ -1,4 +1,4 @@
-"""Every method learns what it learnt at commit 3b753e7."""
+"""Every method learns what was recorded. If you change that on purpose, record it again."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,7 @@ import pytest
 
 from tests.release.short_runs import NETWORKS, short_run
 
-RECORDED = json.loads(
-    (Path(__file__).parents[1] / "stored" / "short_runs_3b753e7.json").read_text(encoding="utf-8")
-)
+RECORDED = json.loads(Path(__file__).with_name("short_runs.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("name", RECORDED["mlp"])
