@@ -24,6 +24,7 @@ USER_BENCHMARKS = {
         full={"tasks": 5, **_TRAINING, "patience": 2},
         small={"epochs": 2, "max_images": 1000},
         presets=presets.USER_SPLIT,
+        default_method="trgp",
     ),
     "own_permute": Benchmark(
         summary="Each task shows all the data under its own permutation, and one head is shared.",

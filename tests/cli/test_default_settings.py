@@ -27,6 +27,19 @@ def test_without_a_task_id_the_default_method_needs_none_and_keeps_no_examples(f
     assert not build_method("gpm", request.config.method.to_dict()).needs_task_id
 
 
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [
+        ([], "lmsp"),
+        (["--dataset=a.npz"], "trgp"),
+        (["--dataset=a.npz", "--scenario=permute"], "lmsp"),
+        (["--benchmark=cifar100_10"], "lrfr"),
+    ],
+)
+def test_with_a_task_id_the_default_method_suits_the_tasks(flags, method):
+    assert parse_run(flags).values.method == method
+
+
 def test_a_method_from_a_flag_or_a_file_replaces_the_default(tmp_path):
     (tmp_path / "a.toml").write_text('method = "er"')
     for flag in ("--method=er", f"--config={tmp_path / 'a.toml'}"):

@@ -96,6 +96,15 @@ def test_a_command_with_a_runs_options_resumes_it(stored, name, tmp_path, monkey
         assert after[key] == before[key]
 
 
+def test_a_command_whose_defaults_have_changed_names_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (workdir,) = shutil.copytree(STORED / "c198a6c" / "runs", Path("runs")).glob("*-lmsp-*/seed0")
+    assert cli.main([*samples.command("lmsp"), f"--workdir={workdir}"]) == 1
+    assert 'candidate_dtype is "float32" there and "float16" here' in capsys.readouterr().err
+    assert cli.main([*samples.command("lmsp"), "--preset=large"]) == 0
+    assert f"{workdir} holds this run already" in capsys.readouterr().err
+
+
 def test_a_stored_run_with_a_curvature_learns_on(stored):
     (workdir,) = stored[0].glob("runs/*-kl_budget-*/seed0")
     model = runs.load(workdir).learn(samples.FEATURES, samples.LABELS, epochs=1)

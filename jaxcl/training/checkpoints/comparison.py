@@ -13,6 +13,8 @@ _UNSET = object()
 def _shown(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         return _shown(value[0])
+    if isinstance(value, list) and value and all(isinstance(x, str) and len(x) == 1 for x in value):
+        return _shown("".join(value))  # A run stores a method's text option as its characters.
     return "unset" if value is _UNSET else json.dumps(value, ensure_ascii=False)
 
 
