@@ -35,7 +35,7 @@ _MEMBERS = {
     "Samples": "layers",
     "Subspaces": "ranks widths nbytes",
     "StepRule": "take_step",
-    "Task": "size take batches augmented training_loss loss",
+    "Task": "needs_task_id size take batches augmented training_loss loss",
     "FastSGD": "take_steps params state",
     "Moment": "zero width trace add",
     "Subspace": "empty width capacity",

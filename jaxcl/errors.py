@@ -9,12 +9,19 @@ __all__ = [
     "InputError",
     "JaxclWarning",
     "NoRoomWarning",
+    "NotFiniteError",
     "ProtectionWarning",
 ]
+
+_LIBRARIES = ("jaxcl.", "jax.", "optax.", "flax.")
 
 
 class InputError(ValueError):
     """Raised for an argument, a setting, a file or data that jaxcl refuses."""
+
+
+class NotFiniteError(FloatingPointError):
+    """Raised when a loss, a weight, a score or a decomposition is NaN or infinite."""
 
 
 class JaxclWarning(UserWarning):
@@ -22,9 +29,9 @@ class JaxclWarning(UserWarning):
 
     @classmethod
     def emit(cls, message: str) -> None:
-        """Gives this warning, and attributes it to the nearest caller outside jaxcl."""
+        """Gives this warning, and attributes it to the nearest caller outside jaxcl and JAX."""
         frame, level = inspect.currentframe(), 1
-        while frame and frame.f_globals.get("__name__", "").startswith("jaxcl."):
+        while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
             frame, level = frame.f_back, level + 1
         warnings.warn(message, cls, stacklevel=level)
 
@@ -38,7 +45,7 @@ class BatchStatisticsWarning(ProtectionWarning):
 
 
 class NoRoomWarning(JaxclWarning):
-    """A parameter is frozen or full, and so learns little or nothing. Old tasks lose nothing."""
+    """A parameter is frozen, full or otherwise held back from learning. Old tasks lose nothing."""
 
 
 class DataWarning(JaxclWarning):

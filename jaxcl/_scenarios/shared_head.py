@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -35,6 +35,7 @@ class SharedClassifier:
     network: nn.Module
     normalization: Normalization
     seen: int | None = None
+    needs_task_id: ClassVar[bool] = False
 
     @property
     def is_per_example(self) -> bool:
@@ -123,8 +124,7 @@ class SharedHead:
         inputs: Any = examples.images.reshape(len(examples.images), *self.shape)
         labels: Any = examples.labels.astype(np.int32)
         augment = crop_and_flip_images if self.augment else None
-        task = Task(self.model, cross_entropy, inputs, labels, train_fn_of(self.model), augment)
-        return task.replace(needs_task_id=False)
+        return Task(self.model, cross_entropy, inputs, labels, train_fn_of(self.model), augment)
 
     def evaluation_task(self, index: int, examples: Examples) -> Task:
         """Builds a task whose model chooses among the classes seen up to task `index`."""

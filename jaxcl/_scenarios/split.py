@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -48,6 +48,7 @@ class Classifier:
     network: nn.Module
     normalizations: tuple[Normalization, ...]
     counts: tuple[int, ...] = ()
+    needs_task_id: ClassVar[bool] = True
 
     @classmethod
     def for_tasks(
@@ -170,7 +171,6 @@ class Split:
         labels: Any = examples.labels.astype(np.int32)
         batch = Batch(images, indices)
         augment = crop_and_flip if self.augment else None
-        train_fn = train_fn_of(self.model)
-        return Task(self.model, cross_entropy, batch, labels, train_fn, augment, needs_task_id=True)
+        return Task(self.model, cross_entropy, batch, labels, train_fn_of(self.model), augment)
 
     evaluation_task = task

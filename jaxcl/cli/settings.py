@@ -1,6 +1,7 @@
 """Applies the `--config.GROUP.NAME` flags, and the same settings in files, to a run's config."""
 
 import ast
+import json
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -32,7 +33,7 @@ class Quoted(str):
 def _read(value: Any) -> Any:
     """Reads text that has no quotes as a word or a Python literal, if it is one."""
     if isinstance(value, list):
-        return tuple(map(_read, value))
+        return tuple(map(_read_item, value))
     if type(value) is not str:
         return str(value) if isinstance(value, Quoted) else value
     try:
@@ -41,17 +42,24 @@ def _read(value: Any) -> Any:
         return value
 
 
+def _read_item(item: Any) -> Any:
+    """Within a list, text stays text unless it is a number or a bool."""
+    value = _read(item)
+    return str(item) if isinstance(item, str) and not isinstance(value, int | float) else value
+
+
 def _converted(given: Any, kind: type, *, like: Any) -> Any:
     """Returns a setting's value. `like` is a default whose lack of text the value must share."""
     value = _read(given)
     if kind is str:
         return value if isinstance(value, str) else str(given)
     if kind in _PARSERS:
-        return _PARSERS[kind]().parse(value)
+        return _PARSERS[kind]().parse(_read(value))
     if type(given) is str and value is given and re.fullmatch(r"\(.*\)|\[.*\]", given):
         raise InputError(
             "It is not a Python literal. Write True and False with capitals, and quote text."
         )
+    json.dumps(value)  # It raises for what a run could not store, such as a set.
     if like and _has_text(value) and not _has_text(like):
         raise InputError(f"It takes values like {like}, and no text.")
     return as_tuples(value if kind is object or isinstance(value, list | tuple) else (value,))
@@ -68,7 +76,7 @@ def parse_settings(config: ConfigDict, argv: Sequence[str]) -> dict[str, Any]:
     for name in names:
         _, group, option = name.split(".")
         short = option if group == "protocol" and option in PROTOCOL_FLAGS else None
-        is_switch = config[group].get_type(option) is bool
+        is_switch = config[group].get_type(option) in (bool, object)
         flags.DEFINE_string(name, None, "A setting.", values, boolean=is_switch, short_name=short)
     try:
         _, *stray = values(argv)

@@ -25,7 +25,7 @@ from jaxcl.cli.flag_sets import describe_flags, predict_flags, report_flags
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.cli.predictions import predict
 from jaxcl.cli.progress import Stopped, finish_with_progress
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, NotFiniteError
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
 from jaxcl.reporting.groups import find_results, sort_results
@@ -141,7 +141,7 @@ def _print_error(error: Exception, *, show_traceback: bool) -> None:
     summary = str(error).strip().partition("\n")[0].rstrip(".")
     # XLA's status for it depends on where it runs out, and JAX may pass it on as a ValueError.
     is_exhausted = re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.IGNORECASE)
-    if isinstance(error, InputError | FloatingPointError | flags.Error | OSError):
+    if isinstance(error, InputError | NotFiniteError | flags.Error | OSError):
         _print_message(error)
     elif show_traceback:
         traceback.print_exception(error)

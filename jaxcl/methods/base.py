@@ -46,9 +46,6 @@ class Task(struct.PyTreeNode):
             frozen)` gives the outputs and {path: new value} for the running statistics among the
             parameters. If `frozen`, it must normalise by those statistics and return none.
         augment: `augment(key, inputs)` changes a training batch at random.
-        needs_task_id: True if `apply_fn` reads the task from its inputs. False if no task id is
-            available, as in class-incremental learning: the newest task's `apply_fn` then scores
-            all tasks. By default this is the attribute of that name of `apply_fn`, if it has one.
     """
 
     apply_fn: ApplyFn = struct.field(pytree_node=False)
@@ -59,7 +56,15 @@ class Task(struct.PyTreeNode):
     augment: Callable[[Array, PyTree], PyTree] | None = struct.field(
         pytree_node=False, default=None
     )
-    needs_task_id: bool | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def needs_task_id(self) -> bool | None:
+        """The attribute of this name that `apply_fn` may have.
+
+        True says that the model reads the task from its inputs. False says that there is no task
+        id, as in class-incremental learning, so the newest task's `apply_fn` scores all tasks.
+        """
+        return getattr(self.apply_fn, "needs_task_id", None)
 
     @property
     def is_per_example(self) -> bool:

@@ -1,4 +1,4 @@
-"""Carries a run from its settings to a folder of results, and loads the model that it trained."""
+"""Takes one run from its settings to its results and its trained model."""
 
 from jaxcl.runs.from_python import save_results
 from jaxcl.runs.model import TrainedModel, load

@@ -40,7 +40,6 @@ class Run:
         method: The continual-learning method.
         stream: The initial parameters and the tasks.
         schedule: How each task is trained.
-        allow_task_id: Whether scoring may know each example's task.
     """
 
     identity: dict[str, Any]
@@ -48,7 +47,6 @@ class Run:
     method: Method
     stream: Stream
     schedule: Schedule
-    allow_task_id: bool
 
     def execute(
         self,
@@ -62,7 +60,7 @@ class Run:
             self.stream.params,
             self.stream.tasks,
             schedule=self.schedule,
-            allow_task_id=self.allow_task_id,
+            allow_task_id=True,  # What shows only after training is reported, and not refused.
             on_progress=on_progress,
             checkpoints=checkpoints,
         )

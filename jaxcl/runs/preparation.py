@@ -125,4 +125,4 @@ def prepare_run(
         "jax_settings": current_jax_settings(),
         **({"choices": list(stream.choices)} if stream.choices else {}),
     }
-    return Run(identity, train_key, built_method, stream, schedule, allow)
+    return Run(identity, train_key, built_method, stream, schedule)

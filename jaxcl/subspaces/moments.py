@@ -12,7 +12,7 @@ from jax import Array
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.hashing import scramble
-from jaxcl._utils.sharding import with_auto_axes
+from jaxcl._utils.sharding import gathered, with_auto_axes
 from jaxcl.subspaces.basis import Complement, Subspace, extend, project_off
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_svd, matmul
 
@@ -60,7 +60,12 @@ class Moment(struct.PyTreeNode):
 
     def share_outside(self, subspace: Subspace | Complement) -> Array:
         """Returns the share of the energy that is known to lie outside a subspace."""
-        return divide_or_zero(jnp.trace(project_off(subspace, self.gram)), self.trace)
+        gram = divide_or_zero(self.gram, jnp.max(jnp.diag(self.gram)))  # The trace could overflow.
+        return divide_or_zero(jnp.trace(project_off(subspace, gram)), jnp.trace(gram))
+
+    def total_energy(self) -> np.ndarray:
+        """Returns `trace` in float64, where it cannot overflow."""
+        return np.einsum("...ii->...", np.asarray(gathered(self.gram)), dtype=float)
 
     def energy_of(self, matrix: np.ndarray) -> float:
         """Returns ‖XM‖² in float64, for a matrix M (..., width, n)."""
@@ -163,6 +168,10 @@ class Sketch(struct.PyTreeNode):
     def share_outside(self, subspace: Subspace | Complement) -> Array:
         """Returns the share of the energy that is known to lie outside a subspace."""
         return jnp.sum(jnp.square(project_off(subspace, self.factor())))
+
+    def total_energy(self) -> np.ndarray:
+        """Returns `trace` in float64."""
+        return np.asarray(self.trace, float)
 
     def energy_of(self, matrix: np.ndarray) -> float:
         """Returns the part of ‖XM‖² that the sketch shows."""

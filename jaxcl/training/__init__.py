@@ -1,4 +1,4 @@
-"""One training loop for every method, with its fast path and its checkpoints."""
+"""Trains any method on a sequence of tasks."""
 
 from jaxcl.training.checkpoints.folder import open_checkpoints
 from jaxcl.training.checkpoints.storage import load_state, save_state

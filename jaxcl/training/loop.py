@@ -45,7 +45,7 @@ def learn_tasks(
         metric: `metric(outputs, labels)` scores a task in place of the accuracy. It is given all
             evaluation examples at once as NumPy arrays, and returns a number or one per example.
         allow_task_id: Whether scoring may know each example's task. By default it may, unless the
-            tasks have `needs_task_id=False`. Where it may not, a model that uses its batch's
+            tasks' `needs_task_id` is False. Where it may not, a model that uses its batch's
             statistics is refused too, since a test batch holds one task.
         fast: Whether to take the fast path where there is one. Results agree to rounding.
         on_progress: Called with an `EpochEnd` after every epoch, and a `TaskEnd` after every task.
@@ -56,7 +56,7 @@ def learn_tasks(
     Raises:
         InputError: If a task's labels or values are unusable, or a task id is needed but not
             allowed.
-        FloatingPointError: If the loss or the weights stop being finite.
+        NotFiniteError: If the loss or the weights stop being finite.
     """
     if not tasks:
         raise InputError("There are no tasks to learn.")

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcl._utils.eager import is_finite
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.errors import InputError, JaxclWarning
+from jaxcl.errors import InputError, JaxclWarning, NotFiniteError
 from jaxcl.methods.base import Method, Task, Variables
 from jaxcl.training.checkpoints.folder import Checkpoints
 from jaxcl.training.epochs import Chunking, choose_chunking, chunks, pad_examples, run_chunk
@@ -81,7 +81,7 @@ class Trainer:
         size = self.schedule.evaluation_batch_size
         value = apply_metric(key, params, task, metric=self.metric, batch_size=size)
         if not np.isfinite(value):
-            raise FloatingPointError(f"The metric is {value} on task {index + 1}.")
+            raise NotFiniteError(f"The metric is {value} on task {index + 1}.")
         return value
 
     def _measure(
@@ -95,7 +95,7 @@ class Trainer:
         if not loss < MASKED:
             check_labels_unmasked(params, task, name=name)
         if np.isnan(loss):
-            raise FloatingPointError(f"{name} has a loss of NaN on its held-out examples.")
+            raise NotFiniteError(f"{name} has a loss of NaN on its held-out examples.")
         return loss, accuracy
 
     def _train(self, key: Array, progress: Progress, at: Position, data: TaskData) -> Progress:
@@ -213,13 +213,13 @@ def _add_loss(total: Array, losses: Array, batch_size: int) -> Array:
 
 def _not_finite(
     losses: np.ndarray, start: Position, *, task: int, row: int | None
-) -> FloatingPointError:
+) -> NotFiniteError:
     what, step = "The weights stopped being finite", len(losses)
     if (bad := np.flatnonzero(~np.isfinite(losses))).size:
         what, step = f"The loss became {losses[bad[0]]}", bad[0] + 1
     cause = "Try a lower learning rate."
     if row is not None:
         cause = f"Its training example {row} holds NaN or an infinity."
-    return FloatingPointError(
+    return NotFiniteError(
         f"{what} at step {start.step + step} in epoch {start.epoch + 1} of task {task + 1}. {cause}"
     )

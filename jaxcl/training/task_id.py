@@ -11,16 +11,9 @@ from jaxcl.errors import InputError
 from jaxcl.methods import METHODS, Method, Task
 
 
-def _declared_need(task: Task) -> bool | None:
-    """Returns whether a task's model reads the task id, or None if the model does not say."""
-    if task.needs_task_id is None:
-        return getattr(task.apply_fn, "needs_task_id", None)
-    return task.needs_task_id
-
-
 def as_scored(seen: Sequence[Task]) -> list[Task]:
     """Gives all tasks the newest model if it needs no id, since an old one reveals its task."""
-    if seen and _declared_need(seen[-1]) is False:
+    if seen and seen[-1].needs_task_id is False:
         return [task.replace(apply_fn=seen[-1].apply_fn) for task in seen]
     return list(seen)
 
@@ -61,14 +54,14 @@ def check_task_id(
     if method.needs_task_id:
         cause = "This method must be told the task"
         advice += f" ({', '.join(n for n, make in METHODS.items() if not make().needs_task_id)})"
-    elif any(_declared_need(t) or t.apply_fn != seen[-1].apply_fn for t in as_scored(seen)):
+    elif any(t.needs_task_id or t.apply_fn != seen[-1].apply_fn for t in as_scored(seen)):
         cause = "This model must be told the task"
     elif params is not None and depends_on_batch(params, seen[-1]):
         cause = "This model's outputs depend on the other examples in a batch, and so on the task"
         advice = "Use running statistics or layer norm"
     else:
         return False
-    if not (_declared_need(seen[-1]) is not False if allow is None else allow):
+    if not (seen[-1].needs_task_id is not False if allow is None else allow):
         raise InputError(
             f"{cause} of each test example, and there is no task id here. {advice}, or give "
             "--allow_task_id (in Python, allow_task_id=True), which the results then show."

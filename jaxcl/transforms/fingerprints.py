@@ -52,7 +52,8 @@ def _identifying(protection: Subspaces | Curvature, path: str) -> list[Array]:
 def checksums(protection: Subspaces | Curvature) -> tuple[Array, Array]:
     """Returns a uint32 checksum for each leaf of the layout, and the fingerprint of older states.
 
-    The latter adds up all bits, and so cannot tell span(e₀) from span(e₁).
+    The latter is in projections' states from commit 3b753e7, and in limits' from commit c198a6c.
+    It only adds up bits, and so cannot tell span(e₀) from span(e₁).
     """
     leaves = protection.layout.leaves
     groups = [_identifying(protection, leaf.path) for leaf in leaves]

@@ -34,6 +34,8 @@ def from_file(name, text, *flags):
         ("yaml", "flags", "[false, Yes]", (False, True)),
         ("yaml", "sizes", "[1_000, 1e-1, .inf]", (1000, 0.1, math.inf)),
         ("yaml", "names", "['0', 'no', b]", ("0", "no", "b")),
+        ("yaml", "names", "[None, 1]", ("None", 1)),
+        ("yaml", "on", "'no'", False),
         ("yaml", "opt", "no", False),
         ("yaml", "opt", "FALSE", False),
         ("yaml", "opt", "'5'", "5"),
@@ -65,12 +67,26 @@ def test_an_option_has_the_value_that_was_written(suffix, option, text, value):
         ("flags=(false,true)", "is not a Python literal"),
         ("opt=[false]", "is not a Python literal"),
         ("sizes=many", r"takes values like \(1,\)"),
+        ("sizes={1,2}", "cannot be read"),
         ("limit=nan", "--config.method.limit must not be NaN"),
     ],
 )
 def test_a_value_that_would_be_misread_is_refused(flag, cause):
     with pytest.raises(ValueError, match=cause):
         parse_run(["--method=factory:make", f"--config.method.{flag}"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--config.method.opt", True), ("--noconfig.method.opt", False)]
+)
+def test_an_option_without_a_type_may_be_a_switch_and_then_takes_no_value(flag, value):
+    config = parse_run(["--method=factory:make", flag, "--tasks=2"]).config
+    assert (config.method.opt, config.protocol.tasks) == (value, 2)
+
+
+def test_a_file_that_is_nested_too_deeply_is_refused():
+    with pytest.raises(ValueError, match=r"Cannot read a\.json"):
+        from_file("a.json", "[" * 100_000)
 
 
 def test_yaml_may_have_an_empty_section_and_its_own_words_for_a_switch():

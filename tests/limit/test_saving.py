@@ -63,7 +63,7 @@ def test_the_summary_accounts_for_every_parameter():
     printed = jaxcl.summary(curvature, EVERY_KIND, free="scale")
     rows = [line.split("|")[1:-1] for line in printed.splitlines() if line.startswith("| ")]
     assert {row[0].strip(): tuple(map(str.strip, row[2:5])) for row in rows[1:]} == {
-        "table": ("projected", "5 of 10", "50%"),
+        "table": ("limited", "5 of 10", "50%"),
         "hidden": ("frozen", "", "0%"),
         "scale": ("free", "", "100%"),
         "bias": ("limited", "", "100%"),

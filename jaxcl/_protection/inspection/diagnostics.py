@@ -10,7 +10,7 @@ import numpy as np
 from jaxcl._protection.collect.statistics import InputStatistics, Moments, Samples
 from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.overrides import resolve_policies
-from jaxcl._protection.projection.coverage import most_left_out, total_energy
+from jaxcl._protection.projection.coverage import most_left_out
 from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Leaf, Policy, tighter
@@ -141,7 +141,8 @@ def _energy_kept(subspaces: Subspaces, leaf: Leaf, collected: Moments | Samples)
         if isinstance(collected, Samples):
             shares.append(float(energy_kept(space, collected.layers[leaf.path])))
         else:
-            total = total_energy(moment := collected.layers[leaf.path])
+            moment = collected.layers[leaf.path]
+            total = moment.total_energy()
             shares.append(
                 1 - _share(np.sum(total * most_left_out(leaf, space, moment)), total.sum())
             )

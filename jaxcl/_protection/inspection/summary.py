@@ -13,7 +13,7 @@ from jaxcl._protection.inspection.diagnostics import Diagnosis, diagnose
 from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.projection.spaces import NO_ROOM_ADVICE, Subspaces
-from jaxcl._tracing.layout import Layout, Leaf, Policy
+from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._tracing.model import is_missed_layer
 from jaxcl._tracing.roles import Role
 from jaxcl._utils.pytrees import PyTree, tree_nbytes
@@ -36,11 +36,11 @@ def summary(
     bytes that are held. In the table that follows, repeated blocks share a row.
 
     For a curvature, "Rank" shows how many eigenvectors the factors of a layer's inputs and of its
-    outputs keep.
+    outputs keep, or how many rows of an embedding are frozen.
     """
     leaves = diagnose(subspaces, params, free=free, frozen=frozen)
     protection = subspaces.protected if isinstance(subspaces, NullSpaces) else subspaces
-    groups = group_paths(leaves, lambda path: (*leaves[path][:3], leaves[path].full_rank))
+    groups = group_paths(leaves, lambda path: (*leaves[path][:3], _most(protection, path, leaves)))
     rows = [[name, *_cells(protection, paths, leaves)] for name, paths in groups.items()]
     size = sum(math.prod(leaf.shape) for leaf in leaves.values())
     room = sum(leaf.room * math.prod(leaf.shape) for leaf in leaves.values())
@@ -48,7 +48,7 @@ def summary(
         f"{int(protection.task_count)} task(s) are protected, and {100 * room / size:.3g}% of the "
         f"{size:,} parameters' degrees of freedom can still change. {_sizes(subspaces, leaves)}"
     )
-    sentences = [*_attention(protection.layout, leaves), totals]
+    sentences = [*_attention(protection, leaves), totals]
     paragraphs = [textwrap.fill(text, 100, break_on_hyphens=False) for text in sentences]
     header = ["Parameter", "Shape", "Policy", "Rank", "Room", "Because it"]
     return "\n\n".join([*paragraphs, tabulate(rows, header, "github", disable_numparse=True)])
@@ -84,24 +84,32 @@ def _percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
+def _most(protection: Subspaces | Curvature, path: str, leaves: Mapping[str, Diagnosis]) -> str:
+    """Returns a parameter's full rank, or the sizes of the two factors that limit it."""
+    is_limited = isinstance(protection, Curvature) and leaves[path].policy == Policy.PROJECTED
+    factors = protection.layers.get(path, ())[:2] if is_limited else ()
+    sizes = ", ".join(f"{f.vectors.shape[-1]} of {f.vectors.shape[-2]}" for f in factors)
+    return sizes or str(leaves[path].full_rank or "")
+
+
 def _cells(
     protection: Subspaces | Curvature, paths: Sequence[str], leaves: Mapping[str, Diagnosis]
 ) -> list[str]:
     """Returns the row that some parameters of one kind share."""
     first, group = leaves[paths[0]], [leaves[path] for path in paths]
-    policy, rank = first.policy.name.lower(), ""
+    policy, rank = first.policy.name.lower(), _most(protection, paths[0], leaves)
     if first.rank is not None:
-        rank = f"{_span([leaf.rank for leaf in group], str)} of {first.full_rank}"
-    elif isinstance(protection, Curvature) and first.policy == Policy.PROJECTED:
-        policy, factors = "limited", protection.layers.get(paths[0], ())[:2]
-        rank = ", ".join(f"{f.vectors.shape[-1]} of {f.vectors.shape[-2]}" for f in factors)
+        rank = f"{_span([leaf.rank for leaf in group], str)} of {rank}"
+    if isinstance(protection, Curvature) and first.policy == Policy.PROJECTED:
+        policy = "limited"
     room = _span([leaf.room for leaf in group], _percent)
     return ["×".join(map(str, first.shape)), policy, rank, room, first.reason]
 
 
-def _attention(layout: Layout, leaves: Mapping[str, Diagnosis]) -> Iterator[str]:
+def _attention(protection: Subspaces | Curvature, leaves: Mapping[str, Diagnosis]) -> Iterator[str]:
     """Yields a sentence for each kind of parameter that may not do what the user expects."""
-    used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
+    used = {leaf.path for leaf in protection.layout.leaves if leaf.policy != Policy.FREE}
+    advice = "" if isinstance(protection, Curvature) else NO_ROOM_ADVICE
     concerns: dict[str, Callable[[str, Diagnosis], bool]] = {
         "Old tasks use {}, which free= leaves unprotected.": lambda path, leaf: (
             path in used and leaf.role == Role.DECLARED_FREE
@@ -109,7 +117,7 @@ def _attention(layout: Layout, leaves: Mapping[str, Diagnosis]) -> Iterator[str]
         "The fresh adapters {} cannot learn until you call jaxcl.extend_protection.": (
             lambda _, leaf: leaf.role == Role.ZERO_FACTOR
         ),
-        f"No room is left in {{}}. {NO_ROOM_ADVICE}": lambda _, leaf: (
+        f"No room is left in {{}}. {advice}": lambda _, leaf: (
             leaf.rank is not None and not leaf.room and leaf.role != Role.ZERO_FACTOR
         ),
         "The limit cannot bound a change of {}, so they are frozen.": (

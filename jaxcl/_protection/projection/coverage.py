@@ -40,14 +40,9 @@ def most_left_out(leaf: Leaf, space: Subspace | Complement, moment: AnyMoment) -
     return np.add(*leaf.over_groups(_shares)(*gathered((space, moment))), dtype=float)
 
 
-def total_energy(moment: AnyMoment) -> np.ndarray:
-    """Returns ‖X‖² of each group, in float64."""
-    return np.asarray(gathered(moment).trace, float)
-
-
 def misses_directions(moment: AnyMoment) -> bool:
     """Returns whether a sketch fails to show a noticeable part of the typical row."""
-    total = bulk = total_energy(moment)
+    total = bulk = moment.total_energy()
     if moment.norms is not None:
         histogram = np.asarray(moment.norms, float)
         bulk = np.minimum(total, _UNEVEN * histogram.sum(axis=-1) * typical_squared_norm(histogram))
@@ -100,7 +95,7 @@ def _is_moment_exposed(leaf: Leaf, space: Subspace | Complement, moment: AnyMome
     """Compares the energy left out with what all rows would hold if each were the median one."""
     if moment.norms is None:
         return False
-    histogram, total = np.asarray(moment.norms, float), total_energy(moment)
+    histogram, total = np.asarray(moment.norms, float), moment.total_energy()
     count, median = histogram.sum(axis=-1), typical_squared_norm(histogram)
     has_room = (count > 0) & (np.asarray(space.rank) < space.width)
     if np.any(has_room & (median < UNDERFLOW)):

@@ -20,7 +20,7 @@ from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import gathered, with_auto_axes
-from jaxcl.errors import InputError, NoRoomWarning, ProtectionWarning
+from jaxcl.errors import InputError, NoRoomWarning, NotFiniteError, ProtectionWarning
 from jaxcl.subspaces.basis import (
     Complement,
     Subspace,
@@ -115,7 +115,7 @@ def check_max_rank(max_rank: int | None) -> None:
 def check_decomposed(path: str, result: PyTree) -> None:
     """Raises if a decomposition has failed in a layer, which JAX reports by returning NaN."""
     if not is_finite(result):
-        raise FloatingPointError(
+        raise NotFiniteError(
             f"A matrix decomposition failed in layer {path!r}, so it cannot be protected. Repeat "
             "the call on another device, as under jax.default_device(jax.devices('cpu')[0])."
         )

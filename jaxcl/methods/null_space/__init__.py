@@ -1,1 +1,1 @@
-"""Methods that train in the null space of the old tasks' inputs: LRFR and Adam-NSCL."""
+"""Methods that train in the null space of the old tasks' inputs: LRFR, Adam-NSCL and AdNS."""

@@ -3,10 +3,10 @@
 From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space Projection".
 Line and equation numbers are the paper's, and docs/lmsp.md says where we depart from it. The parts:
 
-    subspaces/local_models.py   Section 4.1: anchors, kernels, AltMin, Eqs. 3 and 4.
-    _protection/projection/rules.py        `local_subspaces`, which fits them in every layer.
-    regimes.py                  Sections 4.2 and 4.3: Definitions 3 to 5, and the three regimes.
-    step.py                     Eqs. 5 to 7, the training step.
+    subspaces/local_models.py         Section 4.1: anchors, kernels, AltMin, Eqs. 3 and 4.
+    _protection/projection/rules.py   `local_subspaces`, which fits them in every layer.
+    regimes.py                        Sections 4.2 and 4.3: Definitions 3 to 5, the three regimes.
+    step.py                           Eqs. 5 to 7, the training step.
 """
 
 import dataclasses
