@@ -1,25 +1,67 @@
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import hypothesis
 import jax
 import pytest
 
+from tests.compilations import compilations
+
+# These files train every method on the same tasks. A worker takes a run of neighbouring tests, so
+# side by side they trace and compile each method once.
+_SHARING_CODE = (
+    "release/test_short_runs.py",
+    "methods/test_contract.py",
+    "methods/test_wiring.py",
+    "training/test_checkpoints.py",
+    "methods/test_pure.py",
+    "training/test_devices.py",
+    "test_accelerators.py",
+)
+
+
+def _configure(**settings):
+    """Sets options of JAX for this process, and through the environment for its children."""
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
 # Compiling takes most of the tests' time, and their programs are too small to need optimising.
-jax.config.update("jax_disable_most_optimizations", True)
+_configure(jax_disable_most_optimizations=True, jax_traceback_in_locations_limit=0)
 _XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):  # XLA's older code generator is three times as fast.
     _XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
-# OpenBLAS's threads busy-wait for each other, which is ten times slower when workers share cores.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Workers and children inherit the flags. Repeating them would change the keys of the cache.
+if _XLA_FLAGS[0] not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 # The same examples on every run, so that a failure repeats tomorrow.
 hypothesis.settings.register_profile(
     "jaxcl", derandomize=True, database=None, deadline=None, max_examples=20
 )
 hypothesis.settings.load_profile("jaxcl")
+
+
+def pytest_configure(config):
+    """Gives the run one compilation cache, which its workers and their children inherit."""
+    if not jax.config.jax_compilation_cache_dir:
+        folder = tempfile.mkdtemp(prefix="jaxcl-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        _configure(jax_compilation_cache_dir=folder)
+    _configure(jax_persistent_cache_min_compile_time_secs=0)
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(_SHARING_CODE)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Otherwise pytest and Python each search JAX's caches for garbage as they exit.
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -29,10 +71,19 @@ def _cache_outside_the_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def _new_programs():
+    with compilations() as names:
+        yield names
+
+
 @pytest.fixture(autouse=True)
-def _room_for_compiled_code():
+def _room_for_compiled_code(_new_programs):
     """Each compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+    if len(_new_programs) < 50 or not maps.exists():  # Reading them takes longer than most tests.
+        return
+    _new_programs.clear()
+    if maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()

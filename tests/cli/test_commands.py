@@ -249,16 +249,21 @@ def test_several_seeds_are_the_runs_of_each_and_share_their_compiled_code(capsys
 
 
 def test_a_second_process_compiles_nothing_that_the_first_did(monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")  # As conftest.py does here.
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    np.savez("data.npz", x=np.eye(2)[np.arange(40) % 2], y=np.arange(40) % 2)
 
-    def compiled(workdir):
-        flags = ["--method=finetune", "--tasks=1", "--epochs=1", "--compilation_cache=compiled"]
-        subprocess.run([sys.executable, "-m", "jaxcl", "run", *flags, workdir], check=True)
-        return set(Path("compiled").glob("*-cache"))
+    def compiled(home, *flags):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(Path(home).absolute()))
+        small = ["--dataset=data.npz", "--method=finetune", "--tasks=1", "--epochs=1"]
+        command = [sys.executable, "-m", "jaxcl", "run", *small, f"--workdir={home}/out", *flags]
+        subprocess.run(command, check=True)
+        return set(Path().rglob("*-cache"))
 
-    first = compiled("--workdir=first")
+    first = compiled("first")
+    folder = Path("first/jaxcl/compiled").absolute()
+    assert {path.absolute().parent for path in first} == {folder}
     assert any("run_looped" in path.name for path in first)
-    assert compiled("--workdir=second") == first
+    assert compiled("second", f"--compilation_cache={folder}") == first
 
 
 def test_a_cache_that_cannot_be_made_costs_only_a_warning(capsys):

@@ -8,7 +8,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcl
-import tests.conftest  # noqa: F401  It makes compiling quicker.
 from tests.common import KEY
 from tests.limit.common import OLD, PARAMS, moved
 

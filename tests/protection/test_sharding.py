@@ -8,8 +8,7 @@ from pathlib import Path
 
 def test_four_devices_equal_one_under_explicit_and_auto_axes():
     command = [sys.executable, "-m", "tests.protection.on_mesh", "Explicit,Explicit", "Auto,Auto"]
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    settings["JAX_NUM_CPU_DEVICES"] = "4"
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run(
         command, env=os.environ | settings, cwd=Path(__file__).parents[2], check=True, timeout=900
     )

@@ -239,7 +239,6 @@ def test_a_large_projection_leaks_no_more_than_round_off():
 
 
 def compare_four_devices_with_one():
-    jax.config.update("jax_disable_most_optimizations", True)  # As in conftest.py.
     mesh = jax.make_mesh((4,), ("all",), axis_types=(jax.sharding.AxisType.Auto,))
 
     def run(params, inputs):
