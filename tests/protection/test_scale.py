@@ -1,5 +1,7 @@
 """The options for large models: `layers=`, `sketch_rank=`, `normalize=` and globs."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,6 @@ import pytest
 
 import jaxcl
 from jaxcl._utils import memory
-from jaxcl.subspaces import energy
 from jaxcl.testing import assert_orthonormal, assert_outputs_unchanged
 from tests import protected
 from tests.common import KEY, equations, normal, orthonormal, projector
@@ -143,10 +144,16 @@ def test_a_sketch_never_needs_a_square_matrix():
     assert max(v.aval.size for equation in traced for v in equation.outvars) <= WIDTH * 12
 
 
-def test_a_first_task_takes_one_eigendecomposition_and_no_other(monkeypatch):
-    monkeypatch.setattr(energy, "extend", None)
+def test_a_first_task_takes_one_eigendecomposition_and_no_other():
+    def decompositions(**options):
+        rule = functools.partial(jaxcl.principal_subspaces, energy=1.0, **options)
+        lowered = jax.jit(rule).trace(moments).lower(lowering_platforms=("cpu",))
+        return lowered.as_text().count("custom_call @lapack")
+
     moments = jaxcl.collect_moments(dense, {"w": np.ones((7, 2))}, [np.eye(7)[:3]])
-    assert jaxcl.principal_subspaces(moments, energy=1.0).ranks == {"w": 3}
+    first = jaxcl.principal_subspaces(moments, energy=1.0)
+    assert first.ranks == {"w": 3}
+    assert decompositions() == 1 < decompositions(previous=first)
 
 
 def test_the_memory_check_counts_all_layers_and_names_the_options(monkeypatch):

@@ -1,5 +1,7 @@
 """What is compiled once is not compiled again, and code that is reused is never out of date."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,20 +19,34 @@ TASK = make_task(0, np.eye(WIDTH, 4, dtype=np.float32))
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 100, 1625, 1626, 5000])  # A second round from 1,626.
-def test_the_shuffle_is_jaxs_own_at_any_size(size):
-    expected = jax.random.permutation(KEY, size)
-    np.testing.assert_array_equal(permutation(KEY, size), expected)
-    np.testing.assert_array_equal(jax.jit(permutation, static_argnums=1)(KEY, size), expected)
+def test_a_shuffle_takes_each_example_once_and_is_the_same_under_jit(size):
+    order = permutation(KEY, size)
+    np.testing.assert_array_equal(np.sort(order), np.arange(size))
+    np.testing.assert_array_equal(jax.jit(permutation, static_argnums=1)(KEY, size), order)
+    if size > 2:
+        for other in (np.arange(size), permutation(jax.random.key(1), size)):
+            assert abs(np.corrcoef(order, other)[0, 1]) < 4 / np.sqrt(size)
 
 
-def test_an_epochs_steps_have_the_keys_and_examples_of_a_plain_split():
-    order_key, full_key, short_key = jax.random.split(KEY, 3)
-    found = list(epochs.chunks(KEY, TASK, batch_size=12, chunking=epochs.Chunking(steps=3)))
-    assert [chunk.steps for chunk in found] == [3, 2, 1]
-    rows = np.concatenate([chunk.batches[: chunk.steps].ravel() for chunk in found])
-    np.testing.assert_array_equal(rows, jax.random.permutation(order_key, TASK.size))
-    keys = jnp.concatenate([chunk.keys[: chunk.steps] for chunk in found])
-    assert all(keys == jnp.append(jax.random.split(full_key, 5), jax.random.split(short_key, 1)))
+def test_every_order_is_about_as_likely():
+    orders = Counter(tuple(permutation(jax.random.key(seed), 3)) for seed in range(600))
+    assert list(orders.values()) == pytest.approx([100] * 6, abs=35)
+
+
+def test_an_epochs_steps_have_their_own_keys_and_examples_however_it_is_cut():
+    def steps(most, **options):
+        chunking = epochs.Chunking(steps=most)
+        found = list(epochs.chunks(KEY, TASK, batch_size=12, chunking=chunking, **options))
+        keys = np.concatenate([jax.random.key_data(c.keys)[: c.steps] for c in found]).tolist()
+        rows = np.concatenate([c.batches[: c.steps].ravel() for c in found]).tolist()
+        return [chunk.steps for chunk in found], keys, rows
+
+    lengths, keys, rows = steps(3)
+    assert lengths == [3, 2, 1]
+    assert len(set(map(tuple, keys))) == 6
+    assert sorted(rows) == list(range(TASK.size)) != rows
+    assert steps(100) == ([5, 1], keys, rows)
+    assert steps(3, skip=2) == ([3, 1], keys[2:], rows[24:])
 
 
 def test_tasks_of_unequal_size_share_their_programs():
