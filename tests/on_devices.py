@@ -1,9 +1,11 @@
 """Work that is compared between one device and several, in a process that has four.
 
-`python -m tests.on_devices NAME[:ARGUMENT]...` raises if one of those checks fails.
+`python -m tests.on_devices FILE` raises if a check fails, and stores `whole_methods()` in FILE.
 """
 
+import pickle
 import sys
+from pathlib import Path
 
 import chex
 import jax
@@ -14,12 +16,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxcl
 from jaxcl import methods, training
-from jaxcl._networks.architectures import PreActivationResNet
 from jaxcl.cli.jax_setup import on_all_devices
 from jaxcl.subspaces import LocalFit, fit_local_models, reconstruct
 from jaxcl.training import problem
 from jaxcl.training.optimizers import Rates
 from tests import resumable
+from tests.batch_norm import RunningStatistics
 from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, projector
 from tests.made_up import image_stream
 
@@ -114,18 +116,19 @@ def sharded_parameters():
         assert trained[1]["hidden"].sharding.is_equivalent_to(sharding, 2)
 
 
-def whole_method(name):
-    def learn():
-        outcome = resumable.run(name, count=2)
-        method = resumable.RUNS[name][0]
+def whole_methods():
+    """What three methods serve for each of two tasks."""
+
+    def learn(name):
+        method, outcome = resumable.RUNS[name][0], resumable.run(name, count=2)
         return [method.task_params(outcome.state, outcome.params, task) for task in range(2)]
 
-    chex.assert_trees_all_close(*on_one_and_on_all(learn), atol=2e-4)
+    return jax.device_get({name: learn(name) for name in ("lmsp", "cuber", "lrfr")})
 
 
 def batch_norm():
     """Statistics are those of the whole batch, though six examples do not divide by four."""
-    stream = image_stream(PreActivationResNet, augment=True)
+    stream = image_stream(RunningStatistics, augment=True)
     schedule = training.Schedule(epochs=1, batch_size=6, learning_rate=0.01)
 
     def learn():
@@ -139,5 +142,7 @@ def batch_norm():
 
 if __name__ == "__main__":
     assert jax.device_count() == 4
-    for name, *arguments in (check.split(":") for check in sys.argv[1:]):
-        globals()[name](*arguments)
+    for check in (anchors, moments, batches, sharded_parameters, shared_null_spaces, batch_norm):
+        check()
+    with on_all_devices(None):
+        Path(sys.argv[1]).write_bytes(pickle.dumps(whole_methods()))

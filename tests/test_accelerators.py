@@ -1,5 +1,6 @@
 """What differs on a GPU or a TPU, as far as a CPU can show it."""
 
+import contextlib
 import functools
 
 import jax
@@ -18,41 +19,69 @@ from jaxcl.training import epochs
 from jaxcl.training.optimizers import Rates
 from jaxcl.transforms import reference_gradients
 from tests import resumable
-from tests.common import KEY, WIDTH, equations, init_params, make_task, mlp, normal
+from tests.common import (
+    KEY,
+    WIDTH,
+    assert_full_precision,
+    equations,
+    init_params,
+    make_task,
+    mlp,
+    normal,
+)
 from tests.methods.test_pure import OPTIONS, TASKS, build
 from tests.training.test_devices import second_task
 
 INPUTS = normal(np.random.default_rng(0), 5, WIDTH)
 PARAMS = init_params()
+# A part of the key of JAX's caches, so that code with a failing solver is kept apart from the rest.
+FAILING_SOLVER = jax.make_user_context()
 
 
-@pytest.fixture(params=["cuda", "tpu"])
-def export(request):
-    """Lowers a function for an accelerator, and returns its program as text."""
+def export(function, *arguments, platforms=("cuda", "tpu")):
+    """Lowers a function for accelerators, and returns its program as text."""
+    leaves, structure = jax.tree.flatten(arguments)
 
-    def lower(function, *arguments):
-        leaves, structure = jax.tree.flatten(arguments)
+    def flat(*leaves):
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
-        def flat(*leaves):
-            return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+    exported = jax.export.export(jax.jit(flat), platforms=platforms)(*leaves)
+    assert exported.platforms == platforms
+    program = exported.mlir_module()
+    assert "callback" not in program
+    return program
 
-        exported = jax.export.export(jax.jit(flat), platforms=[request.param])(*leaves)
-        assert exported.platforms == (request.param,)
-        assert "callback" not in exported.mlir_module()
-        return exported.mlir_module()
 
-    return lower
+def pinned_mlp(params, inputs):
+    """No other test trains it, so no step that was traced for a CPU is reused."""
+    hidden = jnp.tanh(jnp.dot(inputs, params["hidden"], precision="highest"))
+    return jnp.dot(hidden, params["head"], precision="highest")
 
 
 @pytest.mark.parametrize("name", resumable.RUNS)
-def test_every_methods_step_is_exported(name, export):
+def test_a_span_of_steps_is_one_exported_loop_of_pinned_products(name, monkeypatch):
+    monkeypatch.setattr(resumable, "MODEL", pinned_mlp)
     problem = second_task(name)
-    rates, indices = Rates(0.1, 0.1, 0.1), jnp.arange(4)
-    export(epochs._take_step, problem.constants, rates, problem.carry, KEY, indices)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    chunking = epochs.choose_chunking(problem, batch_size=4)
+    (chunk,) = epochs.chunks(KEY, problem.task, batch_size=4, chunking=chunking)
+
+    def span(problem):  # Reading a value back to the host would fail on a tracer.
+        return epochs.run_chunk(problem, chunk, rates=Rates(0.1, 0.1, 0.1), chunking=chunking)
+
+    def products(jaxpr):
+        return sum(equation.primitive.name == "dot_general" for equation in equations(jaxpr))
+
+    traced = jax.make_jaxpr(span)(problem)
+    loop = next(e for e in equations(traced) if e.primitive.name in ("scan", "while"))
+    assert loop.params.get("length") == chunk.steps == 16
+    assert products(loop.params["jaxpr"]) == products(traced)
+    assert_full_precision(span, problem)
+    export(span, problem)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_every_pure_task_boundary_is_exported(name, export):
+def test_every_pure_task_boundary_is_exported(name):
     method = build(name)
 
     def boundary(key, params, old, new):
@@ -62,7 +91,7 @@ def test_every_pure_task_boundary_is_exported(name, export):
     export(boundary, KEY, PARAMS, *TASKS[:2])
 
 
-def test_the_collectors_and_rules_are_exported(export):
+def test_the_collectors_and_rules_are_exported():
     def protect(key, params, inputs):
         moments = jaxcl.update_moments(None, mlp, params, inputs)
         samples = jaxcl.update_samples(key, None, mlp, params, inputs)
@@ -73,8 +102,9 @@ def test_the_collectors_and_rules_are_exported(export):
     export(protect, KEY, PARAMS, INPUTS)
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("is_null", [False, True])
-def test_the_readmes_optimizer_has_no_branch_and_no_loop(is_null, export):
+def test_the_readmes_optimizer_has_no_branch_and_no_loop(is_null, platform):
     moments = jaxcl.collect_moments(mlp, PARAMS, [INPUTS])
     projection = (
         jaxcl.project_to_null_space(jaxcl.null_spaces(moments))
@@ -82,7 +112,9 @@ def test_the_readmes_optimizer_has_no_branch_and_no_loop(is_null, export):
         else jaxcl.project_gradients(jaxcl.principal_subspaces(moments))
     )
     optimizer = jaxcl.constrain(projection, optax.adamw(1e-3))
-    program = export(optimizer.update, PARAMS, optimizer.init(PARAMS), PARAMS)
+    program = export(
+        optimizer.update, PARAMS, optimizer.init(PARAMS), PARAMS, platforms=(platform,)
+    )
     assert not any(f"stablehlo.{name}" in program for name in ("case", "if", "while"))
 
 
@@ -128,10 +160,10 @@ def fail(monkeypatch):
     def make_fail(name):
         solve = getattr(jnp.linalg, name)
         monkeypatch.setattr(jnp.linalg, name, lambda *a, **k: [jnp.nan * x for x in solve(*a, **k)])
-        jax.clear_caches()
+        stack.enter_context(FAILING_SOLVER(name))
 
-    yield make_fail
-    jax.clear_caches()
+    with contextlib.ExitStack() as stack:
+        yield make_fail
 
 
 RULES = {

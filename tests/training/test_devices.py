@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxcl import cli, runs
@@ -21,28 +23,31 @@ from jaxcl.training import epochs
 from jaxcl.training.fast_path import reduced_problem as fast_path
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
-from tests import resumable
-from tests.common import KEY, assert_full_precision, equations, init_params, make_task
-from tests.made_up import write_dataset
+from tests import batch_norm, on_devices, resumable
+from tests.common import KEY, init_params, make_task
+from tests.made_up import random_parts
 
 ROOT = Path(__file__).parents[2]
 RATES = Rates(0.1, 0.1, 0.1)
-ON_CPU = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONPATH": str(ROOT)}
+ON_CPU = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
 
 
-@pytest.mark.parametrize(
-    "checks",
-    [
-        "anchors moments batches sharded_parameters shared_null_spaces",
-        "whole_method:lmsp whole_method:cuber whole_method:lrfr",
-        "batch_norm",
-    ],
-)
-def test_on_four_devices(checks):
-    command = [sys.executable, "-m", "tests.on_devices", *checks.split()]
+def test_on_four_devices(tmp_path):
+    command = [sys.executable, "-m", "tests.on_devices", tmp_path / "learnt.pickle"]
     subprocess.run(
         command, env=os.environ | ON_CPU | {"JAX_NUM_CPU_DEVICES": "4"}, check=True, timeout=900
     )
+    learnt = pickle.loads((tmp_path / "learnt.pickle").read_bytes())
+    chex.assert_trees_all_close(learnt, on_devices.whole_methods(), atol=2e-4)
+
+
+@pytest.fixture
+def features(tmp_path):
+    """The flags for two small tasks, on an MLP whose layers have one shape."""
+    labels = np.arange(400) % 4
+    rows = np.random.default_rng(0).normal(size=(400, 16)) + 2 * np.eye(16)[labels]
+    np.savez(tmp_path / "data.npz", x=rows, y=labels)
+    return [f"--dataset={tmp_path / 'data.npz'}", "--tasks=2", "--config.protocol.width=1"]
 
 
 @pytest.fixture
@@ -71,17 +76,18 @@ def statuses(processes):
     return [process.wait(timeout=900) for process in processes]
 
 
-def assert_same_model(one, other):
-    one, other = runs.load(one), runs.load(other)
+def assert_same_model(one, other, **options):
+    one, other = (runs.load(folder, **options) for folder in (one, other))
     for task in range(one.task_count):
         served = (m.method.task_params(m.state, m.params, task) for m in (one, other))
         chex.assert_trees_all_close(*served, atol=1e-3)
 
 
 def test_two_processes_equal_one_with_batch_norm_and_only_the_first_writes(tmp_path, start_two):
-    write_dataset("cifar100", tmp_path, train_per_class=2, test_per_class=1)
-    flags = ["--benchmark=cifar100_split", "--method=gpm", "--tasks=2", "--epochs=1"]
-    flags += ["--config.protocol.width=2", f"--data_dir={tmp_path}"]
+    images, labels = random_parts("cifar10", train_per_class=5, test_per_class=1)[0]
+    np.savez(tmp_path / "data.npz", x=images[:, :8, :8], y=labels)
+    flags = [f"--dataset={tmp_path / 'data.npz'}", "--method=gpm", "--tasks=2", "--epochs=1"]
+    flags += ["--network=tests.batch_norm:BatchStatistics"]
     pair = start_two(*flags, "--workdir=out", f"--compilation_cache={tmp_path / 'cache'}")
     assert cli.main(["run", *flags, f"--workdir={tmp_path / 'alone'}"]) == 0
     assert statuses(pair) == [0, 0]
@@ -89,11 +95,19 @@ def test_two_processes_equal_one_with_batch_norm_and_only_the_first_writes(tmp_p
     assert not (tmp_path / "cache").exists()
     results = json.loads((tmp_path / "process0/out/results.json").read_text())
     assert results["environment"]["devices_used"] == 2
-    assert_same_model(tmp_path / "alone", tmp_path / "process0/out")
+    assert_same_model(
+        tmp_path / "alone", tmp_path / "process0/out", network=batch_norm.BatchStatistics
+    )
 
 
-def test_two_processes_resume_lmsp_from_a_shared_folder(tmp_path, start_two):
-    flags = ["--tasks=2", "--epochs=1", "--config.method.anchors=3", "--config.method.rank=4"]
+def test_two_processes_resume_lmsp_from_a_shared_folder(tmp_path, start_two, features):
+    flags = [
+        *features,
+        "--method=lmsp",
+        "--epochs=1",
+        "--config.method.anchors=3",
+        "--config.method.rank=4",
+    ]
     pair = start_two(*flags, f"--workdir={tmp_path / 'out'}")
     while not list(tmp_path.glob("out/checkpoints/*-after-task-1")) and pair[0].poll() is None:
         time.sleep(0.05)
@@ -111,10 +125,9 @@ def test_two_processes_resume_lmsp_from_a_shared_folder(tmp_path, start_two):
     assert shared["accuracy"][-1] == pytest.approx(alone["accuracy"][-1], abs=0.5)
 
 
-def test_a_signal_to_one_process_stops_both_with_a_checkpoint(tmp_path, start_two):
-    pair = start_two(
-        "--method=finetune", "--tasks=2", "--epochs=100", f"--workdir={tmp_path / 'out'}"
-    )
+def test_a_signal_to_one_process_stops_both_with_a_checkpoint(tmp_path, start_two, features):
+    flags = ["--method=finetune", "--epochs=100000", f"--workdir={tmp_path / 'out'}"]
+    pair = start_two(*features, *flags)
     while "loss" not in (tmp_path / "0.log").read_text() and pair[0].poll() is None:
         time.sleep(0.05)
     pair[1].send_signal(signal.SIGTERM)
@@ -122,8 +135,8 @@ def test_a_signal_to_one_process_stops_both_with_a_checkpoint(tmp_path, start_tw
     assert list(tmp_path.glob("out/checkpoints/*-within-task-*"))
 
 
-def test_processes_with_other_settings_both_stop(tmp_path, start_two):
-    assert statuses(start_two("--method=gpm", second=["--seed=1"])) == [1, 1]
+def test_processes_with_other_settings_both_stop(tmp_path, start_two, features):
+    assert statuses(start_two(*features, "--method=gpm", second=["--seed=1"])) == [1, 1]
     for index in range(2):
         assert "differ in their settings" in (tmp_path / f"{index}.log").read_text()
 
@@ -150,34 +163,6 @@ def second_task(name):
     variables = Variables(params, state.extra)
     problem = Problem.start(method.step, new, state.plan, variables, schedule.optimizer_settings)
     return fast_path.speed_up(problem, batch_size=4)
-
-
-@pytest.mark.parametrize("name", resumable.RUNS)
-def test_on_an_accelerator_a_span_is_one_loop_that_never_calls_the_host(name, monkeypatch):
-    problem = second_task(name)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    chunking = epochs.choose_chunking(problem, batch_size=4)
-    (chunk,) = epochs.chunks(KEY, problem.task, batch_size=4, chunking=chunking)
-    # Reading a value back would fail on a tracer. A new function, so that no trace is reused.
-    monkeypatch.setattr(epochs, "_run_looped", lambda *a, f=epochs._run_looped: f.__wrapped__(*a))
-    traced = jax.make_jaxpr(lambda p: epochs.run_chunk(p, chunk, rates=RATES, chunking=chunking))(
-        problem
-    )
-    assert "scan" in {equation.primitive.name for equation in traced.eqns}
-    assert not any("callback" in e.primitive.name for e in equations(traced.jaxpr))
-
-
-@pytest.mark.parametrize("name", resumable.RUNS)
-def test_every_product_that_a_method_adds_to_a_step_is_pinned(name):
-    def pinned_mlp(params, inputs):
-        hidden = jnp.tanh(jnp.dot(inputs, params["hidden"], precision="highest"))
-        return jnp.dot(hidden, params["head"], precision="highest")
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resumable, "MODEL", pinned_mlp)
-        problem = second_task(name)
-    arguments = (problem.constants, RATES, problem.carry, KEY, jnp.arange(4))
-    assert_full_precision(epochs._take_step, *arguments)
 
 
 def test_a_single_step_reuses_the_buffers_that_it_is_given():
