@@ -111,7 +111,8 @@ def test_the_named_benchmarks_have_five_pairs_of_classes_and_one_head(name, data
     assert pairs == np.arange(10).reshape(5, 2).tolist()
     task = run.stream.tasks[0]().train
     for other in methods.METHODS.keys() - {"hat"}:  # It needs a head for each task.
-        methods.METHODS[other](**get_config(name, other).method).init(run.stream.params, task)
+        method = methods.METHODS[other](**get_config(name, other).method)
+        jax.eval_shape(method.init, run.stream.params, task)
     with pytest.raises(ValueError, match=r"method must be told the task.*gpm.*--allow_task_id"):
         prepare_run(name, "trgp", get_config(name, "trgp"), seed=0, data_dir=tmp_path / "unread")
 

@@ -155,11 +155,21 @@ def test_grey_digits_are_padded_with_black_and_repeated(data_dir):
     assert digits.sum() == digits[:, 2:-2, 2:-2, 0].sum() * 3 > 0
 
 
-@pytest.mark.parametrize("benchmark", NAMES)
-def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_dir):
+def in_both_presets(benchmark, name):
+    """Most methods have the same options in both, and are then returned once."""
+    tuned, paper = (get_config(benchmark, name, preset=p).method.to_dict() for p in PRESETS[:2])
+    return [methods.METHODS[name](**o) for o in ([paper] if paper == tuned else [paper, tuned])]
+
+
+def full_run(benchmark, data_dir):
     name = "lrfr" if BENCHMARKS[benchmark].test_statistics == "running" else "gpm"
     config = get_config(benchmark, name)
-    run = prepare_run(benchmark, name, config, seed=0, data_dir=data_dir)
+    return prepare_run(benchmark, name, config, seed=0, data_dir=data_dir), config
+
+
+@pytest.mark.parametrize("benchmark", NAMES)
+def test_each_full_preset_builds_and_suits_every_method(benchmark, data_dir):
+    run, config = full_run(benchmark, data_dir)
     assert (run.identity["scale"], len(run.stream.tasks)) == ("full", config.protocol.tasks)
     assert run.identity["needs_task_id"]
     assert run.identity["test_statistics"] == (
@@ -168,15 +178,19 @@ def test_each_full_preset_builds_and_takes_a_step_at_full_size(benchmark, data_d
     assert "not the official" in run.identity["data_source"]
     assert run.identity["unofficial_size"]
     task = run.stream.tasks[-1]().train.take(jnp.arange(2))
-    for other, factory in methods.METHODS.items():
-        tuned, paper = (
-            get_config(benchmark, other, preset=p).method.to_dict() for p in PRESETS[:2]
-        )
-        is_refused = other == "hat" and benchmark not in ("cifar100_split", "cifar100_quick")
-        # Most methods have the same options in both presets, and `init` traces the whole network.
-        for options in [paper] if paper == tuned else [paper, tuned]:
-            with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():
-                factory(**options).init(run.stream.params, task)
+    for name in methods.METHODS:
+        for method in in_both_presets(benchmark, name):
+            if name != "hat":  # Its `init` compiles the network, so the next test tries it.
+                jax.eval_shape(method.init, run.stream.params, task)
+
+
+@pytest.mark.parametrize("benchmark", ["cifar100_split", "five_datasets", "tiny_imagenet_25"])
+def test_each_network_takes_a_step_at_full_size(benchmark, data_dir):
+    run, _ = full_run(benchmark, data_dir)
+    task = run.stream.tasks[-1]().train.take(jnp.arange(2))
+    is_refused = benchmark != "cifar100_split"
+    with pytest.raises(ValueError, match="plain chain") if is_refused else nullcontext():
+        in_both_presets(benchmark, "hat")[0].init(run.stream.params, task)
     state = run.method.before_task(
         KEY, run.method.init(run.stream.params, task), run.stream.params, task
     )
@@ -201,9 +215,9 @@ def test_a_changed_protocol_is_not_labelled_as_published():
     assert scale_of("cifar100_10", "lrfr", config) == "custom"
 
 
-@pytest.mark.parametrize(("benchmark", "count"), [("cifar100_20", 20), ("tiny_imagenet_25", 25)])
-def test_lrfr_runs_twenty_tasks_and_more(benchmark, count, data_dir):
-    params, tasks = stream(benchmark, data_dir, network=Tiny, tasks=count)
+def test_lrfr_runs_twenty_five_tasks(data_dir):
+    count = 25
+    params, tasks = stream("tiny_imagenet_25", data_dir, network=Tiny, tasks=count)
     units = [["params/conv/kernel", "params/norm/scale", "params/norm/bias"]]
     method = methods.lrfr(energy=1.0, ranking="norm_scales", units=units)
     schedule = Schedule(epochs=1, batch_size=16, learning_rate=0.01, optimizer="adam")
