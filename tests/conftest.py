@@ -48,7 +48,7 @@ hypothesis.settings.load_profile("jaxcl")
 
 def pytest_configure(config):
     """Gives the run one compilation cache, which its workers and their children inherit."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         folder = tempfile.mkdtemp(prefix="jaxcl-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         _configure(jax_compilation_cache_dir=folder)
@@ -84,6 +84,6 @@ def _room_for_compiled_code(_new_programs):
     if len(_new_programs) < 50 or not maps.exists():  # Reading them takes longer than most tests.
         return
     _new_programs.clear()
-    if maps.read_bytes().count(b"\n") > 40_000:
+    if maps.read_bytes().count(b"\n") > 50_000:
         jax.clear_caches()
         gc.collect()
