@@ -23,6 +23,8 @@ from jaxcl.training.checkpoints.folder import locked
 
 ROOT = Path(__file__).parents[1]
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen"])
+# A last short batch would be one more step to compile, for each task.
+WHOLE_BATCHES = ["--config.protocol.batch_size=15", "--config.protocol.validation_share=0.25"]
 
 
 def examples(classes, *, seed):
@@ -113,7 +115,6 @@ def test_a_finished_run_whose_last_checkpoint_is_damaged_can_be_mended(finished)
 LEARN_ONE_MORE = """
 import sys
 from jaxcl import runs
-from tests import conftest
 from tests.test_runs import examples
 runs.load(sys.argv[1]).learn(*examples([5, 6, 7], seed=2), epochs=30).save(sys.argv[2])
 """
@@ -122,7 +123,7 @@ runs.load(sys.argv[1]).learn(*examples([5, 6, 7], seed=2), epochs=30).save(sys.a
 def test_a_new_process_learns_one_more_task_without_the_old_data(tmp_path):
     write_data(tmp_path)
     flags = ["--tasks=1", "--config.protocol.network=mlp", "--config.method.energy=0.999"]
-    assert cli.main(command(tmp_path, *flags)) == 0
+    assert cli.main(command(tmp_path, *flags, *WHOLE_BATCHES)) == 0
     (tmp_path / "data.npz").unlink()
     script = [sys.executable, "-c", LEARN_ONE_MORE, tmp_path / "out", tmp_path / "more"]
     subprocess.run(script, cwd=ROOT, check=True)
@@ -141,7 +142,7 @@ def test_a_new_process_learns_one_more_task_without_the_old_data(tmp_path):
 def test_a_new_head_may_be_wider_and_leaves_the_old_ones_alone(method, tmp_path):
     write_data(tmp_path)
     small = {"lmsp": ["--config.method.anchors=4", "--config.method.rank=8"], "lrfr": []}[method]
-    flags = [f"--method={method}", "--config.protocol.network=mlp", *small]
+    flags = [f"--method={method}", "--config.protocol.network=mlp", *small, *WHOLE_BATCHES]
     assert cli.main(command(tmp_path, *flags)) == 0
     before = runs.load(tmp_path / "out")
     after = before.learn(*examples([5, 6, 7], seed=2), epochs=30)
@@ -285,9 +286,10 @@ def test_a_baseline_learns_on_when_its_heads_grow(method, tmp_path):
     labels = np.arange(280) % 7
     features = np.random.default_rng(0).normal(size=(280, 8)) + 8 * np.eye(8)[labels]
     old = labels < 4
-    np.savez(tmp_path / "data.npz", x=features[old], y=labels[old])
+    x, y = features[old], labels[old]
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     flags = [f"--dataset={tmp_path / 'data.npz'}", f"--workdir={tmp_path / 'run'}", "--tasks=2"]
-    small = ["--epochs=10", "--config.protocol.width=4"]
+    small = ["--epochs=10", "--config.protocol.width=4", *WHOLE_BATCHES]
     assert cli.main(["run", f"--method={method}", *small, *flags]) == 0
     model = runs.load(tmp_path / "run")
     assert model.task_count == 2

@@ -49,6 +49,9 @@ def take_step(method, state, params, batch, optimizer=None):
     return method.step.take_step(optimizer, state.plan, variables, opt_state, Step(KEY, batch))[:2]
 
 
+jitted_step = jax.jit(take_step, static_argnums=(0, 4))
+
+
 def penalty(method, state, params):
     return float(method.step.penalty(state.plan, Variables(params, state.extra), None))
 
@@ -125,7 +128,7 @@ NEW = regression([[-1, 1, 1]], [2])
     ],
 )
 def test_surgery_takes_the_gradient_of_the_stored_examples(method, old, expected):
-    _, variables = take_step(method, after(method, *old), weights(0, 0, 0), NEW)
+    _, variables = jitted_step(method, after(method, *old), weights(0, 0, 0), NEW)
     chex.assert_trees_all_close(variables.params, weights(*expected), atol=3e-3)
 
 
@@ -149,7 +152,7 @@ def test_a_reservoir_keeps_every_example_equally_often():
             buffer = offer(buffer, own, batch, owner=0, offered=start)
         return buffer.labels.astype(int)
 
-    counts = np.bincount(jax.vmap(kept)(jax.random.split(KEY, 20_000)).ravel())
+    counts = np.bincount(jax.jit(jax.vmap(kept))(jax.random.split(KEY, 20_000)).ravel())
     np.testing.assert_allclose(counts / 20_000, np.full(12, 3 / 12), atol=0.012)
 
 
@@ -205,17 +208,17 @@ def test_hat_masks_weights_compensates_embeddings_and_counts_free_units():
         logits = (jnp.tanh(batch.inputs @ params["hidden"]) * gates) @ params["head"]
         return batch.loss_fn(logits, batch.labels) + 0.75 * (gates @ free) / free.sum()
 
-    gradients, raw = jax.grad(objective, (0, 1))(params, own)
+    gradients, raw = jax.device_get(jax.jit(jax.grad(objective, (0, 1)))(params, own))
     compensated = raw * 4 / slope * (np.cosh(slope * own) + 1) / (np.cosh(own) + 1)
     expected = {
         "hidden": params["hidden"] - free * gradients["hidden"],
         "head": params["head"] - free[:, None] * gradients["head"],
     }
-    plan, variables = take_step(method, state, params, batch)
+    plan, variables = jitted_step(method, state, params, batch)
     chex.assert_trees_all_close(
         variables, Variables(expected, {"hidden": own - compensated}), atol=1e-6
     )
-    plan, _ = take_step(method, state.replace(plan=plan.replace(seen=56)), params, batch)
+    plan, _ = jitted_step(method, state.replace(plan=plan.replace(seen=56)), params, batch)
     assert (plan.slope, plan.seen) == (4, 0)
 
 
@@ -227,8 +230,7 @@ def test_hat_keeps_an_old_tasks_outputs_on_alexnet_under_weight_decay():
         KEY, state.replace(extra=jax.tree.map(jnp.sign, state.extra)), params, old
     )
     state = method.before_task(KEY, state, params, new)
-    step = jax.jit(take_step, static_argnums=(0, 4))
-    _, (trained, _) = step(method, state, params, new, optax.adamw(0.1, weight_decay=1.0))
+    _, (trained, _) = jitted_step(method, state, params, new, optax.adamw(0.1, weight_decay=1.0))
     before, later = (
         jax.jit(old.apply_fn)(method.task_params(state, tree, 0), old.inputs)
         for tree in (params, trained)

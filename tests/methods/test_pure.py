@@ -10,6 +10,7 @@ import optax
 import pytest
 
 from jaxcl import methods, training
+from jaxcl.errors import ProtectionWarning
 from jaxcl.methods import Step, Variables
 from tests import resumable
 from tests.common import KEY, WIDTH, equations, init_params
@@ -38,6 +39,7 @@ SGD = optax.sgd(0.05)
 every_method = pytest.mark.parametrize("name", OPTIONS)
 
 
+@functools.cache  # The same method has the same step, which is then traced once.
 def build(name, **changes):
     return methods.METHODS[name](**{**OPTIONS[name], "max_rank": MAX_RANK, **changes})
 
@@ -53,17 +55,17 @@ def train(rule, state, params, task):
     return state.replace(plan=plan, extra=variables.extra), variables.params
 
 
-def learn(method, key, params, wrap=lambda hook: hook):
+def learn(method, key, params, wrap=lambda hook: hook, *, tasks=3):
     """Each task's final parameters, and the method's state. `wrap` is applied to every hook."""
     state = wrap(method.init)(params, TASKS[0])
-    for index, task in enumerate(TASKS):
+    for index, task in enumerate(TASKS[:tasks]):
         key = jax.random.fold_in(key, index)
         for hook in (method.before_task, *method.later_stages):
             state = wrap(hook)(key, state, params, task)
             state, params = train(method.step, state, method.start_params(state, params), task)
             state = wrap(method.after_epoch)(key, state, params, task)
         state = wrap(method.after_task)(key, state, params, task)
-    return [method.task_params(state, params, index) for index in range(len(TASKS))], state
+    return [method.task_params(state, params, index) for index in range(tasks)], state
 
 
 def assert_same_run(method, ours, expected):
@@ -78,17 +80,19 @@ def test_a_whole_run_under_jit_and_vmap_equals_each_seeds_eager_run(name):
     method, keys = build(name), jax.random.split(KEY, 2)
     starts = [init_params(seed) for seed in range(2)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
-    together = jax.device_get(jax.jit(jax.vmap(functools.partial(learn, method)))(keys, stacked))
+    # A third task chooses among several old ones, or trains in the null space that they share.
+    run = functools.partial(learn, method, tasks=3 if name in ("cuber", "adns") else 2)
+    together = jax.device_get(jax.jit(jax.vmap(run))(keys, stacked))
     for seed, (key, params) in enumerate(zip(keys, starts, strict=True)):
-        alone = learn(method, key, params)
+        alone = run(key, params)
         assert_same_run(method, jax.tree.map(lambda leaf, i=seed: leaf[i], together), alone)
     assert not np.allclose(*together[0][-1]["hidden"], atol=1e-2)
 
 
-@pytest.mark.parametrize("name", ["cuber", "lmsp", "lrfr"])
-def test_hooks_that_are_jitted_one_by_one_need_no_max_rank(name):
-    method = build(name, max_rank=None)
-    eager, jitted = (learn(method, KEY, init_params(), wrap) for wrap in (lambda f: f, jax.jit))
+@pytest.mark.parametrize(("name", "tasks"), [("cuber", 2), ("lmsp", 3), ("lrfr", 2)])
+def test_hooks_that_are_jitted_one_by_one_need_no_max_rank(name, tasks):
+    run = functools.partial(learn, build(name, max_rank=None), KEY, init_params(), tasks=tasks)
+    eager, jitted = run(), run(jax.jit)
     chex.assert_trees_all_close(jitted[0], eager[0], atol=2e-4)
 
 
@@ -104,7 +108,7 @@ def test_a_max_rank_that_does_not_bind_changes_no_result(name):
 @every_method
 def test_a_max_rank_that_binds_warns_and_bounds_what_is_protected(name):
     method = build(name, max_rank=2)
-    with pytest.warns(UserWarning, match=r"Layer '\w+' needs rank \d+, but max_rank=2"):
+    with pytest.warns(ProtectionWarning, match=r"Layer '\w+' needs rank \d+, but max_rank=2"):
         served, state = learn(method, KEY, init_params())
     assert method.report(state).diagnostics["ranks"] == {"hidden": 2, "head": 2}
     chex.assert_tree_all_finite(served)
@@ -114,7 +118,7 @@ def test_a_max_rank_that_binds_warns_and_bounds_what_is_protected(name):
 @pytest.mark.parametrize("max_rank", [0, 2.5, True])
 def test_max_rank_must_be_a_positive_integer(name, max_rank):
     with pytest.raises(ValueError, match="max_rank must be"):
-        build(name, max_rank=max_rank)
+        methods.METHODS[name](**OPTIONS[name], max_rank=max_rank)
 
 
 @every_method
