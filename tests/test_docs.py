@@ -1,6 +1,5 @@
 import ast
 import collections
-import gc
 import importlib
 import inspect
 import multiprocessing
@@ -12,7 +11,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -26,17 +24,6 @@ API = ROOT / "docs" / "api.md"
 MANUAL = [ROOT / "README.md", ROOT / "BUILD.md", *sorted({*(ROOT / "docs").glob("*.md")} - {API})]
 PAGES = [*MANUAL, API, ROOT / "experiments" / "results" / "README.md"]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_tracing():
-    """Tracing hundreds of small programs is slowed by garbage collection and by their locations."""
-    thresholds, frames = gc.get_threshold(), jax.config.jax_traceback_in_locations_limit
-    gc.set_threshold(100_000)
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    yield
-    gc.set_threshold(*thresholds)
-    jax.config.update("jax_traceback_in_locations_limit", frames)
 
 
 def short(path):

@@ -45,15 +45,3 @@ def test_a_warning_from_under_jit_names_the_users_line_too():
     with pytest.warns(errors.NoRoomWarning) as caught:
         jaxcl.collect_moments(lambda p, x: x @ jnp.sin(p["w"]), params, [params["w"]])
     assert {warning.filename for warning in caught} == {__file__}
-
-
-def test_inputs_whose_total_energy_overflows_float32_are_measured_without_a_warning():
-    def kept(scale):
-        inputs = np.float32(scale * np.random.default_rng(0).normal(size=(100, 64)))
-        params = {"w": np.ones((64, 2), np.float32)}
-        moments = jaxcl.collect_moments(lambda p, x: x @ p["w"], params, [inputs])
-        spaces = jaxcl.principal_subspaces(moments, energy=0.9)
-        return jaxcl.diagnose(spaces, collected=moments)["w"].energy_kept
-
-    with warnings.catch_warnings(action="error"):
-        assert kept(4e17) == pytest.approx(kept(1.0), abs=1e-4)

@@ -58,7 +58,7 @@ def _writable_folder(folder: str) -> str | None:
     except (OSError, RuntimeError) as error:
         JaxclWarning.emit(f"Compiled code cannot be kept in {folder}: {error}")
         return None
-    return str(path)
+    return str(path.absolute())
 
 
 @contextlib.contextmanager

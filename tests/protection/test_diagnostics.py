@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import jax
 import numpy as np
@@ -169,3 +170,15 @@ def test_the_assertions_on_a_step_catch_a_leak_in_any_leaf(spaces, path, leak):
         assert_orthogonal(step, spaces)
     with pytest.raises(AssertionError, match="Old outputs have moved"):
         assert_outputs_unchanged(jax.jit(apply_fn), PARAMS, add(PARAMS, step), OLD)
+
+
+def test_inputs_whose_total_energy_overflows_float32_are_measured_without_a_warning():
+    def kept(scale):
+        inputs = np.float32(scale * np.random.default_rng(0).normal(size=(100, 64)))
+        params = {"w": np.ones((64, 2), np.float32)}
+        moments = jaxcl.collect_moments(lambda p, x: x @ p["w"], params, [inputs])
+        spaces = jaxcl.principal_subspaces(moments, energy=0.9)
+        return jaxcl.diagnose(spaces, collected=moments)["w"].energy_kept
+
+    with warnings.catch_warnings(action="error"):
+        assert kept(4e17) == pytest.approx(kept(1.0), abs=1e-4)
