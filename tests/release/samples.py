@@ -129,6 +129,8 @@ def write_samples(folder):
     for older in folder.glob("checkpoints/*-after-*"):
         shutil.rmtree(older)
     (folder / "checkpoints" / ".lock").unlink(missing_ok=True)
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_text("")  # Orbax notes the writer's path there, and only needs the file.
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
 
 
