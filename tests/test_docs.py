@@ -60,6 +60,7 @@ def run_program(code):
     assert passed == noting.lines, "The program skips the assertions on some lines."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -73,6 +74,7 @@ def test_a_program_whose_assertions_do_not_run_fails(code):
         run_program(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [*filter(blocks, PAGES), *EXAMPLES], ids=short)
 def test_the_programs_run(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -232,6 +234,7 @@ def shortened(arguments):
     return [*arguments, *changes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands("jaxcl", pages=[page])], ids=short
 )
@@ -251,6 +254,7 @@ def check_flags(module, *arguments):
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
+@pytest.mark.slow
 def test_every_experiment_takes_the_flags_that_the_docs_give_it():
     # absl's flags are global, so each needs a process. A fork server imports what they share once.
     context = multiprocessing.get_context("forkserver")

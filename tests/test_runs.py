@@ -120,6 +120,7 @@ runs.load(sys.argv[1]).learn(*examples([5, 6, 7], seed=2), epochs=30).save(sys.a
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_learns_one_more_task_without_the_old_data(tmp_path):
     write_data(tmp_path)
     flags = ["--tasks=1", "--config.protocol.network=mlp", "--config.method.energy=0.999"]

@@ -167,6 +167,7 @@ def full_run(benchmark, data_dir):
     return prepare_run(benchmark, name, config, seed=0, data_dir=data_dir), config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("benchmark", NAMES)
 def test_each_full_preset_builds_and_suits_every_method(benchmark, data_dir):
     run, config = full_run(benchmark, data_dir)
@@ -184,6 +185,7 @@ def test_each_full_preset_builds_and_suits_every_method(benchmark, data_dir):
                 jax.eval_shape(method.init, run.stream.params, task)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("benchmark", ["cifar100_split", "five_datasets", "tiny_imagenet_25"])
 def test_each_network_takes_a_step_at_full_size(benchmark, data_dir):
     run, _ = full_run(benchmark, data_dir)

@@ -29,6 +29,7 @@ def no_training(monkeypatch):
     monkeypatch.setattr(Run, "execute", lambda *_: pytest.fail("Training began."))
 
 
+@pytest.mark.slow
 def test_the_bare_command_shows_lmsp_beside_fine_tuning(capsys):
     assert cli.main(["run"]) == 0
     runs = [
@@ -229,6 +230,7 @@ def test_list_and_help(capsys):
         assert word in printed
 
 
+@pytest.mark.slow
 def test_the_exit_status_reaches_the_shell():
     command = [sys.executable, "-m", "jaxcl", "run", "--method=sgd"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
@@ -248,6 +250,7 @@ def test_several_seeds_are_the_runs_of_each_and_share_their_compiled_code(capsys
     assert one["accuracy"] == alone["accuracy"] != three["accuracy"]
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_that_the_first_did(monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     np.savez("data.npz", x=np.eye(2)[np.arange(40) % 2], y=np.arange(40) % 2)

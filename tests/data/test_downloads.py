@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import http.server
 import importlib.util
@@ -30,6 +31,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _close_sockets():
+    """A failed download leaves its socket to the collector, which would warn in a later test."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,11 @@
 import json
 
 import jax
+import pytest
 
 from experiments import accelerator, exactness
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_report_names_its_device_and_shows_exact_protection(tmp_path, monkeypatch, capsys):

@@ -12,6 +12,8 @@ from experiments.dinov2 import comparison, loop, runs
 from experiments.dinov2.model import Dinov2, load_backbone
 from experiments.dinov2.tasks import load_tasks
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TINY = Dinov2(width=8, depth=2, head_width=4, patch=2)
 

@@ -10,6 +10,8 @@ from scipy.special import expit, softmax
 from experiments.language.pretrained import load_model, load_tokenizer, with_lora
 from tests.experiments.tiny_language import GPT2, LLAMA, write_checkpoint
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.array([[5, 90, 5, 17, 127, 0], [1, 2, 3, 4, 5, 6]])
 logits_of = jax.jit(lambda model: model(TOKENS))
 

@@ -15,6 +15,8 @@ from experiments.language.settings import Limit, Projection, Protocol, Run
 from experiments.language.training import make_evaluation
 from tests.experiments.tiny_language import GPT2, LLAMA, write_checkpoint, write_data
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parents[2] / "experiments" / "results" / "language"
 PROTOCOL = Protocol(
     new_text="clinc", steps=12, length=8, old_batches=8, held_out_batches=2, splits=("test",)

@@ -11,6 +11,8 @@ from experiments.limit import show, sweep
 from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.runs.settings import get_config
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parents[2] / "experiments" / "results" / "limit"
 
 

@@ -20,6 +20,8 @@ from jaxcl.reporting.cells import Table
 from jaxcl.runs.identity import default_workdir
 from jaxcl.runs.settings import as_json, get_config
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "experiments" / "results"
 PAPERS = sorted(

@@ -1,6 +1,10 @@
 from pathlib import Path
 
+import pytest
+
 from experiments import sharded_memory
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_manual_gives_the_calculated_memory_of_an_8b_model():

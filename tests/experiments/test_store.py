@@ -8,6 +8,8 @@ import pytest
 
 from experiments.store import StoredRun, digest
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"rate": 0.1, "model": {"widths": (8, 4), "norm": None}}
 
 

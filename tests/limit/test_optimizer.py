@@ -224,6 +224,7 @@ def test_bad_arguments_are_named():
         limit().init({**PARAMS, "adapter": PARAMS["head"]})
 
 
+@pytest.mark.slow
 def test_sharded_weights_stay_sharded_and_give_the_same_result():
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     command, root = [sys.executable, "-m", "tests.limit.on_devices"], Path(__file__).parents[2]

@@ -32,6 +32,7 @@ RATES = Rates(0.1, 0.1, 0.1)
 ON_CPU = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
 
 
+@pytest.mark.slow
 def test_on_four_devices(tmp_path):
     command = [sys.executable, "-m", "tests.on_devices", tmp_path / "learnt.pickle"]
     subprocess.run(
@@ -83,6 +84,7 @@ def assert_same_model(one, other, **options):
         chex.assert_trees_all_close(*served, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_with_batch_norm_and_only_the_first_writes(tmp_path, start_two):
     images, labels = random_parts("cifar10", train_per_class=5, test_per_class=1)[0]
     np.savez(tmp_path / "data.npz", x=images[:, :8, :8], y=labels)
@@ -100,6 +102,7 @@ def test_two_processes_equal_one_with_batch_norm_and_only_the_first_writes(tmp_p
     )
 
 
+@pytest.mark.slow
 def test_two_processes_resume_lmsp_from_a_shared_folder(tmp_path, start_two, features):
     flags = [
         *features,
@@ -125,6 +128,7 @@ def test_two_processes_resume_lmsp_from_a_shared_folder(tmp_path, start_two, fea
     assert shared["accuracy"][-1] == pytest.approx(alone["accuracy"][-1], abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_stops_both_with_a_checkpoint(tmp_path, start_two, features):
     flags = ["--method=finetune", "--epochs=100000", f"--workdir={tmp_path / 'out'}"]
     pair = start_two(*features, *flags)
@@ -135,6 +139,7 @@ def test_a_signal_to_one_process_stops_both_with_a_checkpoint(tmp_path, start_tw
     assert list(tmp_path.glob("out/checkpoints/*-within-task-*"))
 
 
+@pytest.mark.slow
 def test_processes_with_other_settings_both_stop(tmp_path, start_two, features):
     assert statuses(start_two(*features, "--method=gpm", second=["--seed=1"])) == [1, 1]
     for index in range(2):

@@ -114,6 +114,7 @@ def test_what_only_a_restored_state_knows_to_be_frozen_stays_frozen():
     assert not projection.update(params, jaxcl.replace_subspaces(state, later))[0]["bias"].any()
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_from_an_orbax_checkpoint_alone(tmp_path):
     script = (
         f"from docs.examples import orbax_resume; orbax_resume.learn({str(tmp_path)!r}, until=2)"
