@@ -85,7 +85,7 @@ def _apply_config_files(values: flags.FlagValues) -> dict[str, Any]:
     for file in reversed(values.config or []):
         later = [name for name in values if values[name].present]
         later += [other for name in later for other in _REPLACES.get(name, ())]
-        for name, value in read_config_file(expand("--config", file)).items():
+        for name, value in read_config_file(expand("--config", file), values).items():
             if name.startswith("config."):
                 settings.setdefault(name, value)
             elif name not in later:

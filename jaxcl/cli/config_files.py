@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import yaml
+from absl import flags
 
 from jaxcl._utils.checks import check_choice
-from jaxcl.cli.flag_sets import PROTOCOL_FLAGS, run_flags
+from jaxcl.cli.flag_sets import PROTOCOL_FLAGS
 from jaxcl.cli.settings import WORDS, Quoted
 from jaxcl.errors import InputError
 
@@ -59,11 +60,11 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{'config.protocol.' if is_short else prefix}{key}", value
 
 
-def _for_flag(name: str, value: Any) -> Any:
+def _for_flag(known: flags.FlagValues, name: str, value: Any) -> Any:
     """Returns what the flag of that name can parse. A setting keeps the type that it was given."""
     if name.startswith("config."):
         return value
-    if name == "config" or name not in run_flags():
+    if name == "config" or name not in known:
         raise InputError(
             f"it sets {name}, which is not a flag of `jaxcl run`. Settings go under "
             "config.protocol, config.method and config.network"
@@ -71,20 +72,20 @@ def _for_flag(name: str, value: Any) -> Any:
     if value is None or value == []:
         raise InputError(f"{name} has no value. For its default, leave it out")
     if not isinstance(value, list):
-        return WORDS.get(str(value).lower(), value) if run_flags()[name].boolean else str(value)
+        return WORDS.get(str(value).lower(), value) if known[name].boolean else str(value)
     if name not in ("dataset", "seeds"):
         raise InputError(f"{name} takes one value, not a list")
     return list(map(str, value)) if name == "dataset" else ",".join(map(str, value))
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
-    """Returns {a flag's name: its value} from a TOML, YAML or JSON file."""
+def read_config_file(path: Path, known: flags.FlagValues) -> dict[str, Any]:
+    """Returns {a flag's name: its value} from a TOML, YAML or JSON file of the `known` flags."""
     check_choice("suffix of --config", path.suffix.lower(), _READERS)
     try:
         table = _READERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
         if not isinstance(table, Mapping) or not table:
             raise InputError("it must hold the names of flags with their values")
-        return {name: _for_flag(name, v) for name, v in _unique(_flattened(table)).items()}
+        return {name: _for_flag(known, name, v) for name, v in _unique(_flattened(table)).items()}
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         reason = " ".join((getattr(error, "strerror", None) or reason).split())

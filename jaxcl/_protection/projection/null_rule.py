@@ -196,9 +196,9 @@ def split_spectrum(
     values, directions = moment.eigenpairs()
     floor = GRAM_NOISE_FLOOR * jnp.maximum(values[0], 0)
     signal = jnp.where(values > floor, values, 0)
+    unseen = moment.unseen_share()
     # Summing from the small end keeps the comparison exact at energy = 1.
-    shown = 1 - (unseen := moment.unseen_share())
-    tails = shown * jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
+    tails = (1 - unseen) * jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
     if factor is None:
         is_protected = tails > 1 - reachable(moment, energy)
     else:

@@ -66,10 +66,8 @@ def principal_subspaces(
     sources, layers = moments.sources, moments.layers
 
     def grow(path: str, old: Subspace) -> Subspace:
-        moment, cover = (
-            gathered(layers[path]),
-            functools.partial(cover_moment, energy=energies[path]),
-        )
+        moment = gathered(layers[path])
+        cover = functools.partial(cover_moment, energy=energies[path])
         return leaves[path].over_groups(cover)(_padded_for(moment, old), moment)
 
     grown = protect_task(
