@@ -35,7 +35,7 @@ def measure(name: str) -> list[str]:
     batches = (rng.standard_normal((_BATCH, *shape), np.float32) for _ in range(count // _BATCH))
     moments = jaxcl.collect_moments(model.apply, params, batches)
     collecting = _peak_gigabytes()
-    jax.block_until_ready(jaxcl.principal_subspaces(moments, energy=0.9))
+    jax.block_until_ready(jaxcl.principal_subspaces(moments, energy=0.9, previous=None))
     return [name, collecting, _peak_gigabytes(), f"{time.perf_counter() - started:.0f}"]
 
 

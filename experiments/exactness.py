@@ -70,7 +70,9 @@ def measure_exactness() -> dict[str, dict[str, float]]:
 
     def projection(energy: float, count: int = _IMAGES) -> optax.GradientTransformation:
         moments = jaxcl.collect_moments(_apply, start, [images[old[:count]]])
-        return jaxcl.project_gradients(jaxcl.principal_subspaces(moments, energy=energy))
+        return jaxcl.project_gradients(
+            jaxcl.principal_subspaces(moments, energy=energy, previous=None)
+        )
 
     def measure(optimizer: optax.GradientTransformation, count: int = _IMAGES) -> dict[str, float]:
         end = _train(optimizer, start, images[new], labels[new])

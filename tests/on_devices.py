@@ -96,8 +96,8 @@ def sharded_parameters():
 
     def train(params):
         collected = jaxcl.collect_moments(mlp, params, [task.inputs])
-        spaces = jaxcl.principal_subspaces(collected, energy=0.9)
-        null = jaxcl.null_spaces(collected, energy=0.9)
+        spaces = jaxcl.principal_subspaces(collected, energy=0.9, previous=None)
+        null = jaxcl.null_spaces(collected, energy=0.9, previous=None)
         results = [projector(spaces.layers["hidden"].basis)]
         for optimizer in (
             optax.chain(jaxcl.project_gradients(spaces), optax.sgd(0.1, momentum=0.9)),

@@ -39,7 +39,7 @@ def moments(*batches):
 
 
 def subspaces(*batches, **options):
-    return jaxcl.principal_subspaces(moments(*batches), energy=1.0, **options)
+    return jaxcl.principal_subspaces(moments(*batches), energy=1.0, **{"previous": None, **options})
 
 
 @jax.jit

@@ -95,9 +95,13 @@ def test_the_collectors_and_rules_are_exported():
     def protect(key, params, inputs):
         moments = jaxcl.update_moments(None, mlp, params, inputs)
         samples = jaxcl.update_samples(key, None, mlp, params, inputs)
-        first = jaxcl.principal_subspaces(moments)
+        first = jaxcl.principal_subspaces(moments, previous=None)
         local = jaxcl.local_subspaces(key, samples, anchors=2, rank=3, previous=first)
-        return local, jaxcl.task_subspaces(moments), jaxcl.null_spaces(moments)
+        return (
+            local,
+            jaxcl.task_subspaces(moments, previous=None),
+            jaxcl.null_spaces(moments, previous=None),
+        )
 
     export(protect, KEY, PARAMS, INPUTS)
 
@@ -107,9 +111,9 @@ def test_the_collectors_and_rules_are_exported():
 def test_the_readmes_optimizer_has_no_branch_and_no_loop(is_null, platform):
     moments = jaxcl.collect_moments(mlp, PARAMS, [INPUTS])
     projection = (
-        jaxcl.project_to_null_space(jaxcl.null_spaces(moments))
+        jaxcl.project_to_null_space(jaxcl.null_spaces(moments, previous=None))
         if is_null
-        else jaxcl.project_gradients(jaxcl.principal_subspaces(moments))
+        else jaxcl.project_gradients(jaxcl.principal_subspaces(moments, previous=None))
     )
     optimizer = jaxcl.constrain(projection, optax.adamw(1e-3))
     program = export(
@@ -167,13 +171,15 @@ def fail(monkeypatch):
 
 
 RULES = {
-    "principal": lambda moments, _: jaxcl.principal_subspaces(moments),
+    "principal": lambda moments, _: jaxcl.principal_subspaces(moments, previous=None),
     "later": lambda moments, _: jaxcl.principal_subspaces(
         moments, previous=jaxcl.empty_subspaces(mlp, PARAMS, INPUTS)
     ),
-    "task": lambda moments, _: jaxcl.task_subspaces(moments)[0],
-    "null": lambda moments, _: jaxcl.null_spaces(moments).protected,
-    "local": lambda _, samples: jaxcl.local_subspaces(KEY, samples, anchors=2, rank=3),
+    "task": lambda moments, _: jaxcl.task_subspaces(moments, previous=None)[0],
+    "null": lambda moments, _: jaxcl.null_spaces(moments, previous=None).protected,
+    "local": lambda _, samples: jaxcl.local_subspaces(
+        KEY, samples, anchors=2, rank=3, previous=None
+    ),
 }
 
 
@@ -206,7 +212,9 @@ def test_a_decomposition_that_fails_as_a_task_starts_names_its_layer(fail):
 def test_inputs_that_are_not_finite_under_jit_poison_the_protection():
     @jax.jit
     def protect(inputs):
-        return jaxcl.principal_subspaces(jaxcl.update_moments(None, mlp, PARAMS, inputs))
+        return jaxcl.principal_subspaces(
+            jaxcl.update_moments(None, mlp, PARAMS, inputs), previous=None
+        )
 
     assert np.isnan(protect(INPUTS * np.inf).layers["hidden"].basis).all()
 

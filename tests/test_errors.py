@@ -22,14 +22,14 @@ def moments():
 def test_a_full_layer_can_be_silenced_without_hiding_lost_protection(moments):
     with warnings.catch_warnings(record=True, action="always") as caught:
         warnings.simplefilter("ignore", errors.NoRoomWarning)
-        jaxcl.principal_subspaces(moments, energy=1.0)
-        jaxcl.principal_subspaces(moments, energy=1.0, max_rank=2)
+        jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
+        jaxcl.principal_subspaces(moments, energy=1.0, max_rank=2, previous=None)
     assert [warning.category for warning in caught] == [errors.ProtectionWarning]
 
 
 def test_a_warning_names_the_users_line(moments):
     with pytest.warns(errors.NoRoomWarning) as caught:
-        jaxcl.principal_subspaces(moments, energy=1.0)
+        jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     assert [warning.filename for warning in caught] == [__file__]
 
 

@@ -9,7 +9,9 @@ from jaxcl import methods, training
 
 old, new = np.random.default_rng(0).normal(size=(2, 8, 32)).astype("float32")
 params, apply_fn = {"kernel": jax.numpy.zeros((32, 8))}, lambda p, x: x @ p["kernel"]
-spaces = jaxcl.principal_subspaces(jaxcl.collect_moments(apply_fn, params, [old]), energy=1.0)
+spaces = jaxcl.principal_subspaces(
+    jaxcl.collect_moments(apply_fn, params, [old]), energy=1.0, previous=None
+)
 
 task = methods.Task(apply_fn, lambda y, labels: optax.l2_loss(y, labels).mean(), new, np.eye(8))
 fast = training.fast_sgd(params, task, spaces, batch_size=4)

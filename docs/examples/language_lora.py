@@ -20,7 +20,7 @@ unseen, *new = sample_batches(encode(Path("new.txt").read_text("utf-8")), (17, 4
 apply_fn = type(pretrained).__call__
 
 moments = jaxcl.collect_moments(apply_fn, pretrained, old, layers="blocks/*", normalize=True)
-spaces = jaxcl.principal_subspaces(moments, energy=0.9)
+spaces = jaxcl.principal_subspaces(moments, energy=0.9, previous=None)
 model = with_lora(pretrained, rank=8, rngs=nnx.Rngs(0))  # Wraps each dense layer in nnx.LoRA.
 spaces, model = jaxcl.extend_protection(spaces, apply_fn, model, new[0], trainable="*lora_*")
 constrained = jaxcl.constrain(jaxcl.project_gradients(spaces), optax.adamw(3e-3))

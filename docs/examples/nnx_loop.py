@@ -53,7 +53,9 @@ def main() -> None:
     model.eval()
     old_model = nnx.clone(model)
     moments = jaxcl.collect_moments(Network.__call__, model, [first[0]])
-    jaxcl.replace_subspaces(optimizer, jaxcl.principal_subspaces(moments, energy=1.0))
+    jaxcl.replace_subspaces(
+        optimizer, jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
+    )
 
     model.dropout.train()  # The norm layer stays in evaluation mode, which freezes its statistics.
     for _ in range(100):

@@ -12,5 +12,5 @@ for site in (0, 1):
     jaxcl.save(f"site{site}.npz", moments)
 
 moments = jaxcl.merge(jaxcl.load("site0.npz"), jaxcl.load("site1.npz"))
-jaxcl.save("protection.npz", jaxcl.principal_subspaces(moments, energy=1.0))
+jaxcl.save("protection.npz", jaxcl.principal_subspaces(moments, energy=1.0, previous=None))
 assert jaxcl.load("protection.npz").ranks == {"kernel": 6}

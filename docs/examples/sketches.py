@@ -19,4 +19,7 @@ moments = jaxcl.collect_moments(
     apply_fn, params, batches, layers="mlp*", sketch_rank=16, normalize=True
 )
 assert moments.layers["mlp_out"].product.shape == (256, 16)
-assert jaxcl.principal_subspaces(moments, energy=1.0).ranks == {"mlp_in": 8, "mlp_out": 8}
+assert jaxcl.principal_subspaces(moments, energy=1.0, previous=None).ranks == {
+    "mlp_in": 8,
+    "mlp_out": 8,
+}

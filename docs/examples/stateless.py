@@ -9,7 +9,7 @@ import jaxcl
 model, inputs = nn.Dense(4), jax.random.normal(jax.random.key(0), (3, 16))
 params = model.init(jax.random.key(0), inputs)
 moments = jaxcl.collect_moments(model.apply, params, [inputs])
-spaces = jaxcl.principal_subspaces(moments, energy=1.0, max_rank=12)
+spaces = jaxcl.principal_subspaces(moments, energy=1.0, max_rank=12, previous=None)
 
 
 def constrained_sgd(spaces: jaxcl.Subspaces) -> optax.GradientTransformation:

@@ -43,7 +43,9 @@ def block_moments(model: Model, old: np.ndarray, options: Projection) -> jaxcl.M
 
 def block_subspaces(moments: jaxcl.Moments, options: Projection) -> jaxcl.Subspaces:
     """Chooses the directions to protect."""
-    return jaxcl.principal_subspaces(moments, energy=options.energy, max_rank=options.max_rank)
+    return jaxcl.principal_subspaces(
+        moments, energy=options.energy, max_rank=options.max_rank, previous=None
+    )
 
 
 def projected(
@@ -59,7 +61,9 @@ def projected(
 
 def block_curvature(key: Array, model: Model, old: np.ndarray, *, rank: int) -> jaxcl.Curvature:
     """Collects the curvature of the blocks' layers on batches of old text."""
-    return jaxcl.collect_curvature(key, _logits, model, list(old), rank=rank, layers=_BLOCKS)
+    return jaxcl.collect_curvature(
+        key, _logits, model, list(old), rank=rank, layers=_BLOCKS, previous=None
+    )
 
 
 def limited(training: Training, curvature: jaxcl.Curvature, *, max_kl: float) -> Training:

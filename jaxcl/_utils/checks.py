@@ -1,14 +1,16 @@
 """Validates arguments, with error messages that name the argument."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
 from jaxcl.errors import InputError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # One value for all layers, one for each in the order that the model uses them, or {glob: value}.
@@ -68,6 +70,21 @@ def check_type(name: str, value: object, expected: type, source: str) -> None:
         raise TypeError(
             f"{name} must be {expected.__name__}, as from {source}, not {type(value).__name__}."
         )
+
+
+def requires_previous(function: Callable[P, T]) -> Callable[P, T]:
+    """Replaces Python's error for a missing `previous=` by one that says what to pass."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **options: P.kwargs) -> T:
+        if "previous" not in options:
+            raise TypeError(
+                f"{function.__name__} needs previous=. Pass what it returned for the last task, so "
+                "that the earlier tasks stay protected, or previous=None for the first task."
+            )
+        return function(*args, **options)
+
+    return checked
 
 
 def _has_masked_entries(values: Any) -> bool:

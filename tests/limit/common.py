@@ -17,7 +17,7 @@ PARAMS = init_params()
 
 @functools.cache
 def mlp_curvature(rank=None):
-    return jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], rank=rank)
+    return jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], rank=rank, previous=None)
 
 
 def moved(params, size, seed=1):

@@ -20,7 +20,9 @@ def limited_step(params, updates, inputs, out_sharding=None):
         hidden = jax.nn.tanh(x @ params["hidden"] + params["bias"])
         return jax.numpy.dot(hidden, params["head"], out_sharding=out_sharding)
 
-    curvature = jaxcl.collect_curvature(KEY, model, params, [inputs], rank=3, diagonal="bias")
+    curvature = jaxcl.collect_curvature(
+        KEY, model, params, [inputs], rank=3, diagonal="bias", previous=None
+    )
     limit = jaxcl.limit_forgetting(curvature, max_kl=0.01)
     limited, _ = jax.jit(limit.update)(updates, limit.init(params), params)
     new = optax.apply_updates(params, limited)

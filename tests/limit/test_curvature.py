@@ -46,7 +46,9 @@ def test_a_linear_model_gets_its_exact_fisher_matrix(likelihood):
     exact = np.einsum("ni,nj,nab->iajb", inputs, inputs, covariances).reshape(12, 12) / len(inputs)
 
     batches = np.split(inputs, 4)
-    curvature = jaxcl.collect_curvature(KEY, linear, params, batches, likelihood=likelihood)
+    curvature = jaxcl.collect_curvature(
+        KEY, linear, params, batches, likelihood=likelihood, previous=None
+    )
     assert_matrices_close(dense_fisher(curvature.layers["w"]), exact, 0.03)
     new = moved(params, 0.02)
     measured = measure_kl(linear, params, new, batches, likelihood=likelihood)
@@ -56,7 +58,7 @@ def test_a_linear_model_gets_its_exact_fisher_matrix(likelihood):
 def test_a_softmax_that_depends_on_its_inputs_gets_the_factors_of_kfac():
     inputs, params = np.tile(OLD, (40, 1)), {"w": PARAMS["head"]}
     b = np.mean(output_covariances("categorical", linear(params, OLD)), axis=0)
-    curvature = jaxcl.collect_curvature(KEY, linear, params, [inputs])
+    curvature = jaxcl.collect_curvature(KEY, linear, params, [inputs], previous=None)
     assert_matrices_close(dense_fisher(curvature.layers["w"]), np.kron(OLD.T @ OLD / 256, b), 0.03)
 
 
@@ -77,7 +79,7 @@ def test_with_a_rank_no_array_is_square():
     params = {"hidden": np.zeros((301, 203), np.float32), "head": np.zeros((203, 407), np.float32)}
 
     def two_tasks(params, inputs):
-        first = jaxcl.collect_curvature(KEY, mlp, params, [inputs], rank=4)
+        first = jaxcl.collect_curvature(KEY, mlp, params, [inputs], rank=4, previous=None)
         second = jaxcl.collect_curvature(KEY, mlp, params, [inputs], rank=4, previous=first)
         return jaxcl.project_params(second, params, max_kl=0.1)
 
@@ -95,8 +97,8 @@ def test_tasks_add_by_their_traces_in_constant_memory(rank):
         moved(PARAMS, 0.1),
     )
     tasks = [inputs.astype(np.float32) for inputs in tasks]
-    first = jaxcl.collect_curvature(KEY, mlp, PARAMS, tasks[:1], rank=rank)
-    alone = jaxcl.collect_curvature(KEY, mlp, later, tasks[1:], rank=rank)
+    first = jaxcl.collect_curvature(KEY, mlp, PARAMS, tasks[:1], rank=rank, previous=None)
+    alone = jaxcl.collect_curvature(KEY, mlp, later, tasks[1:], rank=rank, previous=None)
     both = jaxcl.collect_curvature(KEY, mlp, later, tasks[1:], rank=rank, previous=first)
     *parts, total = (
         float(c.layers["hidden"].trace) * dense_factor(c.layers["hidden"].inputs)
@@ -120,8 +122,8 @@ def test_a_scanned_stack_equals_separate_layers():
         return x
 
     stack = normal(np.random.default_rng(0), 3, WIDTH, WIDTH) / 4
-    one = jaxcl.collect_curvature(KEY, scanned, {"w": stack}, [OLD])
-    apart = jaxcl.collect_curvature(KEY, unrolled, list(stack), [OLD])
+    one = jaxcl.collect_curvature(KEY, scanned, {"w": stack}, [OLD], previous=None)
+    apart = jaxcl.collect_curvature(KEY, unrolled, list(stack), [OLD], previous=None)
     new = moved(stack, 0.01)
     assert one.depth == apart.depth == 3
     np.testing.assert_allclose(
@@ -152,7 +154,7 @@ def test_every_kind_of_layer_predicts_a_small_change(name):
     model, rng = MODELS[name](), np.random.default_rng(0)
     batches = [normal(rng, 128, *model.shape[1:]) for _ in range(8)]
     curvature = jaxcl.collect_curvature(
-        KEY, model.apply_fn, model.params, batches, likelihood="gaussian"
+        KEY, model.apply_fn, model.params, batches, likelihood="gaussian", previous=None
     )
     new = jaxcl.project_params(curvature, moved(model.params, 1e-3), max_kl=1e3)
     measured = measure_kl(model.apply_fn, model.params, new, batches, likelihood="gaussian")
@@ -176,7 +178,9 @@ def test_output_gradients_are_in_the_order_and_scale_of_the_weight(use):
 
     # A scaled weight is measured from whole-batch gradients, which need many batches.
     params, batches = {"w": np.ones((WIDTH, 2, 3), np.float32)}, [OLD] * 1000
-    curvature = jaxcl.collect_curvature(KEY, model, params, batches, likelihood="gaussian")
+    curvature = jaxcl.collect_curvature(
+        KEY, model, params, batches, likelihood="gaussian", previous=None
+    )
     exact = np.kron(OLD.T @ OLD / len(OLD), np.diag(gains**2))
     assert_matrices_close(dense_fisher(curvature.layers["w"]), exact, 0.1)
 
@@ -191,8 +195,10 @@ TOKENS = np.random.default_rng(0).integers(1, 6, (64, 8))
 
 def test_padding_counts_neither_as_input_nor_as_prediction():
     padded, mask = np.pad(TOKENS, ((0, 0), (0, 24))), lambda tokens: tokens != 0
-    plain = jaxcl.collect_curvature(KEY, language_model, WORDS, [TOKENS])
-    masked = jaxcl.collect_curvature(KEY, language_model, WORDS, [padded], input_mask=mask)
+    plain = jaxcl.collect_curvature(KEY, language_model, WORDS, [TOKENS], previous=None)
+    masked = jaxcl.collect_curvature(
+        KEY, language_model, WORDS, [padded], input_mask=mask, previous=None
+    )
     np.testing.assert_array_equal(np.flatnonzero(masked.lookups["table"]), [1, 2, 3, 4, 5])
     new = jaxcl.project_params(plain, moved(WORDS, 0.1), max_kl=0.01)
     np.testing.assert_allclose(jaxcl.predicted_kl(masked, new), 0.01, rtol=0.15)
@@ -205,7 +211,7 @@ def test_padding_counts_neither_as_input_nor_as_prediction():
 
 def test_every_parameter_is_limited_frozen_or_free():
     curvature, new = (
-        jaxcl.collect_curvature(KEY, language_model, WORDS, [TOKENS]),
+        jaxcl.collect_curvature(KEY, language_model, WORDS, [TOKENS], previous=None),
         moved(WORDS, 0.1),
     )
     assert jaxcl.predicted_kl(curvature, new) == np.inf
@@ -227,7 +233,7 @@ def test_a_diagonal_fisher_matrix_is_that_of_single_predictions():
     scores = jax.jacfwd(log_likelihoods)(WORDS["bias"])
     exact = np.einsum("nc,nci->i", np.exp(log_likelihoods(WORDS["bias"])), scores**2) / TOKENS.size
     curvature = jaxcl.collect_curvature(
-        KEY, language_model, WORDS, [TOKENS] * 400, diagonal=["bias", "table"]
+        KEY, language_model, WORDS, [TOKENS] * 400, diagonal=["bias", "table"], previous=None
     )
     assert_matrices_close(curvature.diagonals["bias"], exact, 0.15)
     new = moved(WORDS, 0.1)
@@ -239,13 +245,13 @@ def test_a_diagonal_fisher_matrix_is_that_of_single_predictions():
 
 def test_a_tied_embedding_is_frozen():
     model = MODELS["linen tied embedding"]()
-    curvature = jaxcl.collect_curvature(KEY, model.apply_fn, model.params, [TOKENS])
+    curvature = jaxcl.collect_curvature(KEY, model.apply_fn, model.params, [TOKENS], previous=None)
     assert curvature.layout.by_path["params/Embed_0/embedding"].policy == Policy.FROZEN
     assert list(curvature.layers) == ["params/Dense_0/kernel"]
 
 
 def test_layers_that_are_left_out_are_frozen_without_a_copy():
-    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], layers="head")
+    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], layers="head", previous=None)
     assert list(curvature.reference) == list(curvature.layers) == ["head"]
     new = moved(PARAMS, 0.1)
     assert np.isfinite(jaxcl.predicted_kl(curvature, {**PARAMS, "head": new["head"]}))
@@ -263,7 +269,7 @@ def test_the_other_factor_of_an_adapter_at_zero_is_frozen(start):
     model = nnx.LoRALinear(WIDTH, 4, lora_rank=2, rngs=nnx.Rngs(0))
     model.lora.lora_b[...] += start
     with pytest.warns(UserWarning, match=r"no curvature for \['lora/lora_a'\]"):
-        curvature = jaxcl.collect_curvature(KEY, call, model, [OLD])
+        curvature = jaxcl.collect_curvature(KEY, call, model, [OLD], previous=None)
     tuned = nnx.merge(nnx.graphdef(model), moved(nnx.state(model), 3.0))
     kept = jaxcl.project_params(curvature, tuned, max_kl=0.01)
     np.testing.assert_array_equal(kept.lora.lora_a[...], model.lora.lora_a[...])
@@ -280,7 +286,7 @@ def test_each_task_may_use_its_own_head():
         return lambda params, x: mlp({**params, "head": params[name]}, x)
 
     params = {**PARAMS, "second": PARAMS["head"]}
-    first = jaxcl.collect_curvature(KEY, through("head"), params, [OLD])
+    first = jaxcl.collect_curvature(KEY, through("head"), params, [OLD], previous=None)
     assert jaxcl.predicted_kl(first, {**params, "second": -params["second"]}) == 0
     both = jaxcl.collect_curvature(KEY, through("second"), params, [OLD], previous=first)
     assert (set(both.layers), both.depth) == ({"hidden", "head", "second"}, 2)
@@ -291,7 +297,9 @@ def test_each_task_may_use_its_own_head():
 
 def test_probabilities_in_place_of_logits_draw_a_warning():
     with pytest.warns(UserWarning, match="looks like probabilities"):
-        jaxcl.collect_curvature(KEY, lambda p, x: jax.nn.softmax(mlp(p, x)), PARAMS, [OLD])
+        jaxcl.collect_curvature(
+            KEY, lambda p, x: jax.nn.softmax(mlp(p, x)), PARAMS, [OLD], previous=None
+        )
 
 
 @pytest.mark.parametrize(
@@ -309,7 +317,8 @@ def test_probabilities_in_place_of_logits_draw_a_warning():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         jaxcl.collect_curvature(
-            KEY, **{"apply_fn": mlp, "params": PARAMS, "batches": [OLD], **changes}
+            KEY,
+            **{"apply_fn": mlp, "params": PARAMS, "batches": [OLD], "previous": None, **changes},
         )
 
 
@@ -331,7 +340,7 @@ def test_output_directions_that_few_gradients_miss_are_not_free(scale, inputs):
         return x @ (params["w"] * scale if scale else params["w"])
 
     params = {"w": normal(np.random.default_rng(0), WIDTH, 100) / 8}
-    curvature = jaxcl.collect_curvature(KEY, model, params, [inputs])
+    curvature = jaxcl.collect_curvature(KEY, model, params, [inputs], previous=None)
     kept = jaxcl.project_params(curvature, moved(params, 0.5), max_kl=0.01)
     assert_kl_within(model, params, kept, [inputs], max_kl=0.03)
 
@@ -341,7 +350,7 @@ def test_every_use_of_a_shared_layer_counts():
         return jax.lax.scan(lambda x, _: (x + x @ params["w"], None), x, length=12)[0]
 
     params, options = {"w": np.zeros((WIDTH, WIDTH), np.float32)}, {"likelihood": "gaussian"}
-    curvature = jaxcl.collect_curvature(KEY, looped, params, [OLD] * 4, **options)
+    curvature = jaxcl.collect_curvature(KEY, looped, params, [OLD] * 4, previous=None, **options)
     new = moved(params, 1e-4)
     measured = measure_kl(looped, params, new, [OLD], **options)
     np.testing.assert_allclose(jaxcl.predicted_kl(curvature, new), measured, rtol=0.2)
@@ -350,7 +359,7 @@ def test_every_use_of_a_shared_layer_counts():
 def test_an_input_that_hides_the_others_draws_a_warning():
     inputs = OLD * np.where(np.arange(WIDTH) == 0, 3000, 1).astype(np.float32)
     with pytest.warns(UserWarning, match=r"nearly all the energy of the inputs of \['w'\]"):
-        jaxcl.collect_curvature(KEY, linear, {"w": PARAMS["head"] / 3000}, [inputs])
+        jaxcl.collect_curvature(KEY, linear, {"w": PARAMS["head"] / 3000}, [inputs], previous=None)
 
 
 def test_a_parameter_that_earlier_tasks_never_saw_draws_a_warning():

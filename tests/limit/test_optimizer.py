@@ -146,7 +146,7 @@ def test_an_nnx_optimizer_trains_the_weights_and_freezes_the_biases():
         nnx.Linear(8, 4, rngs=rngs),
     )
     model.eval()
-    curvature = jaxcl.collect_curvature(KEY, lambda model, x: model(x), model, [OLD])
+    curvature = jaxcl.collect_curvature(KEY, lambda model, x: model(x), model, [OLD], previous=None)
     chain = optax.chain(optax.adamw(0.1), jaxcl.limit_forgetting(curvature, max_kl=MAX_KL))
     optimizer = nnx.Optimizer(model, chain, wrt=nnx.Param)
 
@@ -196,7 +196,7 @@ def test_an_earlier_tasks_state_is_refused_and_a_later_ones_is_used():
         second.update(PARAMS, limit().init(PARAMS), later)
     assert np.isnan(jax.jit(second.update)(PARAMS, limit().init(PARAMS), later)[0]["head"]).all()
     other = jaxcl.limit_forgetting(mlp_curvature(3), max_kl=MAX_KL)
-    alone = jaxcl.collect_curvature(KEY, mlp, later, [OLD], rank=3)
+    alone = jaxcl.collect_curvature(KEY, mlp, later, [OLD], rank=3, previous=None)
     with pytest.raises(ValueError, match="another curvature"):
         jaxcl.limit_forgetting(alone, max_kl=MAX_KL).update(PARAMS, other.init(PARAMS), later)
     # So a step that was compiled for the first task also serves the second.
@@ -206,7 +206,7 @@ def test_an_earlier_tasks_state_is_refused_and_a_later_ones_is_used():
 
 
 def test_a_start_with_other_frozen_parameters_draws_a_warning():
-    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], layers="head")
+    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], layers="head", previous=None)
     with pytest.warns(UserWarning, match=r"Frozen parameters, \['hidden'\], have changed"):
         jaxcl.limit_forgetting(curvature, max_kl=MAX_KL).init(moved(PARAMS, 0.1))
 

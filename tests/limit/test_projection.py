@@ -21,7 +21,7 @@ from tests.limit.common import OLD, PARAMS, dense_fisher, mlp_curvature, moved
 def test_the_projection_is_the_nearest_point_that_a_general_solver_finds(rank):
     rng = np.random.default_rng(0)
     params = {"head": normal(rng, 6, 4), "hidden": normal(rng, 3, 6)}
-    curvature = jaxcl.collect_curvature(KEY, mlp, params, [OLD[:, ::6]], rank=rank)
+    curvature = jaxcl.collect_curvature(KEY, mlp, params, [OLD[:, ::6]], rank=rank, previous=None)
     blocks = (dense_fisher(curvature.layers[path]) for path in sorted(params))
     form = len(params) / 2 * scipy.linalg.block_diag(*blocks)
 
@@ -70,11 +70,11 @@ def test_a_vanishing_limit_gives_hard_projection(rank):
     # With full-rank output gradients, the curvature vanishes only outside the inputs' span.
     params = {**PARAMS, "head": orthonormal(rng, WIDTH, WIDTH)}
     curvature = jaxcl.collect_curvature(
-        KEY, linear_net, params, [inputs], rank=rank, likelihood="gaussian"
+        KEY, linear_net, params, [inputs], rank=rank, likelihood="gaussian", previous=None
     )
     new = moved(params, 0.1)
     spaces = jaxcl.principal_subspaces(
-        jaxcl.collect_moments(linear_net, params, [inputs]), energy=1.0
+        jaxcl.collect_moments(linear_net, params, [inputs]), energy=1.0, previous=None
     )
     projection = jaxcl.project_gradients(spaces)
     hard, _ = projection.update(optax.tree.sub(new, params), projection.init(params))

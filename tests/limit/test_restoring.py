@@ -10,7 +10,7 @@ from tests.common import KEY, normal
 def test_a_state_that_was_restored_without_a_later_task_s_head_does_not_train():
     rng = np.random.default_rng(0)
     params, x = {name: normal(rng, 4, 3) for name in ("first", "second")}, normal(rng, 32, 4)
-    first = jaxcl.collect_curvature(KEY, lambda p, x: x @ p["first"], params, [x])
+    first = jaxcl.collect_curvature(KEY, lambda p, x: x @ p["first"], params, [x], previous=None)
     both = jaxcl.collect_curvature(KEY, lambda p, x: x @ p["second"], params, [x], previous=first)
     saved = jaxcl.limit_forgetting(both, max_kl=0.01).init(params)
     limit = jaxcl.limit_forgetting(first, max_kl=0.01)

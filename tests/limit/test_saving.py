@@ -31,7 +31,9 @@ def model(params, tokens):
 
 def collect():
     options = {"rank": 2, "layers": ["table", "stack", "head"], "diagonal": "bias"}
-    return jaxcl.collect_curvature(KEY, model, EVERY_KIND, [np.arange(40) % 5], **options)
+    return jaxcl.collect_curvature(
+        KEY, model, EVERY_KIND, [np.arange(40) % 5], previous=None, **options
+    )
 
 
 def test_what_is_saved_is_loaded_as_it_was(tmp_path):

@@ -22,7 +22,7 @@ LOCAL, GLOBAL, NOTHING = np.eye(2)[:1], np.eye(2), np.zeros((1, 2))
 
 def protect(rows):
     moments = jaxcl.collect_moments(lambda w, x: x @ w, jnp.zeros((2, 1)), [np.float32(rows)])
-    return jaxcl.principal_subspaces(moments, energy=1.0)
+    return jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
 
 
 def loss(w, target):

@@ -29,30 +29,32 @@ def constrained(spaces):
 
 
 def principal(_):
-    return constrained(jaxcl.principal_subspaces(moments(), energy=0.9))
+    return constrained(jaxcl.principal_subspaces(moments(), energy=0.9, previous=None))
 
 
 def damped(plan):
-    spaces = jaxcl.principal_subspaces(moments(), energy=0.9)
+    spaces = jaxcl.principal_subspaces(moments(), energy=0.9, previous=None)
     return optax.chain(ADAMW, transforms.damp_gradients(spaces, plan.importances))
 
 
 def of_the_task(_):
-    return constrained(jaxcl.task_subspaces(moments(), energy=0.9)[0])
+    return constrained(jaxcl.task_subspaces(moments(), energy=0.9, previous=None)[0])
 
 
 def local(_):
     samples = jaxcl.collect_samples(KEY, mlp, PARAMS, [OLD.inputs])
-    return constrained(jaxcl.local_subspaces(KEY, samples, **FIT))
+    return constrained(jaxcl.local_subspaces(KEY, samples, previous=None, **FIT))
 
 
 def null(**rule):
-    return optax.chain(ADAMW, jaxcl.project_to_null_space(jaxcl.null_spaces(moments(), **rule)))
+    return optax.chain(
+        ADAMW, jaxcl.project_to_null_space(jaxcl.null_spaces(moments(), previous=None, **rule))
+    )
 
 
 def limited(plan):
     # Two curvatures differ by the labels that their keys draw, so the chain takes the method's.
-    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD.inputs])
+    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD.inputs], previous=None)
     ours, theirs = (jaxcl.predicted_kl(c, init_params(1)) for c in (curvature, plan.curvature))
     np.testing.assert_allclose(theirs, ours, rtol=0.2)
     return optax.chain(ADAMW, jaxcl.limit_forgetting(plan.curvature, max_kl=0.002))
@@ -105,7 +107,7 @@ def test_a_methods_step_is_that_of_the_public_chain(name):
 
 def test_adns_first_trains_the_head_alone_by_projected_sgd():
     method = methods.adns(**CHAINS["adns"][0], head_learning_rate=1.0, head_batch_size=NEW.size)
-    spaces = jaxcl.null_spaces(moments(), factor=1e3).protected
+    spaces = jaxcl.null_spaces(moments(), factor=1e3, previous=None).protected
     chain = optax.chain(jaxcl.project_gradients(spaces, frozen="hidden"), optax.sgd(1.0))
     start = method.start_params(start_second_task(method), PARAMS)
     chex.assert_trees_all_close(start, after_a_step_of(chain), atol=1e-5)

@@ -62,9 +62,11 @@ def work(put):
     mask = {"input_mask": lambda tokens: tokens != 0}
     moments = jaxcl.collect_moments(apply_fn, params, [old, old], **mask)
     sketches = jaxcl.collect_moments(apply_fn, params, [new], sketch_rank=8, normalize=True, **mask)
-    first = jaxcl.principal_subspaces(moments, energy=1.0)
+    first = jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     both = jaxcl.principal_subspaces(sketches, energy=1.0, previous=first)
-    null = jaxcl.null_spaces(moments, energy=1.0, previous=jaxcl.null_spaces(moments))
+    null = jaxcl.null_spaces(
+        moments, energy=1.0, previous=jaxcl.null_spaces(moments, previous=None)
+    )
     samples = jaxcl.collect_samples(KEY, apply_fn, params, [old], layers="in", **mask)
     with tempfile.TemporaryDirectory() as folder:
         jaxcl.save(f"{folder}/spaces.npz", jaxcl.merge(first, both))
@@ -78,8 +80,12 @@ def work(put):
     }
     others = [
         jaxcl.project_to_null_space(null, normalize=True),
-        jaxcl.project_gradients(jaxcl.task_subspaces(sketches, energy=1.0)[0], stateless=True),
-        jaxcl.project_gradients(jaxcl.local_subspaces(KEY, samples, anchors=3, rank=3)),
+        jaxcl.project_gradients(
+            jaxcl.task_subspaces(sketches, energy=1.0, previous=None)[0], stateless=True
+        ),
+        jaxcl.project_gradients(
+            jaxcl.local_subspaces(KEY, samples, anchors=3, rank=3, previous=None)
+        ),
         transforms.damp_gradients(first, importances),
         transforms.scale_by_inverse_moments(apply_fn, first.layout),
         transforms.project_to_half_space(),

@@ -275,7 +275,7 @@ def test_an_adapter_that_no_collector_has_marked_draws_the_warning_too(kind):
     with pytest.warns(UserWarning, match=r"\['lora_b'\].*Freeing them.*extend_protection"):
         jaxcl.project_gradients(protect(*old_model), free="lora_*").init(fresh)
     moments = jaxcl.update_moments(None, apply_fn, fresh, OLD)
-    spaces = jaxcl.principal_subspaces(moments, energy=1.0, warn_if_full=False)
+    spaces = jaxcl.principal_subspaces(moments, energy=1.0, warn_if_full=False, previous=None)
     with pytest.warns(UserWarning, match=r"\['lora_b'\].*extend_protection"):
         jaxcl.project_gradients(spaces).init(fresh)
     heads = {**old_model[1], "new": np.zeros((D, 2), "f"), "newer": np.ones((D, 2), "f")}

@@ -109,7 +109,7 @@ def test_the_summary_starts_with_what_needs_attention_and_groups_repeated_blocks
     blocks = [{"w": np.eye(4, dtype="f"), "b": np.zeros(4, "f")} for _ in range(12)]
     blocks[2]["w"] = np.diag(np.float32([1, 0, 0, 0]))
     collected = jaxcl.collect_moments(deep, {"blocks": blocks}, [np.eye(4, dtype="f")[:2]])
-    text = jaxcl.summary(jaxcl.principal_subspaces(collected), free="blocks/5/b")
+    text = jaxcl.summary(jaxcl.principal_subspaces(collected, previous=None), free="blocks/5/b")
     attention, totals, table = text.split("\n\n")
     assert attention == "Old tasks use blocks/5/b, which free= leaves unprotected."
     # Three blocks keep 8 of 16 weights free, nine keep 12, and one bias is free.
@@ -177,7 +177,7 @@ def test_inputs_whose_total_energy_overflows_float32_are_measured_without_a_warn
         inputs = np.float32(scale * np.random.default_rng(0).normal(size=(100, 64)))
         params = {"w": np.ones((64, 2), np.float32)}
         moments = jaxcl.collect_moments(lambda p, x: x @ p["w"], params, [inputs])
-        spaces = jaxcl.principal_subspaces(moments, energy=0.9)
+        spaces = jaxcl.principal_subspaces(moments, energy=0.9, previous=None)
         return jaxcl.diagnose(spaces, collected=moments)["w"].energy_kept
 
     with warnings.catch_warnings(action="error"):

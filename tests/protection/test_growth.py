@@ -47,8 +47,10 @@ def test_new_entries_are_free_until_a_task_has_used_them(kind, rule, tmp_path):
     apply_fn, old, grown = model(kind)
     first = jaxcl.collect_moments(apply_fn, old, [OLD])
     with pytest.raises(ValueError, match="extend_protection"):
-        step(rule(first, energy=1.0), grown)
-    spaces, start = jaxcl.extend_protection(rule(first, energy=1.0), apply_fn, grown, NEW)
+        step(rule(first, energy=1.0, previous=None), grown)
+    spaces, start = jaxcl.extend_protection(
+        rule(first, energy=1.0, previous=None), apply_fn, grown, NEW
+    )
     updates = step(spaces, start)
     assert updates["bias"].tolist() == [0] * 5 + [1] * 2
     assert (updates["table"][5:] == 1).all()
@@ -76,7 +78,9 @@ def protected_mlp():
         return jnp.tanh(x @ p["body"]) @ p["head"]
 
     params, x = {"body": normal(RNG, 6, 6), "head": normal(RNG, 6, 2)}, normal(RNG, 2, 6)
-    spaces = jaxcl.principal_subspaces(jaxcl.collect_moments(apply_fn, params, [x]), energy=1.0)
+    spaces = jaxcl.principal_subspaces(
+        jaxcl.collect_moments(apply_fn, params, [x]), energy=1.0, previous=None
+    )
     return spaces, apply_fn, params, x
 
 
@@ -98,7 +102,9 @@ def test_wider_embeddings_of_a_dual_encoder_are_no_grown_head(score):
     x, wide = normal(RNG, 2, 6), {name: normal(RNG, 6, 5) for name in "uv"}
     moments = jaxcl.collect_moments(apply_fn, {name: wide[name][:, :3] for name in wide}, [x])
     with pytest.raises(ValueError, match="would change the old tasks' outputs"):
-        jaxcl.extend_protection(jaxcl.principal_subspaces(moments), apply_fn, wide, x)
+        jaxcl.extend_protection(
+            jaxcl.principal_subspaces(moments, previous=None), apply_fn, wide, x
+        )
 
 
 def test_a_new_head_is_free_with_its_norm_and_its_zero_bias():

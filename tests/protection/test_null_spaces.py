@@ -35,7 +35,7 @@ def moments(*batches, params=PARAMS):
 
 
 def size(*batches, **rule):
-    return jaxcl.null_spaces(moments(*batches), **rule).sizes["w"]
+    return jaxcl.null_spaces(moments(*batches), **{"previous": None, **rule}).sizes["w"]
 
 
 @functools.partial(jax.jit, static_argnames=("normalize", "free"))
@@ -60,7 +60,9 @@ def test_the_plain_chain_is_stable_and_plastic(seed, size, spare_rows):
     basis, count = orthonormal(rng, width, width), rank + spare_rows
     old = spanning_rows(rng, count, basis[:, :rank], padded_to=256)
     gradients = {"w": normal(rng, width, 3)}
-    null = jaxcl.null_spaces(moments(old, params=gradients), energy=1.0, warn_if_full=False)
+    null = jaxcl.null_spaces(
+        moments(old, params=gradients), energy=1.0, warn_if_full=False, previous=None
+    )
     updates, state = jax.device_get(plain_step(null, gradients))
     step = updates["w"]
     np.testing.assert_allclose(old.T @ old / max(count, 1) @ step, 0, atol=1e-6)
@@ -82,7 +84,7 @@ def test_each_rule_frees_what_it_says():
     # The 58 inputs that are always zero are null outright, and are not taken for λ_min.
     assert [size(old, energy=energy) - 58 for energy in (0.98, 0.995, 1.0)] == [4, 3, 0]
     assert [size(old, factor=factor) - 58 for factor in (3.0, 10.0, 30.0)] == [1, 2, 3]
-    null = jaxcl.null_spaces(moments(old), factor=10.0)
+    null = jaxcl.null_spaces(moments(old), factor=10.0, previous=None)
     assert (null.covariance_ranks["w"], null.energy_released["w"]) == (6, pytest.approx(0.5 / 1000))
     np.testing.assert_allclose(np.asarray(project(null)["w"])[:4], 0, atol=1e-6)
 
@@ -98,7 +100,7 @@ def test_the_factor_rule_warns_where_it_releases_everything():
 
 def test_covariances_accumulate_over_tasks_and_replace_each_other():
     first, second = (low_rank_rows(RNG, 64, BASIS[:, i : i + 20]) for i in (0, 20))
-    early = jaxcl.null_spaces(moments(first), energy=1.0)
+    early = jaxcl.null_spaces(moments(first), energy=1.0, previous=None)
     late = jaxcl.null_spaces(moments(second), energy=1.0, previous=early)
     assert (early.sizes, late.sizes) == ({"w": 44}, {"w": 24})
     optimizer = jaxcl.constrain(jaxcl.project_to_null_space(early), optax.adamw(0.1), before=False)
@@ -113,7 +115,7 @@ def test_covariances_accumulate_over_tasks_and_replace_each_other():
 
 def test_groups_tables_and_biases_are_protected_also_under_jit():
     def step(collected):
-        return project(jaxcl.null_spaces(collected, energy=1.0), protected.PARAMS)
+        return project(jaxcl.null_spaces(collected, energy=1.0, previous=None), protected.PARAMS)
 
     collected = protected.moments(protected.OLD)
     expected = protected.project(protected.subspaces(protected.OLD))
@@ -122,7 +124,9 @@ def test_groups_tables_and_biases_are_protected_also_under_jit():
 
 
 def test_the_authors_scaling_is_a_quarter_in_16_dimensions_and_no_projection():
-    null = jaxcl.null_spaces(moments(low_rank_rows(RNG, 256, BASIS[:, :48])), energy=1.0)
+    null = jaxcl.null_spaces(
+        moments(low_rank_rows(RNG, 256, BASIS[:, :48])), energy=1.0, previous=None
+    )
     np.testing.assert_allclose(
         project(null, normalize=True)["w"], project(null)["w"] / 4, atol=1e-7
     )
@@ -138,7 +142,7 @@ def test_batch_means_miss_inputs_that_cancel():
     np.testing.assert_allclose(averaged.gram, np.outer(mean, mean), atol=1e-6)
     both = np.stack([old[0], -old[0]])
     assert jaxcl.null_spaces(
-        jaxcl.collect_moments(linear, PARAMS, [both], batch_mean=True)
+        jaxcl.collect_moments(linear, PARAMS, [both], batch_mean=True), previous=None
     ).sizes == {"w": WIDTH}
     assert size(both) == WIDTH - 1
 
@@ -157,7 +161,10 @@ def test_batch_means_of_a_convolution_are_the_patches_of_the_mean_image():
 
 def test_misuse_raises():
     collected = moments(normal(RNG, 4, WIDTH))
-    null, spaces = jaxcl.null_spaces(collected), jaxcl.principal_subspaces(collected)
+    null, spaces = (
+        jaxcl.null_spaces(collected, previous=None),
+        jaxcl.principal_subspaces(collected, previous=None),
+    )
     for wrong in (
         lambda: jaxcl.project_to_null_space(collected),
         lambda: jaxcl.project_gradients(null),
@@ -170,9 +177,11 @@ def test_misuse_raises():
         jaxcl.replace_subspaces(jaxcl.project_gradients(spaces).init(PARAMS), null)
     for rule in ({"energy": 0.0}, {"factor": 0.5}, {"energy": 0.9, "factor": 10.0}):
         with pytest.raises(ValueError, match=next(iter(rule))):
-            jaxcl.null_spaces(collected, **rule)
+            jaxcl.null_spaces(collected, previous=None, **rule)
     with pytest.raises(ValueError, match="layer 'w'"):
-        jaxcl.null_spaces(jax.tree.map(lambda array: np.asarray(array) * np.nan, collected))
+        jaxcl.null_spaces(
+            jax.tree.map(lambda array: np.asarray(array) * np.nan, collected), previous=None
+        )
 
 
 @pytest.mark.parametrize(
@@ -184,4 +193,4 @@ def test_a_task_that_is_drowned_out_by_a_larger_one_draws_a_warning(counts, whos
         for row, count in zip(np.eye(4, dtype=np.float32), counts, strict=False)
     )
     with pytest.warns(UserWarning, match=f"{whose} energy unprotected: {{'w': '100%'}}"):
-        jaxcl.null_spaces(second, previous=jaxcl.null_spaces(first))
+        jaxcl.null_spaces(second, previous=jaxcl.null_spaces(first, previous=None))

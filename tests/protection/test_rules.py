@@ -42,19 +42,27 @@ samples_of = jax.jit(functools.partial(jaxcl.update_samples, KEY, None, linear_n
 
 
 def principal(inputs, **options):
-    return jaxcl.principal_subspaces(moments_of(inputs), **{"energy": 1.0, **options})
+    return jaxcl.principal_subspaces(
+        moments_of(inputs), **{"energy": 1.0, "previous": None, **options}
+    )
 
 
 def local(inputs, **options):
-    return jaxcl.local_subspaces(KEY, samples_of(inputs), **{"anchors": 3, "rank": 5, **options})
+    return jaxcl.local_subspaces(
+        KEY, samples_of(inputs), **{"anchors": 3, "rank": 5, "previous": None, **options}
+    )
 
 
 def per_task(inputs, **options):
-    return jaxcl.task_subspaces(moments_of(inputs), **{"energy": 1.0, **options})[0]
+    return jaxcl.task_subspaces(moments_of(inputs), **{"energy": 1.0, "previous": None, **options})[
+        0
+    ]
 
 
 def null(inputs, **options):
-    return jaxcl.null_spaces(moments_of(inputs), energy=1.0, **options).protected
+    return jaxcl.null_spaces(
+        moments_of(inputs), energy=1.0, **{"previous": None, **options}
+    ).protected
 
 
 def test_moments_do_not_depend_on_batching():
@@ -140,7 +148,7 @@ def test_misuse_raises():
     with pytest.raises(TypeError, match=r"pass \[inputs\]"):
         jaxcl.collect_moments(linear_net, PARAMS, FIRST)
     with pytest.raises(TypeError, match="must be Moments"):
-        jaxcl.principal_subspaces(samples_of(FIRST))
+        jaxcl.principal_subspaces(samples_of(FIRST), previous=None)
     with pytest.raises(TypeError, match="previous must be Subspaces"):
         principal(FIRST, previous=moments_of(FIRST))
     with pytest.raises(ValueError, match="cut"):
@@ -246,7 +254,9 @@ def test_a_tasks_basis_is_the_strongest_of_the_old_and_the_new_directions(energy
 
 
 def test_task_subspaces_protect_groups_and_tables_as_gpm_does():
-    spaces, masks = jaxcl.task_subspaces(protected.moments(protected.OLD), energy=1.0)
+    spaces, masks = jaxcl.task_subspaces(
+        protected.moments(protected.OLD), energy=1.0, previous=None
+    )
     assert {
         path: np.flatnonzero(mask).tolist() for path, mask in jax.device_get(masks).items()
     } == {path: [0, 1] for path in ("embed", "left", "right")}
@@ -256,9 +266,9 @@ def test_task_subspaces_protect_groups_and_tables_as_gpm_does():
 
 def test_task_subspaces_refuse_other_types_and_bad_moments():
     with pytest.raises(TypeError, match="must be Moments"):
-        jaxcl.task_subspaces(samples_of(FIRST))
+        jaxcl.task_subspaces(samples_of(FIRST), previous=None)
     with pytest.raises(TypeError, match=r"previous must be Subspaces.*not tuple"):
-        per_task(SECOND, previous=jaxcl.task_subspaces(moments_of(FIRST)))
+        per_task(SECOND, previous=jaxcl.task_subspaces(moments_of(FIRST), previous=None))
     with pytest.raises(ValueError, match="layer 'hidden'"):
         per_task(np.nan * FIRST)
 
@@ -307,7 +317,9 @@ def test_with_one_wide_kernel_the_local_space_is_the_truncated_svd():
 def test_layers_with_one_input_each_get_local_spaces_and_groups_get_none():
     def rule():
         drawn = jaxcl.update_samples(KEY, None, protected.apply_fn, protected.PARAMS, protected.OLD)
-        return jaxcl.local_subspaces(KEY, drawn, anchors=3, rank=5, return_local_spaces=True)
+        return jaxcl.local_subspaces(
+            KEY, drawn, anchors=3, rank=5, return_local_spaces=True, previous=None
+        )
 
     spaces, layers = jax.eval_shape(rule)
     assert spaces.layers.keys() == {"embed", "left", "right", "experts"}

@@ -42,7 +42,7 @@ def test_files_of_format_1_still_open_and_protect():
     chex.assert_trees_all_close(loaded.layers, without_norms, atol=1e-6)
     later = subspaces(NEW, previous=jaxcl.load(STORED / "subspaces_v1.npz"))
     assert (later.task_count, later.ranks) == (2, {"embed": 3, "left": 3, "right": 3, "experts": 6})
-    for spaces in (later, jaxcl.principal_subspaces(loaded, energy=1.0)):
+    for spaces in (later, jaxcl.principal_subspaces(loaded, energy=1.0, previous=None)):
         assert_outputs_unchanged(
             jax.jit(apply_fn), PARAMS, jax.tree.map(np.add, PARAMS, project(spaces)), OLD
         )
@@ -135,7 +135,7 @@ def test_merging_keeps_a_direction_that_differs_only_slightly():
     def line(*direction):
         inputs = [np.array([direction], np.float32)]
         collected = jaxcl.collect_moments(lambda w, x: x @ w, np.ones((3, 2)), inputs)
-        return jaxcl.principal_subspaces(collected)
+        return jaxcl.principal_subspaces(collected, previous=None)
 
     assert list(jaxcl.merge(line(1, 0, 0), line(1, 1e-3, 0)).ranks.values()) == [2]
 
@@ -156,7 +156,7 @@ def test_files_of_format_2_still_open_and_protect():
     loaded = jaxcl.load(STORED / "sketches_v2.npz")
     fresh = jaxcl.collect_moments(apply_fn, PARAMS, [OLD], **options)
     chex.assert_trees_all_close(loaded.layers, fresh.layers, atol=1e-5)
-    assert jaxcl.principal_subspaces(jaxcl.merge(loaded, fresh)).ranks["left"] == 2
+    assert jaxcl.principal_subspaces(jaxcl.merge(loaded, fresh), previous=None).ranks["left"] == 2
 
     grown = {**PARAMS, "embed": np.pad(PARAMS["embed"], ((0, 2), (0, 0)), constant_values=1)}
     updates = project(jaxcl.load(STORED / "subspaces_grown_v2.npz"), grown)

@@ -40,9 +40,9 @@ def kept(spaces, x):
 
 
 RULES = {
-    "principal": jaxcl.principal_subspaces,
-    "task": lambda *args, **options: jaxcl.task_subspaces(*args, **options)[0],
-    "null": lambda *args, **options: jaxcl.null_spaces(*args, **options).protected,
+    "principal": functools.partial(jaxcl.principal_subspaces, previous=None),
+    "task": lambda *args, **options: jaxcl.task_subspaces(*args, previous=None, **options)[0],
+    "null": lambda *args, **options: jaxcl.null_spaces(*args, previous=None, **options).protected,
 }
 
 
@@ -55,7 +55,9 @@ def test_layers_collects_only_those_and_freezes_the_others():
         jaxcl.collect_samples(KEY, *model, layers=["right"]),
     ):
         assert (list(some.distinct), some.lookups) == (["right"], {})
-    spaces = jaxcl.principal_subspaces(jaxcl.collect_moments(*model, layers="ri*"), energy=1.0)
+    spaces = jaxcl.principal_subspaces(
+        jaxcl.collect_moments(*model, layers="ri*"), energy=1.0, previous=None
+    )
     assert spaces.layout == jaxcl.empty_subspaces(*model[:2], protected.OLD, layers="ri*").layout
     updates = protected.project(spaces)
     assert {name for name, update in updates.items() if update.any()} == {"right", "new_head"}
@@ -100,7 +102,9 @@ def test_a_rule_reaches_its_energy_from_a_sketch_or_says_that_it_cannot(rule):
 
 
 def test_a_later_sketch_adds_only_what_is_new():
-    first = jaxcl.principal_subspaces(collect(rows([1] * 4), sketch_rank=16), energy=1.0)
+    first = jaxcl.principal_subspaces(
+        collect(rows([1] * 4), sketch_rank=16), energy=1.0, previous=None
+    )
     later = collect(rows([1] * 4, start=2), sketch_rank=16)
     assert jaxcl.principal_subspaces(later, energy=1.0, previous=first).ranks == {"w": 6}
     both, masks = jaxcl.task_subspaces(later, energy=1.0, previous=first)
@@ -121,7 +125,7 @@ def test_sketches_add_up_and_are_saved(tmp_path):
     with pytest.raises(ValueError, match="normalize=True"):
         jaxcl.merge(merged, collect(parts[0], sketch_rank=16))
     with pytest.raises(ValueError, match="factor="):
-        jaxcl.null_spaces(merged, factor=10)
+        jaxcl.null_spaces(merged, factor=10, previous=None)
 
 
 def test_sketches_of_groups_and_of_narrow_layers_protect():
@@ -137,7 +141,7 @@ def test_sketches_of_groups_and_of_narrow_layers_protect():
 def test_a_sketch_never_needs_a_square_matrix():
     def protect(x):
         moments = jaxcl.update_moments(None, dense, PARAMS, x, sketch_rank=4)
-        first = jaxcl.principal_subspaces(moments, max_rank=8)
+        first = jaxcl.principal_subspaces(moments, max_rank=8, previous=None)
         return jaxcl.principal_subspaces(moments, previous=first, max_rank=8)
 
     traced = equations(jax.make_jaxpr(protect)(np.ones((3, WIDTH), np.float32)))
@@ -146,12 +150,14 @@ def test_a_sketch_never_needs_a_square_matrix():
 
 def test_a_first_task_takes_one_eigendecomposition_and_no_other():
     def decompositions(**options):
-        rule = functools.partial(jaxcl.principal_subspaces, energy=1.0, **options)
+        rule = functools.partial(
+            jaxcl.principal_subspaces, energy=1.0, **{"previous": None, **options}
+        )
         lowered = jax.jit(rule).trace(moments).lower(lowering_platforms=("cpu",))
         return lowered.as_text().count("custom_call @lapack")
 
     moments = jaxcl.collect_moments(dense, {"w": np.ones((7, 2))}, [np.eye(7)[:3]])
-    first = jaxcl.principal_subspaces(moments, energy=1.0)
+    first = jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     assert first.ranks == {"w": 3}
     assert decompositions() == 1 < decompositions(previous=first)
 
@@ -206,13 +212,13 @@ def test_a_huge_row_does_not_hide_what_a_sketch_misses():
     x[::50] = 1e4 * DIRECTIONS[:, 0]
     moments = collect(x, sketch_rank=16)
     with pytest.warns(UserWarning, match="Typical inputs"):
-        jaxcl.principal_subspaces(moments)
+        jaxcl.principal_subspaces(moments, previous=None)
     assert jaxcl.drift(moments, PARAMS, {"w": 2 * PARAMS["w"]}).unmeasured == ("w",)
 
 
 def test_uneven_rows_that_are_covered_draw_no_warning():
     x = with_large_rows(50, 1e2)
-    assert kept(jaxcl.principal_subspaces(collect(x), energy=1.0), x[1::4]) > 0.999
+    assert kept(jaxcl.principal_subspaces(collect(x), energy=1.0, previous=None), x[1::4]) > 0.999
 
 
 def test_local_spaces_warn_of_uncovered_typical_rows_too():
@@ -220,7 +226,7 @@ def test_local_spaces_warn_of_uncovered_typical_rows_too():
 
     def fit(**options):
         samples = jaxcl.collect_samples(KEY, dense, PARAMS, [x], **options)
-        return jaxcl.local_subspaces(KEY, samples, anchors=2, rank=2, bandwidth=10.0)
+        return jaxcl.local_subspaces(KEY, samples, anchors=2, rank=2, bandwidth=10.0, previous=None)
 
     with pytest.warns(UserWarning, match="Typical inputs"):
         fit()

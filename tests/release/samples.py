@@ -56,7 +56,7 @@ def model(params, tokens):
 def protections():
     layers = ["table", "tied", "hidden", "a", "b", "merged", "merged_a"]
     moments = jaxcl.collect_moments(model, PARAMS, [TOKENS], layers=layers)
-    subspaces = jaxcl.principal_subspaces(moments, energy=1.0)
+    subspaces = jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     trainable = ["table", "hidden", "a", "b", "bias"]
     extended, _ = jaxcl.extend_protection(subspaces, model, PARAMS, TOKENS, trainable=trainable)
     return {
@@ -65,7 +65,14 @@ def protections():
         "subspaces": subspaces,
         "extended": extended,
         "curvature": jaxcl.collect_curvature(
-            jax.random.key(0), model, PARAMS, [TOKENS], rank=4, layers=layers, diagonal="bias"
+            jax.random.key(0),
+            model,
+            PARAMS,
+            [TOKENS],
+            rank=4,
+            layers=layers,
+            diagonal="bias",
+            previous=None,
         ),
     }
 
@@ -74,7 +81,7 @@ def optimizer(protection):
     if isinstance(protection, jaxcl.Curvature):
         return jaxcl.limit_forgetting(protection, max_kl=1e-6)
     if isinstance(protection, jaxcl.Moments):
-        return jaxcl.project_to_null_space(jaxcl.null_spaces(protection, max_rank=4))
+        return jaxcl.project_to_null_space(jaxcl.null_spaces(protection, max_rank=4, previous=None))
     return jaxcl.constrain(jaxcl.project_gradients(protection, frozen="merged"), optax.sgd(1.0))
 
 

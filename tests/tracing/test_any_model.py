@@ -81,7 +81,7 @@ def test_local_subspaces_protect_groups_and_tables_too(name):
     model = MODELS[name]()
     inputs = model.inputs(np.random.default_rng(0))
     samples = jaxcl.collect_samples(KEY, model.apply_fn, model.params, [inputs[:1], inputs[1:]])
-    spaces = jaxcl.local_subspaces(KEY, samples, anchors=2, rank=8, bandwidth=2.0)
+    spaces = jaxcl.local_subspaces(KEY, samples, anchors=2, rank=8, bandwidth=2.0, previous=None)
     step = jax.device_get(project(spaces, model.params))
     assert all(np.any(leaves_by_path(step)[path]) for path in spaces.layers)
     moved = jax.tree.map(np.add, model.params, step)

@@ -153,7 +153,7 @@ def test_each_layer_of_a_stack_has_its_own_moment():
 def test_an_entry_of_a_stack_that_is_not_used_stays_free():
     apply_fn, params, shape = plain_case(lambda w, x: x @ w[1], (3, 4, 2), 9, 4)
     spaces = jaxcl.principal_subspaces(
-        jaxcl.collect_moments(apply_fn, params, [normal(RNG, *shape)]), energy=1.0
+        jaxcl.collect_moments(apply_fn, params, [normal(RNG, *shape)]), energy=1.0, previous=None
     )
     np.testing.assert_array_equal(spaces.layers["w"].rank, [0, 4, 0])
 
@@ -165,7 +165,10 @@ def test_an_entry_of_a_stack_that_is_not_used_stays_free():
 def test_layers_that_read_one_input_share_its_moment_and_its_basis(name, layers, inputs):
     moments, *_ = collected(name)
     assert (len(moments.layers), len(jax.tree.leaves(moments))) == (layers, 3 * inputs)
-    assert len(set(map(id, jaxcl.principal_subspaces(moments).layers.values()))) == inputs
+    assert (
+        len(set(map(id, jaxcl.principal_subspaces(moments, previous=None).layers.values())))
+        == inputs
+    )
 
 
 def test_an_input_is_shared_through_casts_and_only_while_it_is_the_same():
@@ -287,7 +290,7 @@ def test_a_whole_equinox_model_may_stand_for_its_parameters():
     mlp = filled(eqx.filter_eval_shape(eqx.nn.MLP, 4, 2, 8, 1, key=KEY))
     model = eqx.nn.Sequential([*mlp.layers, eqx.nn.Dropout(0.0)])
     moments = jaxcl.collect_moments(lambda m, x: jax.vmap(m)(x), model, [normal(RNG, 2, 4)])
-    spaces = jaxcl.principal_subspaces(moments)
+    spaces = jaxcl.principal_subspaces(moments, previous=None)
     projection = jaxcl.project_gradients(spaces)
     params = eqx.filter(model, eqx.is_array)
     updates, _ = jax.device_get(jax.jit(projection.update)(params, projection.init(params)))

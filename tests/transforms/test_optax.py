@@ -257,7 +257,7 @@ def test_variables_that_an_nnx_model_shares_are_protected():
     model = nnx.Dict({name: nnx.Sequential(body, linear(rng, 4)) for name in ("new", "old")})
     old_model = nnx.clone(model)
     moments = jaxcl.collect_moments(lambda m, x: m["old"](x), model, [TASKS[0]])
-    spaces = jaxcl.principal_subspaces(moments, energy=1.0)
+    spaces = jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     optimizer = nnx.Optimizer(model, constrained(spaces), wrt=nnx.Param)
 
     @nnx.jit

@@ -42,7 +42,7 @@ def protect(*batches, apply_fn=dense, params=PARAMS, energy=1.0):
     moments = None
     for batch in batches:
         moments = update_moments(moments, apply_fn, params, batch)
-    return jaxcl.principal_subspaces(moments, energy=energy)
+    return jaxcl.principal_subspaces(moments, energy=energy, previous=None)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -101,7 +101,9 @@ def test_a_bias_a_norm_and_an_unknown_layer_are_all_in_the_summary():
     model = nn.Sequential([nn.Dense(8), nn.LayerNorm(use_bias=False), nn.PReLU()])
     params = randomized(jax.eval_shape(model.init, KEY, OLD))
     moments = jaxcl.collect_moments(model.apply, params, [OLD[:2]])
-    lines = jaxcl.summary(jaxcl.principal_subspaces(moments, energy=1.0)).splitlines()
+    lines = jaxcl.summary(
+        jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
+    ).splitlines()
     assert [[cell.strip() for cell in line.split("|")[1:4:2]] for line in lines[-4:]] == [
         ["params/layers_0/kernel", "projected"],
         ["params/layers_0/bias", "frozen"],
@@ -175,7 +177,10 @@ def test_only_shared_running_statistics_forget_and_drift_names_them(variables, s
 )
 def test_degenerate_activations_give_a_valid_basis(inputs, rank):
     samples = update_samples(KEY, None, dense, PARAMS, inputs)
-    for spaces in (protect(inputs), jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5)):
+    for spaces in (
+        protect(inputs),
+        jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5, previous=None),
+    ):
         assert_orthonormal(spaces)
         assert spaces.ranks == {"kernel": rank}
 
@@ -224,7 +229,10 @@ def test_every_product_of_the_core_is_pinned_to_full_precision():
     def whole_core(params):
         moments = jaxcl.update_moments(None, model.apply_fn, params, inputs)
         samples = jaxcl.update_samples(KEY, None, model.apply_fn, params, inputs)
-        spaces = jaxcl.principal_subspaces(moments), jaxcl.local_subspaces(KEY, samples)
+        spaces = (
+            jaxcl.principal_subspaces(moments, previous=None),
+            jaxcl.local_subspaces(KEY, samples, previous=None),
+        )
         return protected.project(jaxcl.merge(*spaces), params)
 
     model = model._replace(apply_fn=model.apply_fn.__self__.clone(precision="highest").apply)
@@ -243,7 +251,9 @@ def compare_four_devices_with_one():
 
     def run(params, inputs):
         moments = jaxcl.collect_moments(dense, params, [inputs])
-        projection = jaxcl.project_gradients(jaxcl.principal_subspaces(moments, energy=1.0))
+        projection = jaxcl.project_gradients(
+            jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
+        )
         return moments, jax.jit(projection.update)(params, projection.init(params))[0]
 
     params = jax.device_put(PARAMS, jax.NamedSharding(mesh, jax.P("all")))

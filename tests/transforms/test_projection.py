@@ -50,7 +50,9 @@ def moments(apply_fn, params, inputs):
 
 
 def protect(apply_fn, params, inputs, **options):
-    return jaxcl.principal_subspaces(moments(apply_fn, params, inputs), energy=1.0, **options)
+    return jaxcl.principal_subspaces(
+        moments(apply_fn, params, inputs), energy=1.0, **{"previous": None, **options}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +176,9 @@ def test_a_convolutional_network_keeps_its_outputs(rule):
         spaces = protect(convolutional_net, params, old)
     else:
         samples = jaxcl.collect_samples(KEY, convolutional_net, params, [old])
-        spaces = jaxcl.local_subspaces(KEY, samples, anchors=3, rank=5, bandwidth=1.0)
+        spaces = jaxcl.local_subspaces(
+            KEY, samples, anchors=3, rank=5, bandwidth=1.0, previous=None
+        )
     assert list(spaces.ranks.values()) == [4, 3]
     trained, loss_left = train_convolutional_net(spaces, params, new)
     assert_outputs_unchanged(convolutional_net, params, trained, old)

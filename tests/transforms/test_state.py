@@ -106,7 +106,9 @@ def test_a_partly_restored_state_is_repaired_only_by_all_of_its_subspaces():
 def test_what_only_a_restored_state_knows_to_be_frozen_stays_frozen():
     params, x = {**PARAMS, "bias": np.ones(2, np.float32)}, np.eye(4, dtype=np.float32)[:1]
     biased = jaxcl.collect_moments(lambda p, x: dense(p, x) + p["bias"], params, [x])
-    saved = jaxcl.project_gradients(jaxcl.principal_subspaces(biased, max_rank=2)).init(params)
+    saved = jaxcl.project_gradients(
+        jaxcl.principal_subspaces(biased, max_rank=2, previous=None)
+    ).init(params)
     projection = jaxcl.project_gradients(jaxcl.empty_subspaces(dense, params, x, max_rank=2))
     state = serialization.from_bytes(projection.init(params), serialization.to_bytes(saved))
     moments = jaxcl.collect_moments(dense, params, [x])
@@ -186,7 +188,7 @@ def test_state_behind_the_projection_draws_a_warning(name):
 def test_what_null_spaces_protect_works_as_subspaces_at_every_rank(rank, tmp_path):
     rows = np.eye(4, dtype=np.float32) * (np.arange(4) < rank)
     moments = jaxcl.collect_moments(dense, PARAMS, [rows])
-    spaces = jaxcl.null_spaces(moments, warn_if_full=False).protected
+    spaces = jaxcl.null_spaces(moments, warn_if_full=False, previous=None).protected
     assert_orthonormal(spaces)
     jaxcl.save(tmp_path / "spaces.npz", spaces)
     loaded = jaxcl.load(tmp_path / "spaces.npz")

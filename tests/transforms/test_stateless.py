@@ -23,7 +23,7 @@ INSIDE = projector(np.linalg.qr(PARAMS["embed"][[1, 2]].T)[0])
 @functools.cache
 def protection(name):
     if name in ("null", "normalized"):
-        return jaxcl.null_spaces(moments(OLD), energy=1.0)
+        return jaxcl.null_spaces(moments(OLD), energy=1.0, previous=None)
     return subspaces(OLD)
 
 

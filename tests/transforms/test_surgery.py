@@ -110,7 +110,7 @@ def test_sgp_damps_each_direction_by_its_importance_even_in_a_full_layer():
     params = {"w": jnp.ones((3, 2)), "b": jnp.ones(2)}
     moments = jaxcl.collect_moments(linear, params, [np.diag([3.0, 2.0, 1.0])])
     with pytest.warns(UserWarning, match="No room"):
-        spaces = jaxcl.principal_subspaces(moments, energy=1.0)
+        spaces = jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     damping = transforms.damp_gradients(spaces, {"w": jnp.array([1.0, 0.75, 0.0])})
     updates, _ = jax.jit(damping.update)(params, damping.init(params))
     np.testing.assert_allclose(updates["w"], [[0, 0], [0.25, 0.25], [1, 1]], atol=1e-6)

@@ -18,7 +18,7 @@ from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.roles import Role
 from jaxcl._tracing.traceable import traceable_model
-from jaxcl._utils.checks import check_choice, check_count, check_type, some_of
+from jaxcl._utils.checks import check_choice, check_count, check_type, requires_previous, some_of
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
@@ -34,14 +34,15 @@ _BLIND = 1e-8
 _DOMINANT = 1 - 1e-4
 
 
+@requires_previous
 def collect_curvature(
     key: Array,
     apply_fn: ApplyFn,
     params: PyTree,
     batches: Iterable[PyTree],
     *,
+    previous: Curvature | None,
     rank: int | None = 64,
-    previous: Curvature | None = None,
     likelihood: str = "categorical",
     input_mask: MaskFn | None = None,
     layers: Selector = None,
@@ -66,8 +67,8 @@ def collect_curvature(
         batches: An iterable of `inputs` from the task to protect. Each is any pytree.
         rank: How many eigenvectors each factor keeps. All other directions share the mean of their
             eigenvalues, and collecting holds at most 4 · `rank` columns of each. None keeps all.
-        previous: The curvature of the earlier tasks. The result then models the sum of all tasks'
-            divergences, measured from `params`.
+        previous: The curvature of the earlier tasks, or None for the first task. The result models
+            the sum of all tasks' divergences, measured from `params`.
         likelihood: "categorical" for the logits of a softmax, "bernoulli" for independent logits,
             or "gaussian" for means with unit variance.
         input_mask: Leaves out padding, as in `collect_moments`, from the predictions too.

@@ -23,7 +23,7 @@ from jaxcl._protection.projection.spaces import (
     warn_if_capped,
     warn_of_full_layers,
 )
-from jaxcl._utils.checks import check_interval, check_type
+from jaxcl._utils.checks import check_interval, check_type, requires_previous
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import tree_nbytes
@@ -83,10 +83,11 @@ def check_null_rule(energy: float | None, factor: float | None, max_rank: int | 
         check_interval("factor", factor, "[1, inf)")
 
 
+@requires_previous
 def null_spaces(
     moments: Moments,
     *,
-    previous: NullSpaces | None = None,
+    previous: NullSpaces | None,
     energy: float | None = None,
     factor: float | None = None,
     max_rank: int | None = None,
@@ -101,7 +102,7 @@ def null_spaces(
 
     Args:
         moments: The new task's moments, from `collect_moments`.
-        previous: The null spaces of earlier tasks, whose moments are added.
+        previous: The null spaces of the earlier tasks, or None for the first task.
         energy: Frees the directions that hold at most 1 − `energy` of the trace. By default 0.99.
         factor: The papers' rule instead: frees those with λ ≤ factor · max(λ_min, float32 floor).
             On whitened inputs that is all of them, so releasing over a tenth draws a warning.

@@ -10,7 +10,13 @@ from jax import Array
 from jaxcl._protection.collect.statistics import Moments, Samples, layer_keys
 from jaxcl._protection.projection.coverage import warn_of_small_sketches, warn_of_uncovered_rows
 from jaxcl._protection.projection.spaces import Subspaces, protect_task
-from jaxcl._utils.checks import PerLayer, check_interval, check_layers, check_type
+from jaxcl._utils.checks import (
+    PerLayer,
+    check_interval,
+    check_layers,
+    check_type,
+    requires_previous,
+)
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, eager_check, is_traced
 from jaxcl._utils.sharding import gathered
@@ -34,11 +40,12 @@ def check_cut(cut: float) -> None:
     check_interval("cut", cut, "[0.01, 0.99]")
 
 
+@requires_previous
 def principal_subspaces(
     moments: Moments,
     *,
+    previous: Subspaces | None,
     energy: PerLayer[float] = 0.97,
-    previous: Subspaces | None = None,
     max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> Subspaces:
@@ -54,7 +61,7 @@ def principal_subspaces(
             model uses them, or {glob: share}. At 1.0 every direction is kept whose singular value
             is above about 8e-4 of the largest, below which float32 moments are round-off. A sketch
             that is too small to reach the share draws a warning.
-        previous: The subspaces of earlier tasks.
+        previous: The subspaces of the earlier tasks, or None for the first task.
         max_rank: Fixes every basis at this many columns, so that a training step compiles once.
             A layer that needs more draws a warning. By default ranks are padded to a few sizes.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
@@ -93,11 +100,12 @@ def _padded_for(moment: AnyMoment, old: Subspace) -> Subspace:
     return resize(old, capacity=0) if is_wide_and_empty or not old.capacity else widen(old)
 
 
+@requires_previous
 def task_subspaces(
     moments: Moments,
     *,
+    previous: Subspaces | None,
     energy: PerLayer[float] = 0.97,
-    previous: Subspaces | None = None,
     max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> tuple[Subspaces, dict[str, Array]]:
@@ -181,13 +189,14 @@ def _warn_of_low_coverage(path: str, shares: Array, fit: LocalFit) -> None:
         )
 
 
+@requires_previous
 def local_subspaces(
     key: Array,
     samples: Samples,
     *,
+    previous: Subspaces | None,
     anchors: int = LocalFit.anchors,
     rank: int = LocalFit.rank,
-    previous: Subspaces | None = None,
     max_rank: int | None = None,
     cut: float = 0.25,
     warn_if_full: bool = True,
@@ -204,7 +213,7 @@ def local_subspaces(
         samples: The new task's samples, from `collect_samples`.
         anchors: The number of local spaces in each layer.
         rank: The rank of each local space.
-        previous: The subspaces of earlier tasks.
+        previous: The subspaces of the earlier tasks, or None for the first task.
         max_rank: Fixes the size of every basis, as in `principal_subspaces`.
         cut: The singular value of the stacked local bases above which a direction is protected,
             in [0.01, 0.99]. A direction that one space holds alone has the value 1.
