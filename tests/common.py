@@ -39,6 +39,14 @@ def relative_change(new, old):
     return float(np.linalg.norm(np.asarray(new) - np.asarray(old)) / np.linalg.norm(old))
 
 
+def unrounded(function):
+    """A test's own measurement or reference, whose products an accelerator must not round.
+
+    Never wrap a call of jaxcl in this, which would hide a product that it fails to pin.
+    """
+    return jax.default_matmul_precision("highest")(function)
+
+
 def low_rank_rows(rng, count, basis):
     return normal(rng, count, basis.shape[1]) @ basis.T
 

@@ -8,6 +8,7 @@ import hypothesis
 import jax
 import pytest
 
+from tests import low_precision
 from tests.compilations import compilations
 
 # These files train every method on the same tasks. A worker takes a run of neighbouring tests, so
@@ -39,6 +40,9 @@ if jax.__version_info__ < (0, 11):  # XLA's older code generator is three times 
 if _XLA_FLAGS[0] not in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
+# Each worker and each child would otherwise reserve three quarters of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 # The same examples on every run, so that a failure repeats tomorrow.
 hypothesis.settings.register_profile(
     "jaxcl", derandomize=True, database=None, deadline=None, max_examples=20
@@ -46,8 +50,17 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("jaxcl")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate", choices=low_precision.DEVICES, help="Compute like this device.")
+    parser.addoption(
+        "--emulate-only", default=",".join(low_precision.PARTS), help="The parts to emulate."
+    )
+
+
 def pytest_configure(config):
-    """Gives the run one compilation cache, which its workers and their children inherit."""
+    if device := config.getoption("--emulate"):
+        low_precision.emulate(device, config.getoption("--emulate-only").split(","))
+    # The run has one compilation cache, which its workers and their children inherit.
     if not jax.config.values["jax_compilation_cache_dir"]:
         folder = tempfile.mkdtemp(prefix="jaxcl-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
