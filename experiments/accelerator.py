@@ -2,6 +2,9 @@
 
     python -m experiments.accelerator --output=accelerator.json
 
+The check of exactness runs the model at full precision. The drift at the device's default
+precision is reported too, but not checked, because rounded products move under any protection.
+
 The file is written again after each part. The steps need PyTorch: `pip install ".[speed]"`.
 """
 
@@ -79,6 +82,18 @@ def measure(parts: Sequence[str], output: Path) -> dict[str, Any]:
     return report
 
 
+def check_exactness(changes: Mapping[str, float]) -> str | None:
+    """Prints the drift at both precisions. Returns an error if the protection is not exact."""
+    exact, rounded = changes["collected"], changes["collected_at_default_precision"]
+    print(
+        f"Protected outputs moved by {exact:.1e} at full precision, and by {rounded:.1e} as the "
+        "model predicts on this device. Any difference comes from the device's rounded products."
+    )
+    if not exact <= _TOLERANCE:
+        return f"The change at full precision is over {_TOLERANCE:g}."
+    return None
+
+
 def run() -> None:
     """Defines the flags and measures. It exits with an error if the protection is not exact."""
     parts = flags.DEFINE_multi_enum("part", list(TABLES), list(TABLES), "What to measure.")
@@ -91,9 +106,7 @@ def run() -> None:
             raise app.UsageError('The baseline of the steps needs PyTorch: pip install ".[speed]".')
         report = measure(parts.value, Path(output.value))
         if "exactness" in report:
-            change = report["exactness"]["measured"][EXACT]["collected"]
-            if not change <= _TOLERANCE:
-                return f"Protected outputs moved by {change:.1e}, which is over {_TOLERANCE:g}."
+            return check_exactness(report["exactness"]["measured"][EXACT])
         return None
 
     app.run(main)

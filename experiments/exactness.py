@@ -60,7 +60,10 @@ def _change(start: optax.Params, end: optax.Params, images: Array, precision: st
 def measure_exactness() -> dict[str, dict[str, float]]:
     """Learns the digits 0 to 4 and then 5 to 9, under each way to protect the first five.
 
-    The model is trained at the device's default precision.
+    The model is trained at the device's default precision. Each change is measured at full
+    precision, which shows what the protection lets through. That of the collected images is also
+    measured as the model really predicts. A GPU or a TPU then rounds the old and the new weights
+    differently, which no projection can avoid.
     """
     pixels, digits = load_dataset("demo_digits", Path()).train
     images, labels = jnp.reshape(pixels / 255, (-1, 784)), jnp.asarray(digits, jnp.int32)
@@ -96,9 +99,9 @@ def measure_exactness() -> dict[str, dict[str, float]]:
 def exactness_table(measured: Mapping[str, Mapping[str, float]]) -> str:
     """Lays out the result of `measure_exactness` as a Markdown table."""
     changes = {
-        "collected": "Collected images",
-        "collected_at_default_precision": "The same at default precision",
-        "other": "Other images",
+        "collected": "Collected images, full precision",
+        "collected_at_default_precision": "The same, as the model predicts",
+        "other": "Other images, full precision",
     }
     rows = [
         [

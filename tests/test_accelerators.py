@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import tomllib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,11 @@ import scipy.optimize
 import jaxcl
 from jaxcl import methods, training
 from jaxcl._tracing.gradients import layer_gradients
+from jaxcl.cli import jax_setup
 from jaxcl.methods import Step, Variables
+from jaxcl.runs.results import describe_environment
 from jaxcl.subspaces import linalg
+from jaxcl.subspaces.ellipsoid import kept_fractions
 from jaxcl.training import epochs
 from jaxcl.training.optimizers import Rates
 from jaxcl.transforms import reference_gradients
@@ -28,6 +33,7 @@ from tests.common import (
     make_task,
     mlp,
     normal,
+    unrounded,
 )
 from tests.methods.test_pure import OPTIONS, TASKS, build
 from tests.training.test_devices import second_task
@@ -219,6 +225,7 @@ def test_inputs_that_are_not_finite_under_jit_poison_the_protection():
     assert np.isnan(protect(INPUTS * np.inf).layers["hidden"].basis).all()
 
 
+@unrounded
 def checkpointed(params, inputs):
     policy = jax.checkpoint_policies.nothing_saveable
     block = jax.checkpoint(lambda w, x: jnp.sin(jnp.tanh(x @ w)), policy=policy)
@@ -247,3 +254,49 @@ def test_a_users_checkpoint_is_kept_wherever_the_model_is_differentiated():
     plain = method.step.take_step(sgd, *start, Step(KEY, task.take(np.arange(4))))[1].params
     fast, _ = fast.take_steps(KEY, np.arange(4)[None], learning_rate=0.1)
     np.testing.assert_allclose(fast.params["hidden"], plain["hidden"], atol=1e-6)
+
+
+def test_a_point_inside_the_ellipsoid_is_kept_exactly_whatever_the_bound():
+    values, bounds = {"w": jnp.ones(2)}, np.linspace(2, 50, 100, dtype=np.float32)
+    kept = jax.vmap(lambda bound: kept_fractions(values, values, bound))(bounds)
+    np.testing.assert_array_equal(kept["w"], 1)
+
+
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_results_record_the_precision_of_products(precision):
+    with jax.default_matmul_precision(precision):
+        assert describe_environment()["matmul_precision"] == (precision or "default")
+
+
+@pytest.mark.parametrize(
+    ("environment", "visible"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, "all"),
+        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, "0"),
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2", "JAX_LOCAL_DEVICE_IDS": "0"}, "0"),
+        ({}, "0"),
+    ],
+)
+def test_under_slurm_a_hosts_only_process_gets_all_its_gpus(environment, visible, monkeypatch):
+    gpus = ["jax_cuda_visible_devices", "jax_rocm_visible_devices"]
+    assert set(gpus) <= jax.config.values.keys()
+    settings = {}
+    for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_NODES", "JAX_LOCAL_DEVICE_IDS"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(
+        jax.distributed, "initialize", lambda: settings.update(dict.fromkeys(gpus, "0"))
+    )
+    with jax_setup.on_all_devices(jax_setup.Cluster()):
+        assert [settings[name] for name in gpus] == [visible] * 2
+
+
+@pytest.mark.parametrize("extra", ["cuda13", "tpu"])
+def test_the_extras_for_accelerators_keep_the_range_of_jax(extra):
+    text = (Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8")
+    project = tomllib.loads(text)["project"]
+    (requirement,) = project["optional-dependencies"][extra]
+    assert f"[{extra}]" in requirement
+    assert requirement.replace(f"[{extra}]", "") in project["dependencies"]

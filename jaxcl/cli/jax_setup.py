@@ -32,6 +32,11 @@ def on_all_devices(cluster: Cluster | None) -> Iterator[None]:
         jax.config.update("jax_enable_preemption_service", False)
     if cluster == Cluster():
         jax.distributed.initialize()
+        # Under Slurm, JAX gives a process only one GPU, even if it has the host to itself.
+        is_alone = os.getenv("SLURM_STEP_NUM_NODES") == os.getenv("SLURM_NTASKS", "")
+        if is_alone and not os.getenv("JAX_LOCAL_DEVICE_IDS"):
+            for platform in ("cuda", "rocm"):
+                jax.config.update(f"jax_{platform}_visible_devices", "all")
     elif cluster is not None:
         # Without these two, JAX would listen on every interface, and look for a cloud.
         jax.distributed.initialize(

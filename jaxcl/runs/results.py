@@ -42,6 +42,7 @@ def describe_environment() -> dict[str, Any]:
         "cpu_cores": len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count(),
         "devices": [device.device_kind for device in jax.devices()],
         "devices_used": device_count(),
+        "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
     }
 
 

@@ -41,5 +41,6 @@ def kept_fractions(
 
     kept, left = at(jax.lax.fori_loop(0, _NEWTON_STEPS, newton_step, jnp.float32(0)))
     # Newton's method ends just outside, so the last bit of the way is a plain scaling.
-    scale = jnp.sqrt(bound / jnp.maximum(quadratic_form(eigenvalues, left), bound))
+    value = quadratic_form(eigenvalues, left)
+    scale = jnp.where(value <= bound, 1, jnp.sqrt(bound / value))  # On a GPU, x / x may not be 1.
     return {name: scale * fractions for name, fractions in kept.items()}
