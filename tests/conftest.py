@@ -84,6 +84,18 @@ def _cache_outside_the_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def upgraded_jax():
+    """Turns on the implementations of remat and of custom derivatives that JAX has announced."""
+    flags = {"jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"}
+    before = {name: value for name, value in jax.config.values.items() if name in flags}
+    for name in before:
+        jax.config.update(name, True)
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
 @pytest.fixture(scope="session")
 def _new_programs():
     with compilations() as names:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from tests.common import KEY, normal
 
@@ -167,6 +168,42 @@ def python_loop(x, w):
     return x @ w[0]
 
 
+def routed_experts(x, router, up, down):
+    """Sorts the tokens by their expert, as a mixture of experts without a capacity does."""
+    gates = jax.nn.softmax(x @ router)
+    choices = jnp.argmax(x[:, :2], axis=-1)
+    order, sizes = jnp.argsort(choices), jnp.bincount(choices, length=2)
+    hidden = jnp.tanh(jax.lax.ragged_dot(x[order], up, sizes))
+    return jax.lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)] * gates[:, :1]
+
+
+def transposed_experts(x, w):
+    """The experts are the last axis, and each sequence divides its tokens in its own way."""
+    numbers = jax.lax.RaggedDotDimensionNumbers((([2], [1]), ([], [])), [1], [2])
+    return jax.lax.ragged_dot_general(x, w, jnp.array([[1, 1], [0, 2]]), numbers)
+
+
+def behind_a_barrier(x, w, v):
+    x, w, v = jax.lax.optimization_barrier((x, w, v))
+    return jnp.tanh(x @ w) @ v
+
+
+def dense_with_rules(x, w, v):
+    """Its functions are made anew, because JAX reads its upgrade flags when it wraps them."""
+    first, second = jax.custom_vjp(custom_vjp_dense.fun), jax.custom_jvp(custom_jvp_dense.fun)
+    first.defvjp(custom_vjp_dense.fwd, custom_vjp_dense.bwd)
+    second.defjvp(lambda primals, tangents: jax.jvp(custom_jvp_dense.fun, primals, tangents))
+    return jax.vmap(first, (0, None))(jax.vmap(second, (0, None))(x, w), v)
+
+
+def checkpointed(x, w, v):
+    def block(x, w):
+        return jnp.tanh(checkpoint_name(x @ checkpoint_name(w, "weight"), "product"))
+
+    policy = jax.checkpoint_policies.save_only_these_names("product")
+    return jax.checkpoint(block, policy=policy)(x, w) @ v
+
+
 MODELS = {
     "linen dense": compact(lambda x: nn.Dense(D)(nn.tanh(nn.Dense(D)(x))), VECTORS),
     "linen dense general": linen(nn.DenseGeneral((2, 3), axis=(-2, -1)), (3, 4, 6)),
@@ -240,4 +277,13 @@ MODELS = {
     "plain loop over a stack": plain(python_loop, VECTORS, w=(2, D, D)),
     "plain custom vjp": plain(jax.jit(custom_vjp_dense), VECTORS, w=(D, 4)),
     "plain custom jvp": plain(lambda x, w: custom_jvp_dense(x, w), VECTORS, w=(D, 4)),
+    "plain ragged dot": plain(routed_experts, VECTORS, router=(D, 2), up=(2, D, D), down=(2, D, 4)),
+    "plain ragged dot general": plain(transposed_experts, SEQUENCES, w=(4, D, 2)),
+    "plain barrier": plain(behind_a_barrier, VECTORS, w=(D, D), v=(D, 4)),
+}
+# JAX has announced other primitives for these, which the fixture `upgraded_jax` turns on.
+UPGRADED = {
+    "remat": plain(checkpointed, VECTORS, w=(D, D), v=(D, 4)),
+    "scan of remat": compact(lambda x: scanned(nn.remat(Block), **STACKED)(x), VECTORS),
+    "custom derivatives": plain(dense_with_rules, SEQUENCES, w=(D, D), v=(D, 4)),
 }

@@ -33,7 +33,8 @@ REARRANGING = frozenset({
 # Primitives that return the operand's value.
 COPYING = frozenset({
     "convert_element_type", "copy", "copy_p", "name", "stop_gradient", "reduce_precision",
-    "device_put", "sharding_constraint", "reshard", "mesh_cast",
+    "device_put", "sharding_constraint", "reshard", "mesh_cast", "optimization_barrier",
+    "CheckpointName",
 })  # fmt: skip
 # Primitives that keep each element at its position.
 _ELEMENTWISE = frozenset({

@@ -10,19 +10,24 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxcl._tracing.rewrites import expand_hijax, expand_ragged_dot
 from jaxcl._utils.eager import is_traced
 
 T = TypeVar("T")
 
+RAGGED_DOT = "ragged_dot_general"
 # Calls that are inlined, with the parameter that holds their body.
 _TRANSPARENT_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
+    **dict.fromkeys(("jit", "remat2", "checkpoint", "RematTraced"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "eval_jaxpr"), "call_jaxpr"),
 }
-# Calls whose body is analysed but not inlined, which would lose the loop or the custom derivative.
-_NESTED_CALLS = {"scan": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# Calls whose body is analysed but not inlined, which would lose a loop, a derivative or a kernel.
+_NESTED_CALLS: Mapping[str, Callable[[Any], Any]] = {
+    "scan": lambda call: call.params["jaxpr"],
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), lambda call: call.params["call_jaxpr"]),
+    **dict.fromkeys(("CustomJVPTraced", "CustomVJPTraced", "VmapOf"), expand_hijax),
+    RAGGED_DOT: expand_ragged_dot,
+}
 # Layers often cast or reshape one input separately. Merging the repeats shows that they share it.
 _DEDUPLICATED = {"convert_element_type", "reshape", "transpose", "broadcast_in_dim", "squeeze"}
 
@@ -86,7 +91,7 @@ class Operation:
     @property
     def name(self) -> str:
         """The primitive's name."""
-        return self.equation.primitive.name
+        return _name(self.equation)
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -103,9 +108,9 @@ class Operation:
 
     @functools.cached_property
     def body(self) -> "Program | None":
-        """The body of a `scan` or of a function with a custom derivative, and otherwise None."""
-        name = _NESTED_CALLS.get(self.name)
-        return _read_jaxpr(self.options[name]) if name else None
+        """What a `scan`, a `ragged_dot` or a function with a custom derivative computes."""
+        traced = _NESTED_CALLS[self.name](self.equation) if self.name in _NESTED_CALLS else None
+        return None if traced is None else _read_jaxpr(traced)
 
     @property
     def loop(self) -> Loop | None:
@@ -251,7 +256,9 @@ def _record_inside(
     if loop := call.loop:
         return loop.run(lambda arguments, _: loop.body.record(arguments, wanted), operands)
     assert call.body is not None
-    return call.body.record(operands, wanted)
+    results, values = call.body.record(operands, wanted)
+    # The primitive is cheaper than its expansion, and keeps the sharding that the model asked for.
+    return list(call(*operands)) if call.name == RAGGED_DOT else results, values
 
 
 def trace_program(function: Callable[..., Any], *arguments: Any) -> tuple[Program, Any]:
@@ -259,6 +266,12 @@ def trace_program(function: Callable[..., Any], *arguments: Any) -> tuple[Progra
     # A new wrapper bypasses JAX's cache, which would miss a change in what `function` closes over.
     traced, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*arguments)
     return _read_jaxpr(traced), jax.tree.structure(shapes)
+
+
+def _name(equation: Any) -> str:
+    # All hijax primitives are called through one, which holds them as a parameter.
+    hijax = equation.params.get("_prim")
+    return equation.primitive.name if hijax is None else type(hijax).__name__
 
 
 def _open_jaxpr(body: Any) -> Any:
@@ -296,11 +309,15 @@ def _read_jaxpr(traced: Any) -> Program:
             )
 
         for equation in jaxpr.eqns:
-            if body_name := _TRANSPARENT_CALLS.get(equation.primitive.name):
-                options, inner = equation.params, remats
+            if body_name := _TRANSPARENT_CALLS.get(_name(equation)):
+                options, inner = equation.params.get("_prim", equation).params, remats
                 if "policy" in options:
-                    inner += (Remat(options["policy"], options["prevent_cse"] is not False),)
+                    inner += (Remat(options["policy"], options.get("prevent_cse") is not False),)
                 results = inline(options[body_name], read(equation.invars), inner)
+            elif _name(equation) == "optimization_barrier":  # Its operands do not mix.
+                pairs = zip(equation.invars, equation.outvars, strict=True)
+                parts = (equation.replace(invars=[old], outvars=[new]) for old, new in pairs)
+                results = tuple(add(part, read(part.invars), remats)[0] for part in parts)
             else:
                 results = add(equation, read(equation.invars), remats)
             slots.update(zip(equation.outvars, results, strict=True))
@@ -314,7 +331,9 @@ def _drop_unused(operations: Sequence[Operation], outputs: Sequence[int]) -> tup
     needed, kept = set(outputs), []
     for operation in reversed(operations):
         # A write to a mutable array can affect the outputs although none of its results is used.
-        if operation.equation.effects or needed.intersection(operation.results):
+        # The loop of `jax_scan3` writes to its carries without declaring an effect.
+        writes = operation.equation.effects or operation.name == "Scan3"
+        if writes or needed.intersection(operation.results):
             needed.update(operation.operands)
             kept.append(operation)
     return tuple(reversed(kept))

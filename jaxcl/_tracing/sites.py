@@ -14,7 +14,7 @@ from jax import Array
 from jaxcl._tracing.axes import Axes, Axis, Part, flatten, reshape
 from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._tracing.products import Index, Product
-from jaxcl._tracing.program import Operand, Operation
+from jaxcl._tracing.program import RAGGED_DOT, Operand, Operation
 from jaxcl._tracing.roles import Role
 
 State = TypeVar("State")
@@ -165,8 +165,10 @@ class Site:
         """
 
         def add_rows(state: State, activations: Array, is_real: Array) -> State:
-            is_real = self._by_group(is_real)
-            return add(state, jnp.where(is_real[..., None], self.rows(activations), 0), is_real)
+            rows, is_real = self.rows(activations), self._by_group(is_real)
+            if any(call.name == RAGGED_DOT for call in self.operand.route):
+                is_real &= jnp.any(rows != 0, axis=-1)  # The other rows went to other experts.
+            return add(state, jnp.where(is_real[..., None], rows, 0), is_real)
 
         chunks = math.ceil(math.prod(self.shape) * self.leaf.width / _MAX_PATCH_NUMBERS)
         if self.product.example_axis is None or chunks == 1:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxcl._tracing.axes import COPYING
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.products import PRODUCTS
-from jaxcl._tracing.program import Operand, Operation, Program
+from jaxcl._tracing.program import RAGGED_DOT, Operand, Operation, Program
 from jaxcl._tracing.sites import Site
 
 
@@ -27,7 +27,7 @@ def output_layers(model: TracedModel, *, through_sums: bool = True) -> set[str]:
         own = uses.get(operation, set())
         # A head may also be looked up in a stack of heads.
         has_head = any(paths and paths <= tables for paths in operands)
-        is_layer = operation.name in PRODUCTS and (own or has_head)
+        is_layer = operation.name in (*PRODUCTS, RAGGED_DOT) and (own or has_head)
         is_end = is_layer or (not through_sums and operation.name in (*PRODUCTS, "reduce_sum"))
         latest.update(dict.fromkeys(operation.results, own if is_end else own.union(*operands)))
     reached = set[str]().union(*(latest.get(slot, ()) for slot in model.program.outputs))
@@ -44,6 +44,9 @@ def read_inputs(model: TracedModel) -> dict[str, set[Hashable]]:
 
     def origin(operand: Operand, *, through_reshapes: bool = False) -> Hashable:
         *calls, operation = operand.route
+        if calls and calls[-1].name == RAGGED_DOT:  # Its inputs and group sizes give the rows.
+            ragged = calls[-1].options["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+            return ragged, *(origin(Operand(tuple(calls), position)) for position in (0, 2))
         program = (calls and calls[-1].body) or model.program
         if program not in finders:
             finders[program] = _origin_finder(program)

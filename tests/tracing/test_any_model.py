@@ -10,7 +10,7 @@ import jaxcl
 from jaxcl._utils.pytrees import leaves_by_path
 from jaxcl.testing import assert_orthonormal, assert_outputs_unchanged
 from tests.common import KEY, normal
-from tests.models import MODELS, D
+from tests.models import MODELS, UPGRADED, D
 from tests.protected import project
 
 ADAMW = optax.adamw(1e-2, weight_decay=0.1)
@@ -30,9 +30,11 @@ def with_heads(model):
 
 
 @pytest.mark.filterwarnings("error", "ignore::DeprecationWarning", "ignore:No room.*'heads'")
-@pytest.mark.parametrize("name", MODELS)
-def test_old_outputs_stay_while_new_tasks_are_learnt(name):
-    model, rng = MODELS[name](), np.random.default_rng(0)
+@pytest.mark.parametrize("name", [*MODELS, *UPGRADED])
+def test_old_outputs_stay_while_new_tasks_are_learnt(name, request):
+    if name in UPGRADED:
+        request.getfixturevalue("upgraded_jax")
+    model, rng = (MODELS | UPGRADED)[name](), np.random.default_rng(0)
     apply_fn, params = with_heads(model)
     tasks = [{"x": model.inputs(rng), "task": np.int32(task)} for task in range(3)]
     spaces = empty = jaxcl.empty_subspaces(apply_fn, params, tasks[0], max_rank=2 * D)
@@ -75,7 +77,13 @@ def test_old_outputs_stay_while_new_tasks_are_learnt(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linen tied embedding", "linen scan of a stack", "plain loop over a stack"]
+    "name",
+    [
+        "linen tied embedding",
+        "linen scan of a stack",
+        "plain loop over a stack",
+        "plain ragged dot",
+    ],
 )
 def test_local_subspaces_protect_groups_and_tables_too(name):
     model = MODELS[name]()

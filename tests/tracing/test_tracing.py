@@ -17,7 +17,7 @@ from jaxcl._tracing import sites
 from jaxcl._tracing.gradients import layer_gradients
 from jaxcl._tracing.model import trace_model
 from jaxcl._utils.pytrees import leaves_by_path
-from tests.common import KEY, normal
+from tests.common import KEY, normal, unrounded
 from tests.models import MODELS, filled
 
 RNG = np.random.default_rng(0)
@@ -111,7 +111,7 @@ def convolutions(draw):
 def test_the_moments_of_any_convolution_give_the_norm_of_each_output_channel(case):
     apply_fn, params, shape = flax_case(case[0], *case[1])
     inputs = normal(np.random.default_rng(0), *shape)
-    outputs = np.asarray(jax.jit(apply_fn)(params, inputs))
+    outputs = np.asarray(jax.jit(unrounded(apply_fn))(params, inputs))
     assume(outputs.size)
     moments = jaxcl.collect_moments(apply_fn, params, [inputs])
     ((path, leaf),) = moments.layout.layers.items()
