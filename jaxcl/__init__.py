@@ -23,7 +23,8 @@ from jaxcl._protection.projection.rules import (
 from jaxcl._protection.projection.spaces import Subspaces, empty_subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.roles import Role
-from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
+from jaxcl.transforms.constraint import ConstrainState, constrain
+from jaxcl.transforms.gradient_projection import project_gradients
 from jaxcl.transforms.limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.replace import replace_subspaces

@@ -10,7 +10,6 @@ __all__ = [
     "JaxclWarning",
     "NoRoomWarning",
     "NotFiniteError",
-    "ProtectionWarning",
 ]
 
 _LIBRARIES = ("jaxcl.", "jax.", "optax.", "flax.")
@@ -36,11 +35,7 @@ class JaxclWarning(UserWarning):
         warnings.warn(message, cls, stacklevel=level)
 
 
-class ProtectionWarning(JaxclWarning):
-    """An old task may be less protected than you expect."""
-
-
-class BatchStatisticsWarning(ProtectionWarning):
+class BatchStatisticsWarning(JaxclWarning):
     """A model normalises by its batch, so its outputs depend on which examples it sees together."""
 
 

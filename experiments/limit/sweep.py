@@ -1,7 +1,6 @@
 """Runs `kl_budget` under several settings on validation data, and measures its real divergences."""
 
 import functools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,9 +64,7 @@ SWEEPS = {
 
 def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float:
     batches = (batch.inputs for _, batch in task.batches(jax.random.key(0), batch_size))
-    # The papers' AlexNet predicts with batch statistics, and a permutation is drawn from a key.
-    with warnings.catch_warnings(action="ignore", category=jaxcl.errors.ProtectionWarning):
-        return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
+    return jaxcl.testing.measure_kl(task.apply_fn, old, new, batches)
 
 
 def _learn_first_task(benchmark: str, data_dir: Path) -> tuple[PyTree, Run]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.collect.marks import matrix_shape, views_of
 from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.limit.curvature import Curvature, diagonal_paths
 from jaxcl._protection.projection.spaces import Subspaces
@@ -26,7 +27,7 @@ from jaxcl.subspaces.kronecker import Factor, Kronecker
 from jaxcl.subspaces.moments import Moment, Sketch
 from jaxcl.subspaces.row_norms import NORM_BINS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # (name, shape, dtype) -> the checked array. None in the shape stands for any size.
 _ReadArray = Callable[[str, tuple[int | None, ...], Any], Array]
@@ -41,18 +42,20 @@ def _entries(value: Moments | Subspaces | Curvature) -> tuple[dict[str, Any], di
     if isinstance(value, Curvature):
         dtypes = {path: weight.dtype.name for path, weight in value.reference.items()}
         widened = {p: w.astype(_stored_dtype(w.dtype)) for p, w in value.reference.items()}
-        header = {"kind": "curvature", "dtypes": dtypes, "left_out": sorted(value.checksums)}
-        return header, leaves_by_path(value.replace(reference=widened))
+        about = {"kind": "curvature", "dtypes": dtypes, "left_out": sorted(value.checksums)}
+        return about, leaves_by_path(value.replace(reference=widened))
     arrays: dict[str, Any] = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
+    arrays |= {f"marks/{name}": mark for name, mark in (value.marks or {}).items()}
     first: dict[int, str] = {}
     layers = value.layers
     sources = {name: first.setdefault(id(layers[name]), name) for name in value.layout.layers}
     for name in first.values():
         layer = as_subspace(layers[name]) if isinstance(value, Subspaces) else layers[name]
         arrays |= {f"{field}/{name}": x for field, x in vars(layer).items() if x is not None}
+    header = {"sources": sources, "has_marks": value.marks is not None}
     if isinstance(value, Subspaces):
-        return {"kind": "subspaces", "sources": sources, "tasks": int(value.task_count)}, arrays
-    return {"kind": "moments", "sources": sources, "is_normalized": value.is_normalized}, arrays
+        return {"kind": "subspaces", "tasks": int(value.task_count), **header}, arrays
+    return {"kind": "moments", "is_normalized": value.is_normalized, **header}, arrays
 
 
 def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -> None:
@@ -113,15 +116,20 @@ def _read(
         def field(name: str, *shape: int | None) -> Array:
             return array(f"{name}/{leaf.path}", (*leaf.stack, *shape), np.float32)
 
-        norms = field("norms", NORM_BINS) if f"norms/{leaf.path}" in archive else None
+        shapes = {"norms": [NORM_BINS], "unit_sum": [leaf.width], "variation": []}
+        known = {
+            n: field(n, *shape) for n, shape in shapes.items() if f"{n}/{leaf.path}" in archive
+        }
         if f"product/{leaf.path}" in archive:
-            return Sketch(field("product", leaf.width, None), field("trace"), field("count"), norms)
-        return Moment(field("gram", leaf.width, leaf.width), field("count"), norms)
+            return Sketch(
+                field("product", leaf.width, None), field("trace"), field("count"), **known
+            )
+        return Moment(field("gram", leaf.width, leaf.width), field("count"), **known)
 
     def subspace(leaf: Leaf) -> Subspace:
         basis = array(f"basis/{leaf.path}", (*leaf.stack, leaf.width, None), np.float32)
         rank = array(f"rank/{leaf.path}", leaf.stack, np.int32)
-        if not np.array_equal(np.any(basis, axis=-2).sum(axis=-1), rank):
+        if not np.all((np.any(basis, axis=-2).sum(axis=-1) == rank) | (rank == leaf.width)):
             raise InputError(f"The basis of {leaf.path!r} does not have its rank.")
         return Subspace(basis, rank)
 
@@ -134,12 +142,18 @@ def _read(
         path: array(f"lookups/{path}", (leaf.table_rows,), dtype)
         for path, leaf in layout.tables.items()
     }
+    stored = {
+        name: array(f"marks/{name}", (*matrix_shape(view)[:-1], 2), np.float32)
+        for name, view in views_of(layout.leaves).items()
+        if f"marks/{name}" in archive
+    }
+    marks = stored if header.get("has_marks") else None
     if header["kind"] == "moments":
         moments = Moments.of(layout, lookups, sources.__getitem__, moment)
-        return moments.replace(is_normalized=bool(header.get("is_normalized")))
+        return moments.replace(is_normalized=bool(header.get("is_normalized")), marks=marks)
     spaces = {source: subspace(leaves[source]) for source in set(sources.values())}
     layers = {path: spaces[sources[path]] for path in leaves}
-    return Subspaces(layers, lookups, layout, jnp.asarray(header["tasks"], jnp.int32))
+    return Subspaces(layers, lookups, layout, jnp.asarray(header["tasks"], jnp.int32), marks)
 
 
 def _read_leaf(stored: Mapping[str, Any]) -> Leaf:

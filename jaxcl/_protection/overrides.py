@@ -10,16 +10,16 @@ from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, is_absent, select_by_glob, selected
-from jaxcl.errors import InputError, ProtectionWarning
+from jaxcl.errors import InputError
 
 
-def _warn_of_broad_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
-    """Warns of a glob like "head*" that is meant for a new head, but frees the old ones too."""
+def _check_globs(layout: Layout, matches: Mapping[str, set[str]]) -> None:
+    """Raises for a glob like "head*" that is meant for a new head, but frees the old ones too."""
     used = {leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE}
     for glob, matched in matches.items():
         if glob and matched - used and (old := matched & (layout.layers | layout.tables).keys()):
-            ProtectionWarning.emit(
-                f"free={glob!r} matches new parameters, but also ends the protection of "
+            raise InputError(
+                f"free={glob!r} matches new parameters, but would also end the protection of "
                 f"{sorted(old)}. Name those apart if that is meant."
             )
 
@@ -30,17 +30,17 @@ def _hidden(layout: Layout, nodes: Mapping[str, Any]) -> list[str]:
     return [leaf.path for leaf in layout.leaves if f"{leaf.path}/".startswith(absent)]
 
 
-def warn_of_hidden_leaves(
+def check_none_hidden(
     layout: Layout, tree: PyTree, *, free: Selector, place: str = "inside jaxcl.constrain"
 ) -> None:
-    """Warns of used leaves that `optax.masked` or `multi_transform` sends past a projection."""
+    """Raises for used leaves that `optax.masked` or `multi_transform` sends past a projection."""
     nodes, leaves = leaves_by_path(tree, is_leaf=is_absent), layout.by_path
     masked = {path: node for path, node in nodes.items() if isinstance(node, optax.MaskedNode)}
     declared = selected("free", free, tree)
     undeclared = {path: node for path, node in masked.items() if path not in declared}
     if exposed := [p for p in _hidden(layout, undeclared) if leaves[p].policy != Policy.FREE]:
-        ProtectionWarning.emit(
-            f"A mask hides {exposed} from this projection, so it does not protect them. Put the "
+        raise InputError(
+            f"A mask hides {exposed} from this projection, so it cannot protect them. Put the "
             f"masked optimizer {place} or, if something else holds them still, name them in free=."
         )
 
@@ -55,7 +55,7 @@ def resolve_policies(
     """
     nodes = leaves_by_path(tree, is_leaf=is_absent)
     free_matches = select_by_glob("free", free, tree)
-    _warn_of_broad_globs(layout, free_matches)
+    _check_globs(layout, free_matches)
     freed = set[str]().union(*free_matches.values())
     declared_frozen = selected("frozen", frozen, tree)
     if both := freed & declared_frozen:

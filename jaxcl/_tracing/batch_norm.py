@@ -1,4 +1,4 @@
-"""Recognises a model that normalises by the statistics of its batch."""
+"""Recognises a model that normalises by the statistics of its batch, or by running ones."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._tracing.axes import Axes, flatten
+from jaxcl._tracing.axes import COPYING, REARRANGING, Axes, flatten
 from jaxcl._tracing.padding import follow_masks
 from jaxcl._tracing.program import Program
 from jaxcl._utils.pytrees import PyTree
@@ -53,3 +53,27 @@ def normalizes_by_batch(program: Program, params: PyTree, inputs: PyTree) -> boo
         return False
 
     return search(program)
+
+
+def reads_running_variance(program: Program, params: PyTree) -> bool:
+    """Returns whether the model takes the root of v + ε, for a stored array v and a number ε."""
+
+    def search(program: Program, stored: set[int]) -> bool:
+        stored, shifted = stored | program.constants.keys(), set[int]()
+        for operation in program.operations:
+            operands = operation.operands
+            inner = {position for position, slot in enumerate(operands) if slot in stored}
+            if operation.body and search(operation.body, inner):
+                return True
+            if operation.name in ("sqrt", "rsqrt", "pow") and operands[0] in shifted:
+                return True
+            if not stored.issuperset(operands):
+                continue
+            if operation.name == "add":
+                sizes = sorted(operation.operand_type(position).size for position in (0, 1))
+                shifted.update(operation.results if sizes[0] == 1 < sizes[1] else ())
+            elif operation.name in (*COPYING, *REARRANGING):
+                stored.update(operation.results)
+        return False
+
+    return search(program, set(range(len(jax.tree.leaves(params)))))

@@ -7,7 +7,7 @@ import jax
 import optax
 
 from jaxcl.methods.base import Variables
-from jaxcl.transforms.gradient_projection import init_constrained, with_extra_args
+from jaxcl.transforms.constraint import init_constrained, with_extra_args
 
 
 def train_params(
@@ -22,7 +22,7 @@ def train_params(
         optimizer: The user's optimizer. It sees the model's own tree, for which it may hold a mask.
         wrap: `wrap(optimizer, params=, plan=, step=, value=)` puts stateless transformations around
             the optimizer. It is called in every step, so the chain never holds an outdated plan.
-        projects_updates: Whether to warn of an optimizer that projecting cannot constrain.
+        projects_updates: Whether to refuse an optimizer that projecting cannot constrain.
     """
     inner = with_extra_args(optimizer)
 

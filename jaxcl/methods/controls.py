@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes, within
 from jaxcl.methods.base import Method, MethodState, Report, StepRule, Task, Variables, finished_task
-from jaxcl.transforms.gradient_projection import with_extra_args
+from jaxcl.transforms.constraint import with_extra_args
 
 
 def finetune() -> Method:

@@ -33,9 +33,16 @@ T = TypeVar("T")
 U = TypeVar("U")
 Statistics = TypeVar("Statistics", Moments, Samples)
 
+# A method's step decides on running statistics, and the papers' AlexNet predicts with its batch's.
+ANY_BATCH_NORM = "batch"
 _LOOKUP_BATCH = 256
 # A sample whose activations would take more than this is measured in several parts.
 _PART_BYTES = 2**28
+
+
+def unmarked(statistics: Statistics) -> Statistics:
+    """Drops the marks. A method may collect at other weights than it trains, such as TRGP's W̃."""
+    return statistics.replace(marks=None)
 
 
 class Probe(struct.PyTreeNode):
@@ -81,7 +88,10 @@ class Probe(struct.PyTreeNode):
 
         def measure(part: Task) -> tuple[Moments, None]:
             batches = [sharded(part.inputs)]
-            return collect_moments(part.apply_fn, params, batches, max_examples=counts), None
+            moments = collect_moments(
+                part.apply_fn, params, batches, batch_norm=ANY_BATCH_NORM, max_examples=counts
+            )
+            return unmarked(moments), None
 
         return _sum_and_stack(measure, parts)[0]
 
@@ -97,9 +107,10 @@ class Probe(struct.PyTreeNode):
                 params,
                 [sharded(part.inputs)],
                 max_samples=None,
+                batch_norm=ANY_BATCH_NORM,
                 max_examples=counts,
             )
-            return samples.lookups, samples.replace(lookups={})
+            return samples.lookups, unmarked(samples).replace(lookups={})
 
         lookups, samples = _sum_and_stack(measure, parts)
         leaves = samples.layout.layers

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
-from jaxcl._utils.sharding import gathered
+from jaxcl._utils.sharding import gathered, with_auto_axes
 from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
 
 WIDE_CAPACITY = 1024
@@ -26,7 +26,7 @@ class Subspace(struct.PyTreeNode):
     Attributes:
         basis: (width, capacity), float32. The first `rank` columns are orthonormal and the rest
             are zero, so the rank can grow without a change of shape.
-        rank: (), int32.
+        rank: (), int32. A subspace that is `closed` has the rank `width`, whatever its columns.
     """
 
     basis: Array
@@ -47,6 +47,13 @@ class Subspace(struct.PyTreeNode):
     def capacity(self) -> int:
         """The number of columns of the padded basis, which is the largest rank that it can hold."""
         return self.basis.shape[-1]
+
+    @property
+    def is_closed(self) -> Array:
+        """Whether it counts as the whole space, although its columns do not span that."""
+        xp = array_module(self)
+        has_gap = xp.asarray(self.basis).any(axis=-2).sum(axis=-1) < self.width
+        return has_gap & (xp.asarray(self.rank) == self.width)
 
 
 class Complement(struct.PyTreeNode):
@@ -82,6 +89,14 @@ def as_subspace(subspace: Subspace | Complement) -> Subspace:
     return subspace if isinstance(subspace, Subspace) else Subspace(subspace.basis, subspace.rank)
 
 
+def closed(subspace: Subspace | Complement, where: Array) -> Subspace | Complement:
+    """Makes a subspace count as the whole space `where` (*stack) is true, and keeps its shapes."""
+    if isinstance(subspace, Subspace):
+        return subspace.replace(rank=jnp.where(where, subspace.width, subspace.rank))
+    basis, rank = subspace.free.basis, subspace.free.rank
+    return Complement(Subspace(basis * ~jnp.expand_dims(where, (-2, -1)), rank * ~where))
+
+
 def bucket(rank: int, limit: int) -> int:
     """Rounds a rank up to 0, 32, 64, 128, 192, 256, 384, 512, 768, ..., and at most to `limit`.
 
@@ -96,13 +111,15 @@ def bucket(rank: int, limit: int) -> int:
 
 
 def resize(subspace: Subspace, *, capacity: int) -> Subspace:
-    """Pads the basis with zero columns, or drops its last columns."""
+    """Pads the basis with zero columns, or drops its last columns. A full rank stays full."""
     if capacity == subspace.capacity:
         return subspace
     xp = array_module(subspace)
     padding = [(0, 0)] * (subspace.basis.ndim - 1) + [(0, max(0, capacity - subspace.capacity))]
     basis = xp.pad(xp.asarray(subspace.basis)[..., :capacity], padding)
-    return jax.device_put(Subspace(basis, xp.minimum(subspace.rank, capacity)))
+    rank = xp.asarray(subspace.rank)
+    rank = xp.where(rank == subspace.width, rank, xp.minimum(rank, capacity))
+    return jax.device_put(Subspace(basis, rank))
 
 
 def widen(subspace: Subspace) -> Subspace:
@@ -130,6 +147,25 @@ def project_off(subspace: Subspace | Complement, vectors: Array) -> Array:
         return project_onto(subspace.free, vectors)
     has_room = jnp.expand_dims(subspace.rank < subspace.width, (-2, -1))
     return jnp.where(has_room, vectors - project_onto(subspace, vectors), 0)
+
+
+@quick_jit
+def refined(basis: Array) -> Array:
+    """Makes a padded basis U (..., width, n) orthonormal to 1e-7, if it is so to 1e-4.
+
+    A decomposition leaves UᵀU − I near 1e-6. That share of a gradient passes a projection, and adds
+    up if the gradient persists. This is one Newton-Schulz step, U − U (UᵀU − I) / 2.
+    """
+
+    def refine(basis: Array) -> Array:
+        coarse = jnp.round(basis * 2**11) / 2**11  # Its products and their sums are exact.
+        gram, rest = matmul(coarse.mT, coarse), basis - coarse
+        identity = jnp.eye(basis.shape[-1], dtype=basis.dtype) * basis.any(axis=-2, keepdims=True)
+        error = (gram - identity) + (matmul(coarse.mT, rest) + matmul(rest.mT, basis))
+        is_near = jnp.max(jnp.abs(error), initial=0) < SAME_DIRECTION
+        return jnp.where(is_near, basis - matmul(basis, error) / 2, basis)
+
+    return with_auto_axes(refine, basis, like=basis)
 
 
 def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
@@ -205,7 +241,8 @@ def span(subspace: Subspace, other: Subspace) -> Subspace:
     if other.capacity == 0:
         return subspace
     directions, sines = left_svd(project_off(subspace, other.basis))
-    return extend(subspace, directions, jnp.sum(sines > SAME_DIRECTION))
+    both = extend(subspace, directions, jnp.sum(sines > SAME_DIRECTION))
+    return both.replace(rank=jnp.maximum(both.rank, other.rank))  # The other may be closed.
 
 
 @quick_jit

@@ -8,6 +8,10 @@ from jaxcl._utils.compiling import quick_jit
 from jaxcl.subspaces.basis import Subspace, extend, project_off
 from jaxcl.subspaces.linalg import divide_or_zero
 from jaxcl.subspaces.moments import UNSEEN_BY_ROUND_OFF, AnyMoment, Moment
+from jaxcl.subspaces.row_norms import typical_squared_norm
+
+# A hundredth of this share is near the float32 floor, below which directions are round-off.
+_LEAST_VARIATION = 1e-4
 
 
 @jax.jit
@@ -15,6 +19,32 @@ def energy_kept(subspace: Subspace, rows: Array) -> Array:
     """Returns the fraction ‖XU‖² / ‖X‖² of rows X (..., n, width) in a subspace; 1 if X = 0."""
     rows = divide_or_zero(rows, jnp.max(jnp.abs(rows)))
     return 1 - divide_or_zero(jnp.sum(project_off(subspace, rows.mT) ** 2), jnp.sum(rows**2))
+
+
+@quick_jit
+def variation_share(moment: AnyMoment) -> Array:
+    """Estimates the share of ‖X‖² that is neither the rows' mean nor the excess of a few huge rows.
+
+    That is (1 − c) · n · median ‖x‖² / ‖X‖², for the mean cosine c between two of the n rows. A
+    statistic that the moment lacks is taken to show no mean, or no huge rows.
+    """
+    if moment.variation is not None:
+        return moment.variation
+    share = jnp.ones_like(moment.count)
+    if moment.norms is not None:
+        rows = moment.norms.sum(axis=-1)
+        typical = rows * divide_or_zero(typical_squared_norm(moment.norms), moment.trace)
+        # The median is known within a factor of √2, so even rows show at least 0.7.
+        share = jnp.where(typical < 0.5, typical / 2**0.5, 1)
+        if moment.unit_sum is not None:
+            pairs = jnp.sum(jnp.square(moment.unit_sum), axis=-1) - rows
+            share *= 1 - divide_or_zero(pairs, rows * (rows - 1))
+    return jnp.clip(share, _LEAST_VARIATION, 1)
+
+
+def robust_energy(moment: AnyMoment, energy: float | Array) -> Array:
+    """Raises the share `energy` so that it applies to the rows' `variation_share` alone."""
+    return 1 - (1 - energy) * variation_share(moment)
 
 
 def reachable(moment: AnyMoment, energy: float | Array) -> Array:

@@ -28,11 +28,15 @@ class Moment(struct.PyTreeNode):
         count: The number of rows, as float32 because patches can outnumber an int32.
         norms: A histogram of the rows' norms, or None. The collectors record it, so that a rule
             can tell when a few large rows hide all others.
+        unit_sum: Σ x / ‖x‖, (width,), or None. It shows how much of a typical row is the mean.
+        variation: Their `variation_share`, or None. A sum over tasks has it in place of those two.
     """
 
     gram: Array
     count: Array
     norms: Array | None = None
+    unit_sum: Array | None = None
+    variation: Array | None = None
     is_exact: ClassVar[bool] = True
 
     @classmethod
@@ -124,12 +128,16 @@ class Sketch(struct.PyTreeNode):
         trace: ‖X‖², which is exact.
         count: The number of rows.
         norms: A histogram of the rows' norms, as in `Moment`.
+        unit_sum: As in `Moment`.
+        variation: As in `Moment`.
     """
 
     product: Array
     trace: Array
     count: Array
     norms: Array | None = None
+    unit_sum: Array | None = None
+    variation: Array | None = None
     is_exact: ClassVar[bool] = False
 
     @property

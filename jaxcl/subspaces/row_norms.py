@@ -1,9 +1,10 @@
 """Measures and equalises the norms of a layer's input rows, whose squares may underflow."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxcl._utils.eager import array_module
 from jaxcl.subspaces.linalg import divide_or_zero
 
 # Bin b counts the rows whose squared norm is within a factor √2 of 2^(b − 127).
@@ -26,7 +27,8 @@ def norm_histogram(rows: Array) -> Array:
     return jnp.zeros(NORM_BINS, jnp.float32).at[bins].add(jnp.any(rows != 0, axis=-1))
 
 
-def typical_squared_norm(histogram: np.ndarray) -> np.ndarray:
-    """Returns the median squared norm of histograms (..., NORM_BINS), within a factor of 1.5."""
-    below = np.cumsum(histogram, axis=-1)
-    return 2.0 ** (np.argmax(2 * below >= below[..., -1:], axis=-1) - 127)
+def typical_squared_norm(histogram: ArrayLike) -> Array:
+    """Returns the median squared norm of histograms (..., NORM_BINS), within a factor of √2."""
+    xp = array_module(histogram)
+    below = xp.cumsum(xp.asarray(histogram), axis=-1)
+    return 2.0 ** (xp.argmax(2 * below >= below[..., -1:], axis=-1) - 127.0)

@@ -8,7 +8,7 @@ import jax
 import optax
 
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
-from jaxcl.transforms.gradient_projection import with_extra_args
+from jaxcl.transforms.constraint import with_extra_args
 
 OptimizerFn = Callable[[Any], optax.GradientTransformation]
 

@@ -1,7 +1,8 @@
 """All of jaxcl's optax transformations. `jaxcl` itself also exports the projections."""
 
+from jaxcl.transforms.constraint import ConstrainState, constrain
 from jaxcl.transforms.damping import damp_gradients
-from jaxcl.transforms.gradient_projection import ConstrainState, constrain, project_gradients
+from jaxcl.transforms.gradient_projection import project_gradients
 from jaxcl.transforms.inverse_moments import InverseMomentsState, scale_by_inverse_moments
 from jaxcl.transforms.limit import LimitForgettingState, limit_forgetting
 from jaxcl.transforms.null_projection import project_to_null_space

@@ -9,8 +9,9 @@ from jax import Array
 from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._utils.selectors import Selector
 from jaxcl.errors import InputError
-from jaxcl.subspaces.basis import Subspace
-from jaxcl.transforms.gradient_projection import project_gradients
+from jaxcl.subspaces.basis import Subspace, as_subspace
+from jaxcl.transforms.gradient_projection import make_projection
+from jaxcl.transforms.state import ProjectGradientsState
 
 
 def damp_gradients(
@@ -37,11 +38,14 @@ def damp_gradients(
     wanted = {path: (*jnp.shape(s.rank), s.capacity) for path, s in subspaces.layers.items()}
     if (given := {path: jnp.shape(value) for path, value in importances.items()}) != wanted:
         raise InputError(f"importances must have the shapes {wanted}, got {given}.")
-    # Projecting off the bases M √λ gives the formula. At rank 0, no layer counts as full.
-    layers = {
-        path: Subspace(space.basis * jnp.sqrt(importances[path])[..., None, :], 0 * space.rank)
-        for path, space in subspaces.layers.items()
-    }
+    # Projecting off the bases M √λ gives the formula. Only a closed layer counts as full.
+    layers = {}
+    for path, stored in subspaces.layers.items():
+        space = as_subspace(stored)
+        basis = space.basis * jnp.sqrt(importances[path])[..., None, :]
+        layers[path] = Subspace(basis, space.rank * space.is_closed)
     scaled = subspaces.replace(layers=layers)
-    damping = project_gradients(scaled, free=free, frozen=frozen, stateless=stateless)
+    state_type = None if stateless else ProjectGradientsState
+    # Damping lets the weights move along those directions.
+    damping = make_projection(scaled, state_type, free=free, frozen=frozen, is_watched=False)
     return optax.GradientTransformationExtraArgs(*damping)

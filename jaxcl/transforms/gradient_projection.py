@@ -1,44 +1,39 @@
 """Projects gradients off the old tasks' subspaces, as optax transformations."""
 
-import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxcl._protection.collect.marks import is_real
 from jaxcl._protection.collect.sharding import weight_shardings
-from jaxcl._protection.extension.adapter_warnings import check_adapters
-from jaxcl._protection.overrides import (
-    resolve_policies,
-    warn_of_hidden_leaves,
-)
+from jaxcl._protection.extension.adapter_checks import check_adapters
+from jaxcl._protection.overrides import check_none_hidden, resolve_policies
 from jaxcl._protection.projection.spaces import Subspaces, check_subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, matching_paths, selected
-from jaxcl.errors import ProtectionWarning
+from jaxcl.errors import InputError
 from jaxcl.transforms.fingerprints import checksums, fingerprints
-from jaxcl.transforms.guard import check_current, poison
+from jaxcl.transforms.guard import Fault, check_current, poison
 from jaxcl.transforms.state import (
     ProjectGradientsState,
     ProjectionState,
     sharded_like_weights,
     without_bases,
 )
+from jaxcl.transforms.watch import find_probes
+
+# The default of `params`. A chain or a wrapper always passes them on, if only as None, so an
+# `update` that is given none has nothing behind it that a guard would have to watch.
+CALLED_DIRECTLY = optax.EmptyState()
 
 
 class Projection(optax.GradientTransformationExtraArgs):
-    """A transformation that is idempotent and never changes its state, as `constrain` needs."""
-
-
-class ConstrainState(NamedTuple):
-    """The state of `constrain`: that of the projection, and that of the optimizer inside it."""
-
-    projection_state: optax.OptState
-    inner_state: optax.OptState
+    """A transformation that is idempotent, as `constrain` needs."""
 
 
 def _project_tree(
@@ -49,11 +44,10 @@ def _project_tree(
     free: Selector,
     frozen: Selector,
 ) -> PyTree:
-    """Projects the updates of layers, zeroes those of frozen parameters, and keeps their dtypes."""
+    """Projects the updates of layers, zeroes those of frozen parameters."""
     policies = resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
     declared = selected("free", free, updates) | selected("frozen", frozen, updates)
     traced, leaves = subspaces.layout.by_path, leaves_by_path(updates)
-    _warn_of_low_precision(leaves, policies)
 
     def project(path: str, update: Array) -> Array:
         if policies[path] == Policy.PROJECTED:
@@ -69,15 +63,29 @@ def _project_tree(
     return replace_leaves(updates, {path: project(path, leaves[path]) for path in leaves})
 
 
-def _warn_of_low_precision(arrays: Mapping[str, Array], policies: Mapping[str, Policy]) -> None:
-    projected = [path for path, policy in policies.items() if policy == Policy.PROJECTED]
-    if coarse := [path for path in projected if jnp.result_type(arrays[path]).itemsize < 4]:
-        ProtectionWarning.emit(
-            f"{len(coarse)} projected parameter(s), such as {coarse[0]!r}, or their updates are "
-            f"{arrays[coarse[0]].dtype}. Rounding a projected step to so few digits moves part of "
-            "it back into the protected space, so old outputs will drift. Keep parameters in "
-            "float32, and cast them inside the model."
-        )
+def is_narrow(array: Any) -> bool:
+    """Returns whether an array holds floating-point numbers of fewer than 32 bits."""
+    return is_real(array) and jnp.result_type(array).itemsize < 4
+
+
+def _widened(
+    layers: Collection[str],
+    updates: PyTree,
+    weights: Mapping[str, Array],
+    residuals: Collection[str],
+) -> PyTree:
+    """Returns the layers' updates in at least float32, since rounding would undo the projection."""
+    steps = {path: step for path, step in leaves_by_path(updates).items() if path in layers}
+    for path, step in steps.items():
+        if is_narrow(weights.get(path, step)) and path not in residuals:
+            raise InputError(
+                f"{path!r} is {weights.get(path, step).dtype}, and rounding each step to so few "
+                "digits would change the old outputs. Use jaxcl.constrain(projection, optimizer) "
+                "with a projection that is not stateless, which makes up for the rounding. Or keep "
+                "the parameters in float32, and cast them inside the model."
+            )
+    wide = {path: step.astype(jnp.float32) for path, step in steps.items() if is_narrow(step)}
+    return replace_leaves(updates, wide)
 
 
 def project_gradients(
@@ -92,7 +100,7 @@ def project_gradients(
 
     Chained before the optimizer, this is exact for SGD, and for momentum that starts each task at
     zero. Adam, weight decay and element-wise clipping turn the step back into the protected space:
-    use `constrain` with those.
+    use `constrain` with those. A guard watches the weights, and refuses whatever moves them there.
 
     Args:
         subspaces: From `principal_subspaces` or `local_subspaces`.
@@ -100,13 +108,13 @@ def project_gradients(
         frozen: Parameters to freeze, given in the same way. The state leaves out their bases.
         stateless: Whether to read `subspaces` directly, and keep nothing in the optimizer's state.
             This suits a transformation that is built inside a jitted step, from subspaces that are
-            an argument of the step. Nothing then detects that they are an earlier task's.
+            an argument of the step. There is then no guard.
 
     Returns:
-        An optax transformation, whose state holds the subspaces unless it is `stateless`. For each
-        task call `init` or `replace_subspaces`. An earlier task's state, or one that was restored
-        only in part, makes `update` raise, or return only NaN where the state is traced, as under
-        `jit`. It also raises if the parameters are not those that were traced.
+        An optax transformation whose state holds the subspaces. In a chain, it needs `params`.
+        For each task call `init` or `replace_subspaces`. `update` raises if protected directions
+        move, if the weights are not the collected ones, or if the state is an earlier task's or was
+        restored only in part. A compiled step gives NaN, and raises when it returns its state.
     """
     check_subspaces("subspaces", subspaces)
     return make_projection(
@@ -120,106 +128,63 @@ def make_projection(
     *,
     free: Selector,
     frozen: Selector,
+    is_watched: bool = True,
 ) -> Projection:
     """Returns the projection off `subspaces`, with a state of the given type or with none."""
-    project = functools.partial(_project_tree, free=free, frozen=frozen)
     sums = checksums(subspaces) if state_type else None
+    probes = find_probes(subspaces) if state_type else {}
     # `optax.tree_map_params` calls `init` on a stand-in without leaves, and needs the same state.
     last_frozen = matching_paths(frozen, subspaces.layout.by_path)
 
     def init(params: PyTree) -> optax.OptState:
         nonlocal last_frozen
-        if leaves := leaves_by_path(params):
-            policies = resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
-            warn_of_hidden_leaves(subspaces.layout, params, free=free)
+        if leaves_by_path(params):
+            resolve_policies(subspaces.layout, params, free=free, frozen=frozen)
+            check_none_hidden(subspaces.layout, params, free=free)
             check_adapters(subspaces, params, free=free, frozen=frozen)
-            _warn_of_low_precision(leaves, policies)
             last_frozen = selected("frozen", frozen, params)
         if state_type is None:
             return optax.EmptyState()
         held = without_bases(subspaces, last_frozen)
         return state_type.of(sharded_like_weights(held, weight_shardings(params)))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
+    def update(
+        updates: PyTree,
+        state: Any,
+        params: PyTree = CALLED_DIRECTLY,
+        *,
+        residuals: Mapping[str, Array] | None = None,
+        **_: Any,
+    ) -> tuple[PyTree, Any]:
+        current = state.subspaces if state_type else subspaces
+        policies = resolve_policies(current.layout, updates, free=free, frozen=frozen)
+        weights, residuals = leaves_by_path(params), residuals or {}
+        layers = [path for path in current.layers if policies.get(path) == Policy.PROJECTED]
+        updates = _widened(layers, updates, weights, residuals)
         if state_type is None:
             if jax.tree.leaves(state):
                 raise TypeError("A stateless projection would ignore the subspaces in this state.")
             paths = [leaf.path for leaf in subspaces.layout.leaves if leaf.policy == Policy.FROZEN]
             # Subspaces of no task freeze nothing.
-            return project(
-                subspaces, updates, dict.fromkeys(paths, subspaces.task_count > 0)
-            ), state
-        identity = fingerprints(subspaces, sums, frozen=selected("frozen", frozen, updates))
+            is_frozen = dict.fromkeys(paths, subspaces.task_count > 0)
+            return _project_tree(subspaces, updates, is_frozen, free=free, frozen=frozen), state
+
+        left_out = selected("frozen", frozen, updates)
+        identity = fingerprints(subspaces, sums, frozen=left_out)
+        is_alike = state.watch.has_probes({p: x for p, x in probes.items() if p not in left_out})
         is_stale = check_current(
-            state.subspaces, state.fingerprints, subspaces.task_count, identity
+            current, state.fingerprints, subspaces.task_count, identity, is_alike=is_alike
         )
-        faults = is_stale, state.check_complete()
-        return poison(project(state.subspaces, updates, state.is_frozen), *faults), state
+        faults = {Fault.STALE: is_stale, Fault.INCOMPLETE: state.check_complete()}
+        # `MultiSteps` drops most states, and NaN weights would show no cause. So what the weights
+        # show poisons only the steps after the one whose state records it.
+        poisons = [*faults.values(), state.watch.check_sound()]
+        if is_watched and params is not CALLED_DIRECTLY:
+            watched = [path for path in policies if policies[path] != Policy.FREE]
+            state, found = state.watching(watched, params, updates, residuals)
+            faults |= found
+        state = state.replace(watch=state.watch.recording(faults))
+        projected = _project_tree(current, updates, state.is_frozen, free=free, frozen=frozen)
+        return poison(projected, *poisons), state
 
     return Projection(init, update)
-
-
-def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """Lets an optimizer take extra arguments. optax's own wrapper drops those of `MultiSteps`."""
-    if isinstance(optimizer, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(optimizer)
-
-
-def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
-    """Returns `optimizer.init(params)`, and warns if projecting its updates will not protect."""
-
-    def is_schedule_free(node: Any) -> bool:
-        return isinstance(node, optax.contrib.ScheduleFreeState)
-
-    state = optimizer.init(params)
-    if any(map(is_schedule_free, jax.tree.leaves(state, is_leaf=is_schedule_free))):
-        ProtectionWarning.emit(
-            "A schedule-free optimizer evaluates with its own copy of the weights, which is not "
-            "protected. Use optax.contrib.schedule_free(jaxcl.constrain(...), ...) instead."
-        )
-    return state
-
-
-def constrain(
-    projection: optax.GradientTransformation,
-    optimizer: optax.GradientTransformation,
-    *,
-    before: bool = True,
-) -> optax.GradientTransformationExtraArgs:
-    """Wraps any optimizer in a projection, so that its updates never enter the protected space.
-
-    The gradient is projected before the optimizer, and its update is projected again afterwards.
-    If every update is NaN under `jit`, the state may be an earlier task's: see `project_gradients`.
-
-    Args:
-        projection: From `project_gradients` or `project_to_null_space`.
-        optimizer: Any optax transformation. Extra arguments of `update` are passed on to it.
-        before: Whether the optimizer sees projected gradients. That lets Adam scale its steps by
-            what they can really change. False gives Adam-NSCL's order.
-    """
-    if not isinstance(projection, Projection):
-        raise TypeError(
-            "constrain takes a true projection first, such as jaxcl.project_gradients(subspaces), "
-            f"and the optimizer second; got {type(projection).__name__}."
-        )
-    # `optax.MultiSteps` has both functions, but is no `GradientTransformation`.
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be a transformation such as optax.adam(1e-3), got {optimizer!r}."
-        )
-    inner = with_extra_args(optimizer)
-
-    def init(params: PyTree) -> ConstrainState:
-        return ConstrainState(projection.init(params), init_constrained(inner, params))
-
-    def update(
-        updates: PyTree, state: ConstrainState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, ConstrainState]:
-        if before:
-            updates, _ = projection.update(updates, state.projection_state)
-        updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
-        updates, projection_state = projection.update(updates, state.projection_state)
-        return updates, ConstrainState(projection_state, inner_state)
-
-    return optax.GradientTransformationExtraArgs(init, update)

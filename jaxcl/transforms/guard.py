@@ -4,7 +4,9 @@ Traced values cannot raise without a call to the host in every step. So for them
 whether it has found a fault, to be given to `poison`. Otherwise it raises, or returns None.
 """
 
+import enum
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,51 @@ from jaxcl.errors import InputError
 from jaxcl.transforms.fingerprints import fingerprints
 
 
-def refuse_if(is_faulty: Array, message: str) -> Array | None:
+class Fault(enum.IntEnum):
+    """What a guard has found. No ordinary `jax.tree.map` over a state gives these numbers."""
+
+    INCOMPLETE = 7001
+    STALE = 7002
+    OTHER_WEIGHTS = 7003
+    MOVED = 7004
+
+    @classmethod
+    def raise_any(cls, codes: Any) -> None:
+        """Raises for the first fault that is among the concrete `codes`."""
+        for fault in cls:
+            refuse_if(np.any(codes == fault.value), MESSAGES[fault])
+
+
+MESSAGES = {
+    Fault.INCOMPLETE: (
+        "The optimizer's state no longer holds the subspaces or the curvature that it was given. "
+        "Was it restored into a state with fewer protected parameters, another max_rank or another "
+        "dtype? Restore it into one like the saved one, or call optimizer.init(params) or "
+        "jaxcl.replace_subspaces, with the protection of all tasks so far."
+    ),
+    Fault.STALE: (
+        "The optimizer's state is an earlier task's, or was made with other subspaces or another "
+        "curvature than the optimizer. Call optimizer.init(params) again for each task, or "
+        "jaxcl.replace_subspaces."
+    ),
+    Fault.OTHER_WEIGHTS: (
+        "The parameters differ from those at which the old task was collected, so its layers now "
+        "see other inputs than those that are protected. Collect with the old task's final "
+        "parameters, and train from those, or from what jaxcl.extend_protection returns. To accept "
+        "the difference, use subspaces.replace(marks=None)."
+    ),
+    Fault.MOVED: (
+        "The weights are moving in protected directions, so the old tasks are being forgotten. "
+        "Something acts after the projection: Adam or another adaptive optimizer, weight decay, "
+        "clipping, momentum from an earlier task, or a wrapper. Put all of it inside constrain:\n\n"
+        "    optimizer = jaxcl.constrain(jaxcl.project_gradients(subspaces), optax.adam(1e-3))\n\n"
+        "What must stay outside, as schedule_free and lookahead must, needs optimizer.init(params) "
+        "for each task. So do weights that you have changed yourself."
+    ),
+}
+
+
+def refuse_if(is_faulty: Any, message: str) -> Array | None:
     """Raises for a fault, or returns the flag if it is traced."""
     if is_traced(is_faulty):
         return is_faulty
@@ -29,7 +75,12 @@ def refuse_if(is_faulty: Array, message: str) -> Array | None:
 
 
 def check_current(
-    stored: Subspaces | Curvature, known: Array, tasks: Array, identity: Array
+    stored: Subspaces | Curvature,
+    known: Array,
+    tasks: Array,
+    identity: Array,
+    *,
+    is_alike: Array | bool = False,
 ) -> Array | None:
     """Checks that a state is not older than what its transformation was made from.
 
@@ -38,29 +89,20 @@ def check_current(
         known: The fingerprints that the state has recorded.
         tasks: The number of tasks that the transformation protects.
         identity: The `fingerprints` of what it was made from.
+        is_alike: Whether the two protect the same up to round-off, although their bits may differ.
     """
     if not is_traced(tasks) and np.asarray(tasks) == 0:
         return None  # Nothing is older.
-    values = (stored.task_count, known, tasks, identity)
-    own, known, wanted, identity = map(array_module(values).asarray, values)
-    return refuse_if(
-        (own < wanted) | ((own == wanted) & (known[..., None] != identity).all()),
-        "The optimizer's state is an earlier task's, or was made with other subspaces or another "
-        "curvature than the optimizer. Call optimizer.init(params) again for each task, or "
-        "jaxcl.replace_subspaces.",
-    )
+    values = (stored.task_count, known, tasks, identity, is_alike)
+    own, known, wanted, identity, is_alike = map(array_module(values).asarray, values)
+    is_other = (known[..., None] != identity).all() & ~is_alike
+    return refuse_if((own < wanted) | ((own == wanted) & is_other), MESSAGES[Fault.STALE])
 
 
 def check_complete(stored: Subspaces | Curvature, known: Array) -> Array | None:
     """Checks that the protection in a state still has the last of its `known` fingerprints."""
     xp = array_module(known, actual := fingerprints(stored))
-    return refuse_if(
-        (xp.asarray(known).ravel()[-1] != actual).all(),
-        f"The optimizer's state no longer holds the {type(stored).__name__.lower()} that it was "
-        "given. Was it restored into a state with fewer protected parameters, another max_rank or "
-        "another dtype? Restore it into one like the saved one, or call optimizer.init(params) or "
-        "jaxcl.replace_subspaces, with the protection of all tasks so far.",
-    )
+    return refuse_if((xp.asarray(known).ravel()[-1] != actual).all(), MESSAGES[Fault.INCOMPLETE])
 
 
 def poison(updates: PyTree, *faults: Array | None) -> PyTree:

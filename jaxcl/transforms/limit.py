@@ -17,13 +17,13 @@ from jaxcl._protection.limit.estimate import (
     frozen_changes,
     protected_leaves,
 )
-from jaxcl._protection.overrides import warn_of_hidden_leaves
+from jaxcl._protection.overrides import check_none_hidden
 from jaxcl._utils.checks import check_count, check_type, some_of
 from jaxcl._utils.eager import eager_check, is_traced
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
-from jaxcl.errors import InputError, ProtectionWarning
+from jaxcl.errors import InputError
 from jaxcl.transforms.fingerprints import fingerprints
 from jaxcl.transforms.guard import check_complete, check_current, poison, refuse_if
 
@@ -102,10 +102,10 @@ def limit_forgetting(
         # `optax.tree_map_params` calls `init` on a stand-in without leaves.
         if leaves_by_path(params):
             protected_leaves(curvature, params, free=free, frozen=frozen)  # Raises on a mismatch.
-            warn_of_hidden_leaves(curvature.layout, params, free=free, place="before the limit")
+            check_none_hidden(curvature.layout, params, free=free, place="before the limit")
             if not stateless:
                 parts = protected_leaves(curvature, params, free=free)
-                _warn_of_frozen_changes(frozen_changes(curvature, *parts))
+                _check_frozen_unchanged(frozen_changes(curvature, *parts))
         if identity is None:
             return optax.EmptyState()
         reference = {p: curvature.reference[p] for p in (*curvature.layers, *curvature.diagonals)}
@@ -201,9 +201,9 @@ def _advance(
 
 
 @eager_check
-def _warn_of_frozen_changes(changed: Mapping[str, Array]) -> None:
+def _check_frozen_unchanged(changed: Mapping[str, Array]) -> None:
     if paths := [path for path, flag in changed.items() if flag]:
-        ProtectionWarning.emit(
+        raise InputError(
             f"Frozen parameters, {some_of(paths)}, have changed since the curvature was collected, "
             "and the limit does not cover that change. Start from the parameters that it was "
             "collected with, or from the result of jaxcl.project_params."

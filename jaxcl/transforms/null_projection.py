@@ -14,7 +14,7 @@ from jaxcl._tracing.layout import Leaf, Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import with_auto_axes
-from jaxcl.transforms.gradient_projection import make_projection
+from jaxcl.transforms.gradient_projection import CALLED_DIRECTLY, make_projection
 from jaxcl.transforms.state import ProjectToNullSpaceState
 
 
@@ -64,8 +64,10 @@ def project_to_null_space(
     if not normalize:
         return projection
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
-        updates, state = projection.update(updates, state)
+    def update(
+        updates: PyTree, state: Any, params: PyTree = CALLED_DIRECTLY, **_: Any
+    ) -> tuple[PyTree, Any]:
+        updates, state = projection.update(updates, state, params)
         current = protected if stateless else state.subspaces
         return _normalize(current, updates, free=free, frozen=frozen), state
 

@@ -1,12 +1,10 @@
 """Puts a new task's subspaces into an optimizer state that is kept across tasks."""
 
-import collections
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 from jaxcl._protection.collect.sharding import held_sharding, placed
@@ -16,10 +14,9 @@ from jaxcl._tracing.layout import Leaf, Policy, tighter
 from jaxcl._tracing.roles import Role
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.sharding import gathered
-from jaxcl.errors import InputError, ProtectionWarning
+from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import SAME_DIRECTION, project_off
 from jaxcl.transforms.fingerprints import fingerprints
-from jaxcl.transforms.gradient_projection import ConstrainState
 from jaxcl.transforms.state import (
     ProjectGradientsState,
     ProjectionState,
@@ -38,10 +35,11 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
     Args:
         opt_state: Any tree that holds an optax state, such as a `TrainState`. An `nnx.Optimizer`
             is changed in place, as NNX objects are.
-        subspaces: The subspaces of all tasks so far. It warns if they cover less than the state.
+        subspaces: The subspaces of all tasks so far.
 
     Raises:
-        InputError: If the state holds no projection, or one for another model.
+        InputError: If the state holds no projection, one for another model, or one that protects
+            more than `subspaces`.
     """
     if isinstance(opt_state, nnx.Optimizer):
         opt_state.opt_state = replace_subspaces(opt_state.opt_state, subspaces)
@@ -50,24 +48,27 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
     if isinstance(subspaces, NullSpaces):
         kind, subspaces = ProjectToNullSpaceState, subspaces.protected
     check_subspaces("subspaces", subspaces)
-    if not _nodes(opt_state, kind):
+
+    def is_projection(node: Any) -> bool:
+        return isinstance(node, kind)
+
+    if not any(map(is_projection, jax.tree.leaves(opt_state, is_leaf=is_projection))):
         raise InputError(
             "opt_state holds no subspaces of this type. Subspaces go with jaxcl.project_gradients, "
             "from jaxcl.empty_subspaces for the first task, and null spaces with "
             "jaxcl.project_to_null_space."
         )
-    _warn_of_old_momentum(opt_state)
 
     def replace(node: Any) -> Any:
-        if not isinstance(node, kind):
+        if not is_projection(node):
             return node
         old = nnx.as_pure(node)
         if old.fingerprints.ndim > 1:
             raise InputError("opt_state is stacked or replicated. Give one copy of it.")
         held = _held_like(subspaces, old)
         _check_successor(old.subspaces, held, is_nested=kind is ProjectGradientsState)
-        _check_restored(old, subspaces)
         new = type(node).of(held)
+        _check_restored(old, new)
         new = new.replace(
             subspaces=new.subspaces.replace(
                 task_count=jnp.maximum(old.subspaces.task_count, subspaces.task_count)
@@ -77,7 +78,7 @@ def replace_subspaces(opt_state: State, subspaces: Subspaces | NullSpaces) -> St
         is_nnx = isinstance(node.frozen, nnx.Variable)
         return jax.tree.map(type(node.frozen), new) if is_nnx else new
 
-    return jax.tree.map(replace, opt_state, is_leaf=lambda n: isinstance(n, kind))
+    return jax.tree.map(replace, opt_state, is_leaf=is_projection)
 
 
 def _held_like(new: Subspaces, state: ProjectionState) -> Subspaces:
@@ -98,56 +99,20 @@ def _held_like(new: Subspaces, state: ProjectionState) -> Subspaces:
     return new.replace(layers=new.layers | layers)
 
 
-def _nodes(tree: Any, *types: type) -> list[Any]:
-    """Returns the outermost nodes of these types, in order."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
-    return [node for node in nodes if isinstance(node, types)]
-
-
-def _unprojected_states(node: Any) -> list[Any]:
-    """Returns the states in which steps of the last task wait, with no projection after them."""
-    if isinstance(node, ConstrainState | ProjectionState) or not _nodes(node, ProjectionState):
-        return []
-    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
-    last = max(i for i, child in enumerate(children) if _nodes(child, ProjectionState))
-    if type(node) in (tuple, collections.OrderedDict):  # The state of a chain, in its order.
-        behind = [child for child in children[last + 1 :] if _remembers_steps(child)]
-        return _unprojected_states(children[last]) + behind
-    found = [state for child in children for state in _unprojected_states(child)]
-    # A wrapper acts after what it wraps, except that `MultiSteps` sums the gradients before it.
-    if type(node).__module__.startswith("optax.") and not isinstance(node, optax.MultiStepsState):
-        found += [x for x in children if not _nodes(x, ProjectionState) and _remembers_steps(x)]
-    return found
-
-
-def _remembers_steps(state: Any) -> bool:
-    """Returns whether a state holds more than scalars, such as a step count or a learning rate."""
-    return any(np.ndim(leaf) for leaf in jax.tree.leaves(state))
-
-
-def _warn_of_old_momentum(opt_state: Any) -> None:
-    if _unprojected_states(opt_state):
-        ProtectionWarning.emit(
-            "Momentum, an average or other state that is kept after the projection carries the "
-            "last task's steps into the protected space. Put every stateful transformation inside "
-            "jaxcl.constrain(projection, optimizer). One that must stay outside, as schedule_free "
-            "must, needs a new state from optimizer.init(params) for each task."
-        )
-
-
-def _check_restored(old: ProjectionState, new: Subspaces) -> None:
-    """Warns if the state has lost some of its subspaces, unless the new ones are just those."""
+def _check_restored(old: ProjectionState, new: ProjectionState) -> None:
+    """Raises if the state has lost some of its subspaces, unless the new ones are just those."""
     if is_traced(old, new) or old.fingerprints[1] in fingerprints(old.subspaces):
         return
-    if old.fingerprints[1] not in fingerprints(new):
-        ProtectionWarning.emit(
-            "The optimizer's state had lost part of its subspaces, as in a partial restore. If the "
-            "new ones were made with previous= from that state, an old task is unprotected."
+    if old.fingerprints[1] not in new.fingerprints:
+        raise InputError(
+            "The optimizer's state had lost part of its subspaces, as in a partial restore, so "
+            "new ones that were made from it leave an old task unprotected. Restore it into one "
+            "like the saved one, or call optimizer.init(params) with the subspaces of all tasks."
         )
 
 
 def _check_successor(current: Subspaces, new: Subspaces, *, is_nested: bool) -> None:
-    """Warns if `new` protects less. Null spaces are not nested, so only their task count tells."""
+    """Raises if `new` protects less. Null spaces are not nested, so a further task is enough."""
     leaves = new.layout.by_path
     for leaf in current.layout.leaves:
         if leaf.path not in leaves and leaf.policy != Policy.FREE:
@@ -161,14 +126,13 @@ def _check_successor(current: Subspaces, new: Subspaces, *, is_nested: bool) -> 
     protected = [
         leaf for leaf in current.layout.leaves if current.task_count and leaf.policy != Policy.FREE
     ]
-    if is_nested:
-        dropped = [leaf.path for leaf in protected if not _covers(new, current, leaf)]
-    else:
-        dropped = [leaf.path for leaf in protected if new.task_count <= current.task_count]
-    if dropped:
-        ProtectionWarning.emit(
+    if not is_nested and new.task_count > current.task_count:
+        return
+    if dropped := [leaf.path for leaf in protected if not _covers(new, current, leaf)]:
+        raise InputError(
             f"The subspaces protect less of {dropped} than the optimizer's state did. To cover all "
-            "tasks so far, make them with previous=."
+            "tasks so far, make them with previous=. To drop a task on purpose, make a new "
+            "optimizer."
         )
 
 
@@ -182,5 +146,8 @@ def _covers(new: Subspaces, current: Subspaces, leaf: Leaf) -> bool:
         return False
     if leaf.input_axes is None:
         return True
-    outside = project_off(*gathered((new.layers[leaf.path], current.layers[leaf.path].basis)))
+    space = current.layers[leaf.path]
+    if np.any(np.asarray(new.layers[leaf.path].rank) < np.asarray(space.rank)):
+        return False
+    outside = project_off(*gathered((new.layers[leaf.path], space.basis)))
     return bool(np.all(np.linalg.norm(outside, axis=-2) <= 2 * SAME_DIRECTION))

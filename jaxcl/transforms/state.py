@@ -1,20 +1,26 @@
 """The optimizer state of a projection."""
 
-from collections.abc import Collection
-from typing import Self
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import serialization, struct
 from jax import Array
 
+from jaxcl._protection.collect.marks import is_real
 from jaxcl._protection.collect.sharding import Shardings, layer_sharding, placed
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._tracing.roles import Role
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.errors import InputError
+from jaxcl.subspaces.basis import Subspace, refined
 from jaxcl.transforms import guard
 from jaxcl.transforms.fingerprints import fingerprints
+from jaxcl.transforms.guard import MESSAGES, Fault
+from jaxcl.transforms.watch import Watch
 
 
 def without_bases(subspaces: Subspaces, frozen: Collection[str]) -> Subspaces:
@@ -43,22 +49,33 @@ class ProjectionState(struct.PyTreeNode):
         frozen: (leaves,), which parameters are frozen, by sorted path. A checkpoint holds only
             arrays, and would otherwise take this from the state that it is restored into.
         fingerprints: (2,), of the subspaces that the state started from and that it holds now.
+        watch: What shows whether the weights move in protected directions.
     """
 
     subspaces: Subspaces
     frozen: Array
     fingerprints: Array
+    watch: Watch
 
     @classmethod
     def of(cls, subspaces: Subspaces) -> Self:
-        """Returns a new state that holds a copy of `subspaces`."""
+        """Returns a new state that holds a copy of `subspaces`, with `refined` bases."""
         leaves = subspaces.layout.by_path
         frozen = np.array([leaves[path].policy == Policy.FROZEN for path in sorted(leaves)])
+        # A copy, so that a step that donates its state does not delete the user's memory.
+        held = jax.tree.map(jnp.copy, subspaces.replace(marks=None))
+        layers = {
+            path: space.replace(basis=refined(space.basis))
+            if isinstance(space, Subspace)
+            else space
+            for path, space in held.layers.items()
+        }
+        held = held.replace(layers=layers)
         return cls(
-            # A copy, so that a step that donates its state does not delete the user's memory.
-            jax.tree.map(jnp.copy, subspaces),
+            held,
             jnp.logical_and(frozen, subspaces.task_count > 0),
-            jnp.full(2, fingerprints(subspaces)[0]),
+            jnp.stack([fingerprints(subspaces)[0], fingerprints(held)[0]]),
+            Watch.of(subspaces),
         )
 
     @property
@@ -70,7 +87,38 @@ class ProjectionState(struct.PyTreeNode):
 
     def check_complete(self) -> Array | None:
         """Raises if a restore has lost part of the subspaces. If traced, returns whether it has."""
+        is_cut = not self.watch.fits(self.subspaces.layout.leaves)
+        guard.refuse_if(is_cut, MESSAGES[Fault.INCOMPLETE])
         return guard.check_complete(self.subspaces, self.fingerprints)
+
+    def watching(
+        self,
+        paths: Collection[str],
+        params: PyTree,
+        updates: PyTree,
+        residuals: Mapping[str, Array],
+    ) -> tuple[Self, dict[Fault, Array | None]]:
+        """Checks the weights at these paths, plus any `residuals` that rounding took from them."""
+        if params is None:
+            raise InputError(
+                "The projection needs the parameters, to check that nothing moves them in "
+                "protected directions. Call optimizer.update(gradients, state, params)."
+            )
+        leaves, is_frozen = self.subspaces.layout.by_path, self.is_frozen
+        weights = {
+            path: weight + residuals[path] if path in residuals else weight
+            for path, weight in leaves_by_path(params).items()
+            if path in paths and path in leaves and leaves[path].policy and is_real(weight)
+        }
+        has_task = self.subspaces.task_count > 0
+        is_protected = {p: has_task if p in self.watch.probes else is_frozen[p] for p in weights}
+        gradients = {path: x for path, x in leaves_by_path(updates).items() if path in weights}
+        watch, has_moved, differs = self.watch.observe(
+            leaves, weights, gradients, is_protected, is_rounded=bool(residuals)
+        )
+        found = {Fault.OTHER_WEIGHTS: differs, Fault.MOVED: has_moved}
+        faults = {fault: guard.refuse_if(flag, MESSAGES[fault]) for fault, flag in found.items()}
+        return self.replace(watch=watch), faults
 
 
 class ProjectGradientsState(ProjectionState):
@@ -79,3 +127,21 @@ class ProjectGradientsState(ProjectionState):
 
 class ProjectToNullSpaceState(ProjectionState):
     """The state of `project_to_null_space`. It leaves out the moments, which are large."""
+
+
+def _to_state_dict(state: ProjectionState) -> dict[str, Any]:
+    return serialization.to_state_dict(vars(state))
+
+
+def _from_state_dict(target: ProjectionState, stored: Mapping[str, Any]) -> ProjectionState:
+    """Restores a state with Flax. One from commit c198a6c or earlier gets a new watch."""
+    stored = {**stored, "subspaces": {"marks": None, **stored["subspaces"]}}
+    fields = {name: value for name, value in vars(target).items() if name in stored}
+    state = target.replace(**serialization.from_state_dict(fields, stored))
+    return state if "watch" in stored else state.replace(watch=Watch.of(state.subspaces))
+
+
+for _kind in (ProjectGradientsState, ProjectToNullSpaceState):
+    serialization.register_serialization_state(
+        _kind, _to_state_dict, _from_state_dict, override=True
+    )

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._protection.collect.marks import mark_weights
+from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.collect.sharding import (
     Shardings,
     check_statistics_fit,
@@ -15,11 +17,12 @@ from jaxcl._protection.collect.sharding import (
     weight_shardings,
 )
 from jaxcl._protection.collect.statistics import Moments, Reservoir, Samples, layer_keys
+from jaxcl._tracing.batches import BatchConverter
 from jaxcl._tracing.layer_inputs import LayerInputs, read_layer_inputs
 from jaxcl._tracing.layout import Leaf
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn
-from jaxcl._tracing.traceable import parameter_arrays
+from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree
@@ -35,6 +38,7 @@ def update_moments(
     inputs: PyTree,
     *,
     input_mask: MaskFn | None = None,
+    batch_norm: str | None = None,
     batch_mean: bool = False,
     max_examples: PerLayer[int] | None = None,
     layers: Selector = None,
@@ -42,6 +46,8 @@ def update_moments(
     normalize: bool = False,
 ) -> Moments:
     """Adds one batch to `moments`, which may be None. This is the step of `collect_moments`."""
+    apply_fn, params = traceable_model(apply_fn, params)
+    inputs = BatchConverter(apply_fn, params, input_mask)(inputs)
     batch = read_layer_inputs(
         apply_fn,
         params,
@@ -51,8 +57,10 @@ def update_moments(
         batch_mean=batch_mean,
         layers=layers,
     )
-    shardings = weight_shardings(parameter_arrays(params))
-    return add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
+    check_mode(batch.model, params, inputs, batch_norm=batch_norm)
+    shardings = weight_shardings(params)
+    new = add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
+    return new.replace(marks=mark_weights(batch.model, params))
 
 
 def add_batch(
@@ -78,7 +86,10 @@ def add_batch(
 
     def measure(leaf: Leaf) -> AnyMoment:
         zero = zero_moment(leaf.width, columns[leaf.path], stack=leaf.stack)
-        zero = zero.replace(norms=jnp.zeros((*leaf.stack, NORM_BINS), jnp.float32))
+        zero = zero.replace(
+            norms=jnp.zeros((*leaf.stack, NORM_BINS), jnp.float32),
+            unit_sum=jnp.zeros((*leaf.stack, leaf.width), jnp.float32),
+        )
         moment = batch.fold(leaf.path, functools.partial(_add_rows, normalize=normalize), zero)
         return placed(leaf, replicated(moment), layer_sharding(leaf, shardings.get(leaf.path)))
 
@@ -89,9 +100,13 @@ def add_batch(
 
 def _add_rows(moment: AnyMoment, rows: Array, is_real: Array, *, normalize: bool) -> AnyMoment:
     assert moment.norms is not None
-    rows = unit_rows(rows) if normalize else rows
+    assert moment.unit_sum is not None
+    units = unit_rows(rows)
+    rows = units if normalize else rows
     return moment.add(rows).replace(
-        count=moment.count + jnp.sum(is_real), norms=moment.norms + norm_histogram(rows)
+        count=moment.count + jnp.sum(is_real),
+        norms=moment.norms + norm_histogram(rows),
+        unit_sum=moment.unit_sum + units.sum(axis=0),
     )
 
 
@@ -104,6 +119,7 @@ def update_samples(
     *,
     max_samples: int | None = 300,
     input_mask: MaskFn | None = None,
+    batch_norm: str | None = None,
     max_examples: PerLayer[int] | None = None,
     layers: Selector = None,
     normalize: bool = False,
@@ -111,9 +127,12 @@ def update_samples(
     """Adds one batch to `samples`, which may be None. This is the step of `collect_samples`."""
     if max_samples is not None:
         check_count("max_samples", max_samples)
+    apply_fn, params = traceable_model(apply_fn, params)
+    inputs = BatchConverter(apply_fn, params, input_mask)(inputs)
     batch = read_layer_inputs(
         apply_fn, params, inputs, input_mask=input_mask, max_examples=max_examples, layers=layers
     )
+    check_mode(batch.model, params, inputs, batch_norm=batch_norm)
     keys = layer_keys(key, batch.model.layout)
 
     def add(state: tuple[Array, Reservoir], rows: Array, is_real: Array) -> tuple[Array, Reservoir]:
@@ -136,4 +155,5 @@ def update_samples(
         return batch.fold(leaf.path, add, (keys[leaf.path], empty))[1]
 
     new = replicated(Samples.of(batch.model.layout, batch.lookups(), batch.signature, draw))
+    new = new.replace(marks=mark_weights(batch.model, params))
     return new if samples is None else samples.joined(new, max_samples=max_samples)

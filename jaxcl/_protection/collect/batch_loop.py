@@ -7,20 +7,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl._tracing.batch_norm import normalizes_by_batch
 from jaxcl._tracing.batches import BatchConverter
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.traceable import restore_static_leaves
 from jaxcl._utils.checks import PerLayer, option_values
 from jaxcl._utils.compiling import jit_by_content
-from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.errors import BatchStatisticsWarning, InputError, ProtectionWarning
+from jaxcl.errors import InputError
 
 T = TypeVar("T")
-
-_EVALUATION_MODE = "Collect in evaluation mode, as after model.eval() in NNX."
 
 
 def trace_batch(apply_fn: ApplyFn, params: PyTree, batch: PyTree) -> TracedModel:
@@ -48,21 +44,6 @@ def _trace(
         raise
 
 
-def _warn_of_training_mode(model: TracedModel, params: PyTree, inputs: PyTree) -> None:
-    if model.program.find("random_bits"):
-        ProtectionWarning.emit(
-            "apply_fn draws random numbers, so what is protected may not be what the layers see at "
-            f"test time. Is dropout on? {_EVALUATION_MODE}"
-        )
-    # The methods collect under `jit`, and the papers' AlexNet predicts with batch statistics.
-    if not is_traced(params) and normalizes_by_batch(model.program, params, inputs):
-        BatchStatisticsWarning.emit(
-            "apply_fn normalises along the first axis of its inputs. If that axis holds examples, "
-            f"only these very batches are protected. Is batch norm in training mode? "
-            f"{_EVALUATION_MODE}"
-        )
-
-
 def collect(
     update: Callable[[Any, int, T | None, PyTree, PyTree], T],
     key: Array | None,
@@ -71,6 +52,7 @@ def collect(
     batches: Iterable[PyTree],
     *,
     input_mask: MaskFn | None,
+    check: Callable[[TracedModel, PyTree, PyTree], None] = lambda *_: None,
     max_examples: PerLayer[int] | None = None,
 ) -> tuple[T, TracedModel]:
     """Compiles `total = update(key, index, total, params, inputs)`, and runs it over the batches.
@@ -82,6 +64,7 @@ def collect(
         params: Its parameters, from there too.
         batches: The user's batches, as their loader gives them.
         input_mask: The collector's padding mask, which must leave some token.
+        check: `check(model, params, inputs)` may refuse the model on its first batch.
         max_examples: The collector's limit on the examples of each batch.
 
     Returns:
@@ -108,7 +91,7 @@ def collect(
         if total is None:
             # Only outside `jit` can tracing tell a parameter that is closed over.
             model = _trace(apply_fn, params, batch, convert)
-            _warn_of_training_mode(model, params, inputs)
+            check(model, params, inputs)
         try:
             # Waiting keeps batches from piling up in JAX's queue.
             total = jax.block_until_ready(compiled(key, index, total, params, inputs))

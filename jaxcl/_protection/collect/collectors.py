@@ -8,6 +8,8 @@ from jax import Array
 
 from jaxcl._protection.collect.accumulation import add_batch, update_samples
 from jaxcl._protection.collect.batch_loop import collect
+from jaxcl._protection.collect.marks import mark_weights
+from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.collect.sharding import weight_shardings
 from jaxcl._protection.collect.statistics import Moments, Samples
 from jaxcl._tracing.adapters import mark_fresh_adapters
@@ -26,6 +28,7 @@ def collect_moments(
     batches: Iterable[PyTree],
     *,
     input_mask: MaskFn | None = None,
+    batch_norm: str | None = None,
     batch_mean: bool = False,
     max_examples: PerLayer[int] | None = None,
     layers: Selector = None,
@@ -42,6 +45,9 @@ def collect_moments(
             that is True for real tokens, with a shape such as (batch, length), or (batch,) for
             padded examples. If several inputs start with the same (batch, length), it gives a tree
             like `inputs`, of masks or None.
+        batch_norm: How you handle batch norm, which a model that has it must be told. Its running
+            statistics stay "frozen" from now on, or you keep a copy "per_task". With "batch", the
+            model also predicts with each batch's statistics, and only these batches are protected.
         batch_mean: Whether each layer's inputs are first averaged over the batch, as in Adam-NSCL's
             code. The result then depends on the batches, and misses inputs that cancel.
         max_examples: How many examples of each batch a layer reads, for all layers or for each,
@@ -55,8 +61,8 @@ def collect_moments(
             all the energy. Language models need it.
 
     Raises:
-        InputError: If there is no data, a layer's inputs are not finite, or the moments of all
-            layers would not fit on a device.
+        InputError: If there is no data, the model is in training mode, a layer's inputs are not
+            finite, or the moments of all layers would not fit on a device.
     """
     apply_fn, params = traceable_model(apply_fn, params)
     read = functools.partial(
@@ -73,10 +79,18 @@ def collect_moments(
         _: None, index: int, moments: Moments | None, params: PyTree, inputs: PyTree
     ) -> Moments:
         batch = read(params, inputs)
-        return add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
+        new = add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
+        return new.replace(marks=mark_weights(batch.model, params))
 
     moments, model = collect(
-        update, None, apply_fn, params, batches, input_mask=input_mask, max_examples=max_examples
+        update,
+        None,
+        apply_fn,
+        params,
+        batches,
+        input_mask=input_mask,
+        check=functools.partial(check_mode, batch_norm=batch_norm),
+        max_examples=max_examples,
     )
     moments.check_finite()
     return moments.replace(layout=mark_fresh_adapters(moments.layout, model, params))
@@ -90,6 +104,7 @@ def collect_samples(
     *,
     max_samples: int | None = 300,
     input_mask: MaskFn | None = None,
+    batch_norm: str | None = None,
     max_examples: PerLayer[int] | None = None,
     layers: Selector = None,
     normalize: bool = False,
@@ -104,6 +119,7 @@ def collect_samples(
         max_samples: The most rows kept for a layer. Every token or patch is a row. None keeps
             all rows in their order, so that memory grows with the data.
         input_mask: Leaves out padding, as in `collect_moments`.
+        batch_norm: How you handle batch norm, as in `collect_moments`.
         max_examples: Limits the examples that a layer reads, as in `collect_moments`.
         layers: The only layers to collect, as in `collect_moments`.
         normalize: Whether every row is scaled to norm 1, as in `collect_moments`.
@@ -116,6 +132,7 @@ def collect_samples(
         update_samples,
         max_samples=max_samples,
         input_mask=input_mask,
+        batch_norm=batch_norm,
         max_examples=max_examples,
         layers=layers,
         normalize=normalize,
@@ -127,7 +144,14 @@ def collect_samples(
         return add(jax.random.fold_in(key, index), samples, apply_fn, params, inputs)
 
     samples, model = collect(
-        update, key, apply_fn, params, batches, input_mask=input_mask, max_examples=max_examples
+        update,
+        key,
+        apply_fn,
+        params,
+        batches,
+        input_mask=input_mask,
+        check=functools.partial(check_mode, batch_norm=batch_norm),
+        max_examples=max_examples,
     )
     samples.check_finite()
     return samples.replace(layout=mark_fresh_adapters(samples.layout, model, params))

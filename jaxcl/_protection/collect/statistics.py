@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxcl._protection.collect.marks import Marks
 from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import join_layouts
 from jaxcl._utils.eager import eager_check, is_finite
@@ -25,12 +26,14 @@ class InputStatistics(struct.PyTreeNode):
         lookups: {path: (rows,)}, how often each row of an embedding was read.
         layout: The policy of every parameter.
         aliases: (path, the first layer with the same input), for the other layers.
+        marks: Projections of the weights at which they were collected, if those are known.
     """
 
     distinct: dict[str, Any]
     lookups: dict[str, Array]
     layout: Layout = struct.field(pytree_node=False)
     aliases: tuple[tuple[str, str], ...] = struct.field(pytree_node=False, default=())
+    marks: Marks | None = None
 
     @classmethod
     def of(
@@ -69,13 +72,27 @@ class InputStatistics(struct.PyTreeNode):
             path: jnp.add(self.lookups.get(path, 0), other.lookups.get(path, 0))
             for path in layout.tables
         }
-        return self.of(
+        joint = self.of(
             layout, lookups, lambda path: tuple(sources.get(path) for sources, _ in pairs), make
         )
+        return joint.replace(marks=other.marks)
 
     def check_finite(self) -> None:
         """Raises for the first layer whose inputs had a NaN or an infinity."""
         check_finite(self.distinct, self.layout)
+
+
+def add_moments(leaf: Leaf, first: AnyMoment, second: AnyMoment) -> AnyMoment:
+    """Adds two moments of a layer. A statistic that one of them lacks is left out."""
+    shapes = [jax.tree.leaves(moment)[0].shape for moment in (first, second)]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            f"The moments of layer {leaf.path!r} have the shapes {shapes}, and cannot be added. "
+            "Collect them with the same sketch_rank."
+        )
+    lacking = [name for m in (first, second) for name, value in vars(m).items() if value is None]
+    unknown = dict.fromkeys([*lacking, "variation"])  # Shares do not add up.
+    return jax.tree.map(jnp.add, first.replace(**unknown), second.replace(**unknown))
 
 
 class Moments(InputStatistics):
@@ -92,26 +109,14 @@ class Moments(InputStatistics):
         """The `Moment` of each layer by its path, or its `Sketch` under `sketch_rank=`."""
         return {path: self.distinct[source] for path, source in self.sources.items()}
 
-    def joined(self, other: Self) -> Self:
-        """Returns the moments of both data sets together."""
+    def joined(self, other: Self, add: Callable[..., AnyMoment] = add_moments) -> Self:
+        """Returns the moments of both data sets together, as `add(leaf, own, other)` sums them."""
         if self.is_normalized != other.is_normalized:
             raise InputError(
                 "Moments from normalize=True cannot be added to others, because one kind would "
                 "drown out the other. Collect all of them alike."
             )
-        return self._joined(other, _add_moments).replace(is_normalized=self.is_normalized)
-
-
-def _add_moments(leaf: Leaf, first: AnyMoment, second: AnyMoment) -> AnyMoment:
-    shapes = [jax.tree.leaves(moment)[0].shape for moment in (first, second)]
-    if shapes[0] != shapes[1]:
-        raise InputError(
-            f"The moments of layer {leaf.path!r} have the shapes {shapes}, and cannot be added. "
-            "Collect them with the same sketch_rank."
-        )
-    if first.norms is None or second.norms is None:
-        first, second = first.replace(norms=None), second.replace(norms=None)
-    return jax.tree.map(jnp.add, first, second)
+        return self._joined(other, add).replace(is_normalized=self.is_normalized)
 
 
 class Reservoir(NamedTuple):
@@ -160,5 +165,7 @@ def check_finite(layers: Mapping[str, PyTree], layout: Layout, *, what: str = "i
         for array in jax.tree.leaves(layers.get(path)):
             if not is_finite(array):
                 raise InputError(
-                    f"The {what} of layer {path!r} are NaN, infinite or too large for float32."
+                    f"The {what} of layer {path!r} are NaN, infinite or too large for float32. If "
+                    "a protected step has made the weights NaN, call its optimizer.update outside "
+                    "jit to see the cause."
                 )

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxcl._protection.collect.marks import Marks
 from jaxcl._protection.collect.statistics import InputStatistics, Moments
 from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.projection.null_rule import NullSpaces
@@ -16,20 +17,23 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, within
 from jaxcl.errors import InputError
 
 
-def carried_over(old: Any, layout: Layout, origins: Mapping[str, str]) -> Any:
+def carried_over(
+    old: Any, layout: Layout, origins: Mapping[str, str], *, marks: Marks | None = None
+) -> Any:
     """Returns `old` for a new layout, in which the added rows of each table are unread.
 
     Args:
         old: Subspaces, null spaces or statistics. Or a curvature, if nothing has moved.
         layout: The new layout.
         origins: {a new path: the old path whose protection it takes}.
+        marks: The new marks of subspaces.
     """
 
     def moved(by_path: Mapping[str, Any]) -> dict[str, Any]:
         return {path: by_path[origins[path]] for path in layout.layers}
 
     if isinstance(old, NullSpaces):
-        protected = carried_over(old.protected, layout, origins)
+        protected = carried_over(old.protected, layout, origins, marks=marks)
         moments = carried_over(old.moments, layout, origins)
         return NullSpaces(
             protected, moments, moved(old.covariance_ranks), moved(old.energy_released)
@@ -42,6 +46,8 @@ def carried_over(old: Any, layout: Layout, origins: Mapping[str, str]) -> Any:
         sources = moved(old.sources)
         new = old.of(layout, lookups, sources.get, lambda leaf: old.distinct[sources[leaf.path]])
         return new.replace(is_normalized=old.is_normalized) if isinstance(old, Moments) else new
+    if isinstance(old, Subspaces):
+        old = old.replace(marks=marks)
     return old.replace(layers=moved(old.layers), lookups=lookups, layout=layout)
 
 

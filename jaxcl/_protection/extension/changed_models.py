@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import trace_batch
+from jaxcl._protection.collect.marks import Marks, mark_name, marks_of, views_of
 from jaxcl._protection.extension.carrying import carried_over
 from jaxcl._protection.extension.matching import has_grown, match_parameters
 from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
 from jaxcl._protection.projection.spaces import Subspaces, full_parameters
 from jaxcl._tracing.adapters import find_zeros, without_effect
+from jaxcl._tracing.dependencies import DATA, input_sources
 from jaxcl._tracing.influence import follow_influence
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import ApplyFn, TracedModel
@@ -31,7 +33,8 @@ Spaces = TypeVar("Spaces", bound=Subspaces | NullSpaces)
 
 _NO_BASIS = (
     "An adapter must read the same input as a layer that was collected in all old tasks and is not "
-    "frozen, and its biases must be zero."
+    "frozen, and its biases must be zero. It must reach the outputs only as x A B, and not also "
+    "through a norm of the weight, as DoRA does."
 )
 
 
@@ -99,7 +102,22 @@ def extend_protection(
         )
     layout = whole.freezing(values.keys() - paths, Role.NOT_TRAINABLE).layout
     params = with_parameter_arrays(params, replace_leaves(arrays, starts))
-    return carried_over(spaces, layout, origins), params
+    # Merging a trained adapter into its layer changes the weights, but not the layers' inputs.
+    factors = [old[path] for path in changes.output_factors & old.keys()]
+    was_trained = any(leaf.policy and leaf.role != Role.ZERO_FACTOR for leaf in factors)
+    marks = {} if was_trained else _moved_marks(protected.marks or {}, layout, old)
+    marks |= marks_of([leaf for leaf in layout.leaves if leaf.path in starts], starts)
+    return carried_over(spaces, layout, origins, marks=marks), params
+
+
+def _moved_marks(marks: Marks, layout: Layout, old: Mapping[str, Leaf]) -> Marks:
+    """Returns the marks of the parameters that have kept their shape, under their new paths."""
+    kept = [x for x in layout.leaves if x.path in old and old[x.path].shape == x.shape]
+    names = {
+        name: mark_name(dataclasses.replace(view, path=old[view.path].path))
+        for name, view in views_of(kept).items()
+    }
+    return {new: marks[name] for new, name in names.items() if name in marks}
 
 
 @jax.jit
@@ -127,7 +145,14 @@ def _find_changes(
     idle = without_effect(model, params, zeros.switches) & new
     idle |= without_effect(model, params, zeros.switches & used) - zeros.switches
 
-    donors = {path: _find_donor(path, reads, old, protected) for path in idle & reads.keys()}
+    # Where A B is not only applied to data, as in DoRA's norm, A's input is B itself.
+    multiplied_out = {
+        path
+        for path, sources in input_sources(model, paths)
+        if DATA not in sources and sources & zeros.switches
+    }
+    candidates = idle & reads.keys() - multiplied_out
+    donors = {path: _find_donor(path, reads, old, protected) for path in candidates}
     input_factors = {path: donor for path, donor in donors.items() if donor}
     # An old head that `apply_fn` leaves out may read any activation.
     is_strict = any(model.layout.by_path[path].policy == Policy.FREE for path in used)

@@ -5,7 +5,7 @@ from posixpath import dirname
 
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._utils.checks import some_of
-from jaxcl.errors import InputError, ProtectionWarning
+from jaxcl.errors import InputError, NoRoomWarning
 
 
 def has_grown(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
@@ -57,9 +57,10 @@ def match_parameters(
                 "and perhaps another parameter too. Keep its old keys within its new path."
             )
         if not related:
-            ProtectionWarning.emit(
+            NoRoomWarning.emit(
                 f"{leaf.path!r} is gone, and {found[0]!r} takes over its protection because it has "
-                "the same shape. If that is a new head, keep the old one among the parameters."
+                "the same shape. If that is a new head, keep the old one among the parameters, so "
+                "that the new one is free."
             )
         matched[found[0]] = leaf
     return matched

@@ -1,7 +1,7 @@
 """Streams a task's batches through a model, and estimates the Fisher matrix of its predictions."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import collect
+from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.limit.curvature import Curvature, checksum, diagonal_paths, join_uses
 from jaxcl._protection.limit.fisher_sums import FisherSums, LayerSums, add_by_path, measure_batch
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, with_predictions
@@ -24,7 +25,7 @@ from jaxcl._utils.eager import eager_check, is_finite
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
-from jaxcl.errors import InputError, NoRoomWarning, ProtectionWarning
+from jaxcl.errors import InputError, NoRoomWarning
 from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task
 from jaxcl.subspaces.linalg import divide_or_zero
 
@@ -45,6 +46,7 @@ def collect_curvature(
     rank: int | None = 64,
     likelihood: str = "categorical",
     input_mask: MaskFn | None = None,
+    batch_norm: str | None = None,
     layers: Selector = None,
     diagonal: Selector = None,
 ) -> Curvature:
@@ -56,7 +58,8 @@ def collect_curvature(
     outputs, divided by the number of predictions. Memory does not grow with the data.
 
     The rows of an embedding that the task reads are frozen, and so are tied embeddings, biases and
-    norm scales. Parameters that reach no output, such as a new head, are free.
+    norm scales, and layers that did not exist when `previous` was collected. Parameters that reach
+    no output, such as a new head, are free.
 
     Args:
         key: The random key for the gradients, which are drawn from the model's own predictions.
@@ -72,6 +75,7 @@ def collect_curvature(
         likelihood: "categorical" for the logits of a softmax, "bernoulli" for independent logits,
             or "gaussian" for means with unit variance.
         input_mask: Leaves out padding, as in `collect_moments`, from the predictions too.
+        batch_norm: How you handle batch norm, as in `collect_moments`.
         layers: The only layers and embeddings to collect: globs on "/"-joined paths, or an
             optax-style mask. The others are frozen, and cost no memory.
         diagonal: Parameters that get a diagonal Fisher matrix instead, given in the same way. It
@@ -103,11 +107,19 @@ def collect_curvature(
         new = measure(jax.random.fold_in(key, index), batch, params, inputs)
         return new if sums is None else sums.joined(new)
 
-    sums, _ = collect(update, key, apply_fn, params, batches, input_mask=input_mask)
+    sums, _ = collect(
+        update,
+        key,
+        apply_fn,
+        params,
+        batches,
+        input_mask=input_mask,
+        check=functools.partial(check_mode, batch_norm=batch_norm),
+    )
     traces, diagonals, blind = _estimate(sums)
     _check_estimates(traces | diagonals, blind)
     if likelihood == "categorical":
-        _warn_of_probabilities(sums.are_probabilities)
+        _check_logits(sums.are_probabilities)
 
     old = previous or Curvature({}, {}, {}, {}, {}, {}, sums.depth, jnp.int32(0), sums.layout)
     layout = join_uses(old.layout, sums.layout)
@@ -115,13 +127,18 @@ def collect_curvature(
     for path in layout.layers.keys() & sums.layers.keys():
         parts = gathered((factors.get(path), sums.layers[path], traces[path]))
         factors[path] = _add_layer(*parts, rank=rank)
-    _warn_of_dominant_inputs(
-        {p: (factors[p].inputs, a.count) for p, (a, _) in sums.layers.items() if p in factors}
-    )
+    dominated = {
+        p: _is_dominated(factors[p].inputs, a.count)
+        for p, (a, _) in sums.layers.items()
+        if p in factors
+    }
+    _warn_if_dominated(dominated)
     used = [leaf for leaf in layout.leaves if leaf.policy != Policy.FREE and leaf.path in floats]
     left_out = {leaf.path for leaf in used if leaf.role == Role.NOT_COLLECTED}
     _check_all_present([*old.reference, *old.checksums], floats)
-    _warn_of_late_parameters({leaf.path for leaf in used} - old.layout.by_path.keys())
+    # The earlier tasks' curvature says nothing about a parameter that was added after them.
+    late = blind.keys() - old.layout.by_path.keys()
+    blind = {p: flags | dominated.get(p, False) | (p in late) for p, flags in blind.items()}
     return Curvature(
         layers=factors,
         diagonals=add_by_path(diagonal_paths(layout), old.diagonals, diagonals),
@@ -183,34 +200,25 @@ def _check_estimates(estimates: Mapping[str, Array], blind: Mapping[str, Array])
 
 
 @eager_check
-def _warn_of_probabilities(are_probabilities: Array) -> None:
+def _check_logits(are_probabilities: Array) -> None:
     if are_probabilities:
-        ProtectionWarning.emit(
+        raise InputError(
             "An output of apply_fn looks like probabilities. Read as logits, they would hide most "
             "of the forgetting. Return the logits, before the softmax."
         )
 
 
+@quick_jit
+def _is_dominated(inputs: Factor, rows: Array) -> Array:
+    return (inputs.values[..., 0] > _DOMINANT) & (rows > 1) & (inputs.vectors.shape[-2] > 1)
+
+
 @eager_check
-def _warn_of_dominant_inputs(layers: Mapping[str, tuple[Factor, Array]]) -> None:
-    def is_dominated(inputs: Factor, rows: Array) -> bool:
-        is_one = (np.asarray(inputs.values)[..., 0] > _DOMINANT) & (np.asarray(rows) > 1)
-        return inputs.vectors.shape[-2] > 1 and bool(is_one.any())
-
-    if paths := [path for path, parts in layers.items() if is_dominated(*parts)]:
-        ProtectionWarning.emit(
-            f"One direction holds nearly all the energy of the inputs of {some_of(paths)}. Float32 "
-            "may have lost the others, which the limit would then leave free. Standardise the "
-            "inputs, and check the result with jaxcl.testing.measure_kl."
-        )
-
-
-def _warn_of_late_parameters(paths: Collection[str]) -> None:
-    if paths:
-        ProtectionWarning.emit(
-            f"{some_of(sorted(paths))} did not exist when the earlier tasks were collected, so the "
-            "limit does not protect those tasks from them. That is safe only if their outputs do "
-            "not depend on them, as with a new head, and not with an adapter."
+def _warn_if_dominated(layers: Mapping[str, Array]) -> None:
+    if paths := [path for path, flags in layers.items() if np.any(flags)]:
+        NoRoomWarning.emit(
+            f"The layers {some_of(paths)} are frozen, because one direction holds nearly all the "
+            "energy of their inputs, and float32 may have lost the others. Standardise the inputs."
         )
 
 

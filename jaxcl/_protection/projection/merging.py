@@ -1,10 +1,16 @@
 """Merges moments or subspaces that were made from separate data sets."""
 
 import functools
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
+import numpy as np
+from numpy.linalg import norm
+
+from jaxcl._protection.collect.marks import SAME_WEIGHTS
 from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.projection.spaces import Subspaces, protect_task, warn_of_full_layers
+from jaxcl._utils.eager import eager_check, is_traced
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace, as_subspace, span, widen
@@ -24,12 +30,13 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
         max_rank: Fixes the size of every merged basis, as in `principal_subspaces`.
 
     Raises:
-        InputError: If they were made for different models.
+        InputError: If they were made for different models, or at different weights.
     """
     kinds = {type(part) for part in (first, *others)}
     if kinds not in ({Moments}, {Subspaces}):
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise TypeError(f"merge takes only Moments or only Subspaces, as arguments; got {names}.")
+    _check_same_weights([first, *others])
     if isinstance(first, Moments):
         if max_rank is not None:
             raise InputError("max_rank applies to subspaces, not to moments.")
@@ -37,6 +44,22 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
     merged = functools.reduce(functools.partial(_join, max_rank=max_rank), others, first)
     warn_of_full_layers(first, merged)
     return merged
+
+
+@eager_check
+def _check_same_weights(parts: Sequence[Any]) -> None:
+    """Compares the marks of all moments or subspaces, except those of no task."""
+    known: dict[str, np.ndarray] = {}
+    marks = [part.marks or {} for part in parts if getattr(part, "task_count", 1)]
+    for name, mark in (item for own in marks for item in own.items()):
+        first = known.setdefault(name, mark := np.asarray(mark))
+        # Different shapes are reported when the layouts are joined.
+        if mark.shape == first.shape and norm(mark - first) > SAME_WEIGHTS * norm(first):
+            raise InputError(
+                f"These were collected at different values of {name.partition('/')[2]!r}, so one "
+                "of them would not protect its data. Collect all at the same weights. To add a "
+                "task that was learnt later, pass previous= to the rule."
+            )
 
 
 def _join(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subspaces:
@@ -53,6 +76,7 @@ def _join(first: Subspaces, second: Subspaces, *, max_rank: int | None) -> Subsp
         second.layout,
         second.lookups,
         grow,
+        marks=(second if is_traced(second) or second.task_count else first).marks,
         identify=lambda path: id(second.layers[path]),
         max_rank=max_rank,
     )

@@ -10,32 +10,33 @@ from flax import struct
 from jax import Array
 
 from jaxcl._protection.collect.sharding import held_sharding, placed
-from jaxcl._protection.collect.statistics import Moments
-from jaxcl._protection.projection.coverage import (
-    share_outside,
-    warn_of_small_sketches,
-    warn_of_uncovered_rows,
-)
+from jaxcl._protection.collect.statistics import Moments, add_moments
+from jaxcl._protection.projection.coverage import close_uncovered
 from jaxcl._protection.projection.spaces import (
     Subspaces,
     check_decomposed,
     check_max_rank,
-    warn_if_capped,
+    close_layers,
+    close_overflowing,
     warn_of_full_layers,
 )
+from jaxcl._tracing.layout import Leaf
 from jaxcl._utils.checks import check_interval, check_type, requires_previous
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.pytrees import tree_nbytes
 from jaxcl._utils.sharding import gathered
-from jaxcl.errors import InputError, ProtectionWarning
+from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Complement, Subspace, bucket
-from jaxcl.subspaces.energy import reachable
+from jaxcl.subspaces.energy import reachable, robust_energy, variation_share
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
 from jaxcl.subspaces.moments import AnyMoment
 
 DEFAULT_ENERGY = 0.99
-_MUCH_RELEASED = 0.1
+# The most that `factor` may release of the variation, or under a published rule of the trace.
+MAX_RELEASED = {True: 0.1, False: 0.5}
+# How many times larger or smaller than the earlier tasks' mean a task may count in their sum.
+_MAX_IMBALANCE = {True: 1.0, False: 10.0}
 
 
 class NullSpaces(struct.PyTreeNode):
@@ -90,6 +91,7 @@ def null_spaces(
     previous: NullSpaces | None,
     energy: float | None = None,
     factor: float | None = None,
+    robust: bool = True,
     max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> NullSpaces:
@@ -103,67 +105,76 @@ def null_spaces(
     Args:
         moments: The new task's moments, from `collect_moments`.
         previous: The null spaces of the earlier tasks, or None for the first task.
-        energy: Frees the directions that hold at most 1 − `energy` of the trace. By default 0.99.
+        energy: Frees the directions that hold at most 1 − `energy` of the variation, as in
+            `principal_subspaces`. By default 0.99.
         factor: The papers' rule instead: frees those with λ ≤ factor · max(λ_min, float32 floor).
-            On whitened inputs that is all of them, so releasing over a tenth draws a warning.
-        max_rank: Protects at most this many directions of a layer, in a basis of that fixed size.
-            A layer that needs more draws a warning. By default ranks are padded to a few sizes.
+            A layer in which that would free over a tenth follows the default `energy`.
+        robust: As in `principal_subspaces`. It also scales every task to count equally in the sum.
+            False gives the published rule, except where that would lose a layer or a task: `factor`
+            may free up to half, and a task may count up to ten times more or less than the others.
+        max_rank: Fixes every basis at this many columns. A layer that needs more is frozen. By
+            default ranks are padded to a few sizes.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
 
     Returns:
-        Null spaces for the new task and all of `previous`. A task counts by its inputs' summed
-        energy, and one that the others drown out draws a warning.
+        Null spaces for the new task and all of `previous`.
     """
     check_type("moments", moments, Moments, "collect_moments")
     check_null_rule(energy, factor, max_rank)
     tasks, newest = jnp.ones((), jnp.int32), moments
     # Only the new task's rows are checked by their norms, so the sum does not keep them.
     moments = moments.replace(
-        distinct={p: m.replace(norms=None) for p, m in moments.distinct.items()}
+        distinct={
+            p: m.replace(
+                norms=None, unit_sum=None, variation=variation_share(m) if robust else None
+            )
+            for p, m in moments.distinct.items()
+        }
     )
     if previous is not None:
         check_type("previous", previous, NullSpaces, "null_spaces")
-        moments, tasks = previous.moments.joined(moments), previous.protected.task_count + 1
+        add = functools.partial(_add_task, earlier=previous.protected.task_count, robust=robust)
+        moments, tasks = previous.moments.joined(moments, add), previous.protected.task_count + 1
     moments.check_finite()
     energy = energy or DEFAULT_ENERGY
-    split = functools.partial(split_spectrum, energy=energy, factor=factor, max_rank=max_rank)
+    split = functools.partial(split_spectrum, energy=energy, factor=factor, robust=robust)
     leaves, sources = moments.layout.layers, moments.sources
     layers: dict[str, Subspace | Complement] = {}
-    ranks, released = {}, {}
+    ranks, needed, released = {}, {}, {}
     for source, moment in moments.distinct.items():
         if factor is not None and not moment.is_exact:
             raise InputError("factor= needs the smallest eigenvalue, which a sketch does not show.")
         leaf = leaves[source]
         spectrum = leaf.over_groups(split)(gathered(moment))
         check_decomposed(source, spectrum)
-        if max_rank is not None:
-            warn_if_capped(source, spectrum.needed, max_rank)
         basis = stored_basis(spectrum.directions, spectrum.protected, max_rank=max_rank)
         space = placed(leaf, basis, held_sharding(leaf, moment))
         for path in (path for path in sources if sources[path] == source):
-            layers[path], ranks[path], released[path] = space, spectrum.rank, spectrum.released
-    warned = factor is not None and warn_of_much_released(
-        released, f"factor={factor}", "the old inputs'", "Use a smaller factor, or energy= instead."
-    )
-    if previous is not None and not warned and energy > 1 - _MUCH_RELEASED:
-        for part, whose in ((previous.moments, "the earlier tasks'"), (newest, "the new task's")):
-            warn_of_much_released(
-                {
-                    path: share_outside(leaves[path], layers[path], moment)
-                    for path, moment in part.layers.items()
-                    if path in layers
-                },
-                "Summing covariances of very different sizes",
-                whose,
-                "Collect alike numbers of examples from all tasks, or protect more.",
-            )
+            layers[path], needed[path] = space, spectrum.protected
+            ranks[path], released[path] = spectrum.rank, spectrum.released
     lookups = {path: counts > 0 for path, counts in moments.lookups.items()}
-    protected = Subspaces(layers, lookups, moments.layout, tasks)
+    protected = Subspaces(layers, lookups, moments.layout, tasks, newest.marks)
     if warn_if_full:
         warn_of_full_layers(previous.protected if previous else None, protected)
-    warn_of_small_sketches(moments, dict.fromkeys(leaves, energy))
-    warn_of_uncovered_rows(protected, newest)
+    protected = close_overflowing(protected, needed, max_rank)
+    if previous is not None:  # The sum does not show why a layer was frozen.
+        layers = {p: s for p, s in previous.protected.layers.items() if p in layers}
+        were_full = {p: array_module(s).asarray(s.rank) == s.width for p, s in layers.items()}
+        protected = close_layers(protected, were_full, "the earlier tasks had left them no room.")
+    protected = close_uncovered(protected, newest, dict.fromkeys(leaves, energy), robust=robust)
     return NullSpaces(protected, moments, ranks, released)
+
+
+def _add_task(
+    leaf: Leaf, old: AnyMoment, new: AnyMoment, *, earlier: Array, robust: bool
+) -> AnyMoment:
+    """Adds a task's moment to the sum of `earlier` ones, scaled so that neither is drowned out."""
+    old_size, new_size = (m.trace * (variation_share(m) if robust else 1) for m in (old, new))
+    ratio = jnp.where((old_size > 0) & (new_size > 0), old_size / earlier / new_size, 1)
+    scale = ratio / jnp.clip(ratio, 1 / _MAX_IMBALANCE[robust], _MAX_IMBALANCE[robust])
+    total = add_moments(leaf, old, jax.tree.map(lambda array: (array.T * scale).T, new))
+    share = divide_or_zero(old_size + scale * new_size, total.trace)
+    return total.replace(variation=share if robust else None)
 
 
 class Spectrum(NamedTuple):
@@ -171,22 +182,20 @@ class Spectrum(NamedTuple):
 
     Attributes:
         directions: (width, width), strongest first. From a sketch, only as many as its rank.
-        needed: How many of them the rule would protect.
-        protected: How many are protected, which is at most `max_rank`.
+        protected: How many of them are protected.
         rank: How many lie above the noise floor.
         released: The share of the trace that lies in the null space.
     """
 
     directions: Array
-    needed: Array
     protected: Array
     rank: Array
     released: Array
 
 
-@functools.partial(quick_jit, static_argnames=("energy", "max_rank"))
+@functools.partial(quick_jit, static_argnames=("energy", "robust"))
 def split_spectrum(
-    moment: AnyMoment, *, energy: float, factor: float | None = None, max_rank: int | None = None
+    moment: AnyMoment, *, energy: float, factor: float | None = None, robust: bool = False
 ) -> Spectrum:
     """Finds the null space of XᵀX, or of the part of it that a sketch shows.
 
@@ -200,15 +209,18 @@ def split_spectrum(
     unseen = moment.unseen_share()
     # Summing from the small end keeps the comparison exact at energy = 1.
     tails = (1 - unseen) * jnp.cumsum(divide_or_zero(signal, jnp.sum(signal))[::-1])[::-1]
-    if factor is None:
-        is_protected = tails > 1 - reachable(moment, energy)
-    else:
+    is_protected = tails > 1 - reachable(
+        moment, robust_energy(moment, energy) if robust else energy
+    )
+    if factor is not None:
         weakest = jnp.min(values, where=values > -0.5, initial=jnp.inf)  # Dead inputs have −1.
-        is_protected = values > factor * jnp.maximum(weakest, floor)
-    needed = jnp.sum(is_protected)
-    is_protected &= jnp.arange(len(values)) < (max_rank or len(values))
+        is_strong = values > factor * jnp.maximum(weakest, floor)
+        # On whitened inputs, every eigenvalue is within a factor of the weakest.
+        allowed = MAX_RELEASED[robust] * (variation_share(moment) if robust else 1)
+        is_safe = jnp.max(tails, where=~is_strong, initial=0) <= allowed
+        is_protected = jnp.where(is_safe, is_strong, is_protected)
     released = unseen + jnp.max(tails, where=~is_protected, initial=0)
-    return Spectrum(directions, needed, jnp.sum(is_protected), jnp.sum(signal > 0), released)
+    return Spectrum(directions, jnp.sum(is_protected), jnp.sum(signal > 0), released)
 
 
 def stored_basis(
@@ -228,17 +240,8 @@ def stored_basis(
         return Subspace(jax.device_put(basis), jax.device_put(rank.astype(np.int32)))
 
     if max_rank is not None or is_traced(directions):
-        return leading(directions, protected, min(max_rank or shown, width))
+        size = min(max_rank or shown, width)
+        return leading(directions, xp.minimum(protected, size), size)
     if shown < width or np.max(protected) <= np.max(width - protected):
         return leading(directions, protected)
     return Complement(leading(directions[..., ::-1], width - protected))
-
-
-def warn_of_much_released(shares: dict[str, Array], cause: str, whose: str, advice: str) -> bool:
-    """Warns of layers with over a tenth of their energy released, and returns whether it did."""
-    known = {p: np.max(s) for p, s in shares.items() if not is_traced(s)}
-    if much := {path: f"{share:.0%}" for path, share in known.items() if share > _MUCH_RELEASED}:
-        ProtectionWarning.emit(
-            f"{cause} leaves much of {whose} energy unprotected: {much}. {advice}"
-        )
-    return bool(much)

@@ -4,12 +4,13 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.statistics import Moments, Samples, layer_keys
-from jaxcl._protection.projection.coverage import warn_of_small_sketches, warn_of_uncovered_rows
-from jaxcl._protection.projection.spaces import Subspaces, protect_task
+from jaxcl._protection.projection.coverage import close_uncovered
+from jaxcl._protection.projection.spaces import Subspaces, close_layers, protect_task
 from jaxcl._utils.checks import (
     PerLayer,
     check_interval,
@@ -20,11 +21,11 @@ from jaxcl._utils.checks import (
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, eager_check, is_traced
 from jaxcl._utils.sharding import gathered
-from jaxcl.errors import ProtectionWarning
 from jaxcl.subspaces.basis import WIDE_CAPACITY, Subspace, resize, shrink_to_bucket, union, widen
-from jaxcl.subspaces.energy import cover_moment, energy_kept, pick_task_columns
+from jaxcl.subspaces.energy import cover_moment, energy_kept, pick_task_columns, robust_energy
 from jaxcl.subspaces.local_models import LocalFit, LocalModel, fit_local_models, local_bases
 from jaxcl.subspaces.moments import AnyMoment
+from jaxcl.subspaces.row_norms import unit_rows
 
 _LOW_COVERAGE = 0.5
 
@@ -46,24 +47,27 @@ def principal_subspaces(
     *,
     previous: Subspaces | None,
     energy: PerLayer[float] = 0.97,
+    robust: bool = True,
     max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> Subspaces:
     """Protects the principal directions of each layer's inputs, which is GPM's rule.
 
-    For inputs X, it adds the fewest directions to the basis U with which ‖XU‖² ≥ energy · ‖X‖². Of
-    an embedding, every row that was read is protected. From Saha et al., "Gradient Projection
-    Memory for Continual Learning" (ICLR 2021).
+    For inputs X, it adds the fewest directions to the basis U that leave out at most the share
+    1 − `energy` of their variation. Of an embedding, every row that was read is protected. From
+    Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021).
 
     Args:
         moments: The new task's moments, from `collect_moments`.
+        previous: The subspaces of the earlier tasks, or None for the first task.
         energy: The share to keep, in (0, 1]: one number, one for each layer in the order that the
             model uses them, or {glob: share}. At 1.0 every direction is kept whose singular value
-            is above about 8e-4 of the largest, below which float32 moments are round-off. A sketch
-            that is too small to reach the share draws a warning.
-        previous: The subspaces of the earlier tasks, or None for the first task.
+            is above about 8e-4 of the largest, below which float32 moments are round-off.
+        robust: Whether the inputs' mean, and the excess of a few huge rows, are kept from using up
+            the share, and a layer whose sketch cannot reach it is frozen. False gives the published
+            rule, ‖XU‖² ≥ energy · ‖X‖².
         max_rank: Fixes every basis at this many columns, so that a training step compiles once.
-            A layer that needs more draws a warning. By default ranks are padded to a few sizes.
+            A layer that needs more is frozen. By default ranks are padded to a few sizes.
         warn_if_full: Whether to warn of the layers in which this task leaves no room.
 
     Returns:
@@ -74,7 +78,7 @@ def principal_subspaces(
 
     def grow(path: str, old: Subspace) -> Subspace:
         moment = gathered(layers[path])
-        cover = functools.partial(cover_moment, energy=energies[path])
+        cover = functools.partial(_cover, energy=energies[path], robust=robust)
         return leaves[path].over_groups(cover)(_padded_for(moment, old), moment)
 
     grown = protect_task(
@@ -82,14 +86,17 @@ def principal_subspaces(
         moments.layout,
         moments.lookups,
         grow,
+        marks=moments.marks,
         identify=lambda path: (sources[path], id(energies[path])),
         max_rank=max_rank,
         warn_if_full=warn_if_full,
         placed_like=layers,
     )
-    warn_of_small_sketches(moments, energies)
-    warn_of_uncovered_rows(grown, moments)
-    return grown
+    return close_uncovered(grown, moments, energies, robust=robust)
+
+
+def _cover(old: Subspace, moment: AnyMoment, *, energy: float, robust: bool) -> Subspace:
+    return cover_moment(old, moment, energy=robust_energy(moment, energy) if robust else energy)
 
 
 def _padded_for(moment: AnyMoment, old: Subspace) -> Subspace:
@@ -106,6 +113,7 @@ def task_subspaces(
     *,
     previous: Subspaces | None,
     energy: PerLayer[float] = 0.97,
+    robust: bool = True,
     max_rank: int | None = None,
     warn_if_full: bool = True,
 ) -> tuple[Subspaces, dict[str, Array]]:
@@ -126,8 +134,9 @@ def task_subspaces(
         moment, share = gathered(layers[path]), energies[path]
         old = _padded_for(moment, old)
         if moments.layout.layers[path].stack:
-            return jax.vmap(functools.partial(cover_moment, energy=share))(old, moment)
-        new, mask = pick_task_columns(old, moment, energy=share)
+            return jax.vmap(functools.partial(_cover, energy=share, robust=robust))(old, moment)
+        kept = robust_energy(moment, share) if robust else share
+        new, mask = pick_task_columns(old, moment, energy=kept)
         is_kept = np.arange(new.width) < (max_rank or new.width)
         masks[path] = jax.device_put(array_module(mask).logical_and(mask, is_kept))
         return new
@@ -137,13 +146,12 @@ def task_subspaces(
         moments.layout,
         moments.lookups,
         grow,
+        marks=moments.marks,
         max_rank=max_rank,
         warn_if_full=warn_if_full,
         placed_like=layers,
     )
-    warn_of_small_sketches(moments, energies)
-    warn_of_uncovered_rows(grown, moments)
-    return grown, masks
+    return close_uncovered(grown, moments, energies, robust=robust), masks
 
 
 def _layer_energies(moments: Moments, energy: PerLayer[float]) -> dict[str, float]:
@@ -171,22 +179,17 @@ class LocalSpaces(NamedTuple):
 @functools.partial(quick_jit, static_argnames="fit")
 def _add_local_spaces(
     key: Array, old: Subspace, rows: Array, *, fit: LocalFit, cut: float
-) -> tuple[Subspace, LocalSpaces]:
-    """Fits the local spaces of one layer's inputs (n, width), and adds their union to `old`."""
+) -> tuple[Subspace, LocalSpaces, Array]:
+    """Fits the local spaces of one layer's inputs (n, width), and adds their union to `old`.
+
+    It also returns whether most of the energy, or most of a typical row, is left out.
+    """
     models = fit_local_models(key, rows.T, fit=fit)
     bases = local_bases(models)
     new = union(old, bases, cut=cut)
-    return new, LocalSpaces(bases, models, energy_kept(new, rows))
-
-
-@eager_check
-def _warn_of_low_coverage(path: str, shares: Array, fit: LocalFit) -> None:
-    if (share := np.mean(np.asarray(shares))) < _LOW_COVERAGE:
-        ProtectionWarning.emit(
-            f"The local spaces protect only {share:.0%} of the input energy of layer {path!r}. "
-            f"Raise bandwidth={fit.bandwidth} (a compact kernel needs about 1.5 or more), "
-            f"anchors={fit.anchors} or rank={fit.rank}."
-        )
+    kept = energy_kept(new, rows)
+    is_exposed = jnp.minimum(kept, energy_kept(new, unit_rows(rows))) < _LOW_COVERAGE
+    return new, LocalSpaces(bases, models, kept), is_exposed
 
 
 @requires_previous
@@ -206,14 +209,15 @@ def local_subspaces(
     """Protects the union of local low-rank spaces of each layer's inputs, which is LMSP's rule.
 
     From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
-    Projection", Section 4.1. Embeddings are treated as in `principal_subspaces`.
+    Projection", Section 4.1. Embeddings are treated as in `principal_subspaces`. A layer is frozen
+    if the spaces hold less than half of its inputs' energy.
 
     Args:
         key: The random key that draws the anchors.
         samples: The new task's samples, from `collect_samples`.
+        previous: The subspaces of the earlier tasks, or None for the first task.
         anchors: The number of local spaces in each layer.
         rank: The rank of each local space.
-        previous: The subspaces of the earlier tasks, or None for the first task.
         max_rank: Fixes the size of every basis, as in `principal_subspaces`.
         cut: The singular value of the stacked local bases above which a direction is protected,
             in [0.01, 0.99]. A direction that one space holds alone has the value 1.
@@ -231,12 +235,15 @@ def local_subspaces(
     samples.check_finite()
     fit = LocalFit(anchors=anchors, rank=rank, **fit_options)
     keys, leaves, rows = layer_keys(key, samples.layout), samples.layout.layers, samples.layers
-    local_spaces = {}
+    local_spaces, exposed = {}, dict[str, Array]()
 
     def grow(path: str, old: Subspace) -> Subspace:
         add = functools.partial(_add_local_spaces, fit=fit, cut=cut)
-        new, found = leaves[path].over_groups(add)(keys[path], widen(old), rows[path])
-        _warn_of_low_coverage(path, found.energy_kept, fit)
+        new, found, is_exposed = leaves[path].over_groups(add)(keys[path], widen(old), rows[path])
+        # Layers with the same input may share this result.
+        for other in (p for p in leaves if samples.sources[p] == samples.sources[path]):
+            exposed.setdefault(other, is_exposed)
+        exposed[path] = is_exposed
         if return_local_spaces and not leaves[path].stack:
             local_spaces[path] = found
         return new
@@ -246,9 +253,15 @@ def local_subspaces(
         samples.layout,
         samples.lookups,
         grow,
+        marks=samples.marks,
         identify=lambda path: path if return_local_spaces else samples.sources[path],
         max_rank=max_rank,
         warn_if_full=warn_if_full,
     )
-    warn_of_uncovered_rows(subspaces, samples)
+    subspaces = close_layers(
+        subspaces,
+        {path: flags for path, flags in exposed.items() if path in subspaces.layers},
+        f"the local spaces hold less than half of their inputs. Raise bandwidth={fit.bandwidth} (a "
+        f"compact kernel needs about 1.5 or more), anchors={fit.anchors} or rank={fit.rank}.",
+    )
     return (subspaces, local_spaces) if return_local_spaces else subspaces

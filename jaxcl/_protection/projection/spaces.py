@@ -1,15 +1,18 @@
 """The protected subspaces of a whole model, and how a task is added to them."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import struct
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import trace_batch
+from jaxcl._protection.collect.marks import Marks, mark_weights
 from jaxcl._protection.collect.sharding import held_sharding, placed
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import ApplyFn, join_layouts
@@ -20,11 +23,12 @@ from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import gathered, with_auto_axes
-from jaxcl.errors import InputError, NoRoomWarning, NotFiniteError, ProtectionWarning
+from jaxcl.errors import NoRoomWarning, NotFiniteError
 from jaxcl.subspaces.basis import (
     Complement,
     Subspace,
     as_subspace,
+    closed,
     project_off,
     resize,
     shrink_to_bucket,
@@ -46,12 +50,15 @@ class Subspaces(struct.PyTreeNode):
         lookups: {path: (rows,)}, True for the rows of an embedding that the old tasks read.
         layout: The policy of every parameter.
         task_count: (), int32, the number of tasks that are covered.
+        marks: Projections of the weights at which the newest task was collected. An optimizer
+            refuses other weights, unless this is None.
     """
 
     layers: dict[str, Any]
     lookups: dict[str, Array]
     layout: Layout = struct.field(pytree_node=False)
     task_count: Array
+    marks: Marks | None = None
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -73,7 +80,11 @@ class Subspaces(struct.PyTreeNode):
         size = self.lookups[path].nbytes if path in self.lookups else 0
         if space := self.layers.get(path):
             stored = space.free if isinstance(space, Complement) else space
-            size += stored.basis.itemsize * stored.width * int(np.asarray(stored.rank).sum())
+            size += (
+                stored.basis.itemsize
+                * stored.width
+                * int(np.minimum(stored.rank, stored.capacity).sum())
+            )
         return size
 
     def project(self, leaf: Leaf, update: Array) -> Array:
@@ -97,7 +108,7 @@ class Subspaces(struct.PyTreeNode):
         layout = Layout(tuple(x.frozen(role) if x.path in paths else x for x in leaves))
         layers = {path: self.layers[path] for path in layout.layers}
         lookups = {path: self.lookups[path] for path in layout.tables}
-        return Subspaces(layers, lookups, layout, self.task_count)
+        return self.replace(layers=layers, lookups=lookups, layout=layout)
 
 
 def check_subspaces(name: str, value: Any) -> None:
@@ -121,14 +132,35 @@ def check_decomposed(path: str, result: PyTree) -> None:
         )
 
 
-@eager_check
-def warn_if_capped(path: str, rank: Array, max_rank: int) -> None:
-    """Warns if a layer needs a larger rank than `max_rank` allows."""
-    if (needed := np.max(np.asarray(rank))) > max_rank:
-        ProtectionWarning.emit(
-            f"Layer {path!r} needs rank {needed}, but max_rank={max_rank}: the weakest of the "
-            "directions that it needs are not protected."
-        )
+def close_layers(subspaces: Subspaces, where: Mapping[str, Array], cause: str) -> Subspaces:
+    """Freezes the layers, or their groups, that a rule could not protect. This runs under `jit`.
+
+    Args:
+        subspaces: What the rule has found.
+        where: {path: (*stack)}, whether to freeze.
+        cause: Completes "These layers are frozen, because" in the warning.
+    """
+    layers, known = dict(subspaces.layers), []
+    for path, flags in where.items():
+        space = layers[path]
+        if not is_traced(flags, space):
+            if not np.any(np.asarray(flags) & (np.asarray(space.rank) < space.width)):
+                continue
+            known.append(path)
+        layers[path] = closed(space, flags)
+    if known:
+        NoRoomWarning.emit(f"The layers {some_of(known)} are frozen, because {cause}")
+    return subspaces.replace(layers=layers)
+
+
+def close_overflowing(
+    subspaces: Subspaces, ranks: Mapping[str, Array], max_rank: int | None
+) -> Subspaces:
+    """Freezes the layers that need larger `ranks` than `max_rank` allows."""
+    if max_rank is None:
+        return subspaces
+    where = {path: array_module(rank).asarray(rank) > max_rank for path, rank in ranks.items()}
+    return close_layers(subspaces, where, f"they need more directions than max_rank={max_rank}.")
 
 
 def empty_subspaces(
@@ -151,9 +183,11 @@ def empty_subspaces(
         max_rank: Fixes the size of every basis, as in `principal_subspaces`.
         layers: The only layers that will be collected, as in `collect_moments`.
     """
-    apply_fn, params = traceable_model(apply_fn, params, may_train=True)
+    apply_fn, params = traceable_model(apply_fn, params)
     model = trace_batch(apply_fn, params, inputs).only(layers, params)
-    return nothing_protected(model.layout, max_rank=max_rank)
+    # With marks, they have the structure of the later tasks' subspaces, and share compiled code.
+    marks = optax.tree.zeros_like(jax.eval_shape(functools.partial(mark_weights, model), params))
+    return nothing_protected(model.layout, max_rank=max_rank).replace(marks=marks)
 
 
 def nothing_protected(layout: Layout, *, max_rank: int | None = None) -> Subspaces:
@@ -169,6 +203,7 @@ def protect_task(
     lookups: Mapping[str, Array],
     grow: Callable[[str, Subspace], Subspace],
     *,
+    marks: Marks | None = None,
     identify: Callable[[str], Hashable] = lambda path: path,
     max_rank: int | None = None,
     warn_if_full: bool = False,
@@ -181,6 +216,7 @@ def protect_task(
         layout: How the new task uses the parameters.
         lookups: How often it reads each row of its embeddings.
         grow: `grow(path, subspace)` extends one layer's subspace by the new task's inputs.
+        marks: Those of the new task's statistics.
         identify: Equal for layers that `grow` extends alike. It is called once for those that
             also share their old subspace, and they share the result.
         max_rank: The fixed capacity of every layer, or None to pad each rank to its bucket.
@@ -192,7 +228,7 @@ def protect_task(
         previous = Subspaces({}, {}, Layout(()), jax.device_put(np.int32(0)))
     check_subspaces("previous", previous)
     joint, used = join_layouts(previous.layout, layout), layout.layers
-    layers, done = {}, {}
+    layers, ranks, done = {}, {}, {}
     for path, leaf in joint.layers.items():
         known = previous.layers.get(path)
         work = (path in used and identify(path), id(known))
@@ -200,33 +236,25 @@ def protect_task(
             old = as_subspace(gathered(known or Subspace.empty(leaf.width, stack=leaf.stack)))
             new = grow(path, old) if path in used else old
             check_decomposed(path, new)
-            new = _pad(new) if max_rank is None else _cap(path, old, new, max_rank)
+            kept = _pad(new) if max_rank is None else resize(new, capacity=min(max_rank, new.width))
             model = (placed_like or {}).get(path, known)
-            done[work] = placed(leaf, new, model and held_sharding(leaf, model))
-        layers[path] = done[work]
+            done[work] = placed(leaf, kept, model and held_sharding(leaf, model)), new.rank
+        layers[path], ranks[path] = done[work]
     xp = array_module(previous, lookups)
     read_rows = {
         path: jax.device_put(xp.logical_or(previous.lookups.get(path, 0), lookups.get(path, 0)))
         for path in joint.tables
     }
-    subspaces = Subspaces(layers, read_rows, joint, jax.device_put(xp.add(previous.task_count, 1)))
+    tasks = jax.device_put(xp.add(previous.task_count, 1))
+    subspaces = Subspaces(layers, read_rows, joint, tasks, marks)
     if warn_if_full:
         warn_of_full_layers(previous, subspaces)
-    return subspaces
+    return close_overflowing(subspaces, ranks, max_rank)
 
 
 def _pad(subspace: Subspace) -> Subspace:
     padded = shrink_to_bucket(subspace)
     return padded if padded.capacity else resize(padded, capacity=1)  # Orbax refuses empty arrays.
-
-
-def _cap(path: str, old: Subspace, new: Subspace, max_rank: int) -> Subspace:
-    if (old.capacity if is_traced(old) else np.max(np.asarray(old.rank))) > max_rank:
-        raise InputError(
-            f"max_rank={max_rank} would drop directions that layer {path!r} protects already."
-        )
-    warn_if_capped(path, new.rank, max_rank)
-    return resize(new, capacity=min(max_rank, new.width))
 
 
 def full_parameters(subspaces: Subspaces) -> list[str]:

@@ -25,7 +25,8 @@ from jaxcl.methods.base import (
 from jaxcl.methods.masking.gating import Link, apply_gates, find_chain, update_masks
 from jaxcl.methods.task_statistics import freeze_all_but_layers
 from jaxcl.subspaces.linalg import divide_or_zero
-from jaxcl.transforms.gradient_projection import project_gradients, with_extra_args
+from jaxcl.transforms.constraint import with_extra_args
+from jaxcl.transforms.gradient_projection import project_gradients
 
 # The authors' limits on an embedding, on the argument of cosh, and on the gradient's norm.
 _MAX_EMBEDDING, _MAX_ARGUMENT, _MAX_NORM = 6.0, 50.0, 1e4

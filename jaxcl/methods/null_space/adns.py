@@ -18,8 +18,13 @@ from jax import Array
 
 from jaxcl._protection.collect.sharding import held_sharding, placed
 from jaxcl._protection.projection.coverage import share_outside
-from jaxcl._protection.projection.null_rule import NullSpaces, stored_basis, warn_of_much_released
-from jaxcl._protection.projection.spaces import Subspaces, check_decomposed, warn_if_capped
+from jaxcl._protection.projection.null_rule import MAX_RELEASED, NullSpaces, stored_basis
+from jaxcl._protection.projection.spaces import (
+    Subspaces,
+    check_decomposed,
+    close_layers,
+    close_overflowing,
+)
 from jaxcl._tracing.model import trace_model
 from jaxcl._tracing.topology import output_layers
 from jaxcl._utils.checks import check_count, check_interval
@@ -139,10 +144,8 @@ def adns(
         state = with_factor(factor=factor).after_task(key, state, params, task)
         if before is None:
             return state
-        layers = _shared_layers(before.protected, state.memory.null, shared_fraction, max_rank)
-        state = null_step.with_layers(state, layers)
-        _warn_if_released(before, state.memory.null)
-        return state
+        shared = _shared_spaces(before, state.memory.null, shared_fraction, max_rank)
+        return null_step.with_layers(state, shared.layers)
 
     return base._replace(
         before_task=before_task,
@@ -182,40 +185,32 @@ def shared_null_space(
     return directions[:, ::-1], old.width - size
 
 
-def _shared_layers(
-    old: Subspaces, new: NullSpaces, fraction: float, max_rank: int | None
-) -> dict[str, Subspace | Complement]:
-    """Returns what each layer protects outside its shared null space."""
-    layers = dict(new.protected.layers)
+def _shared_spaces(
+    before: NullSpaces, new: NullSpaces, fraction: float, max_rank: int | None
+) -> Subspaces:
+    """Returns what each layer protects outside its shared null space, or freezes the layer."""
+    old, layers, ranks, exposed = before.protected, dict(new.protected.layers), {}, {}
     share = functools.partial(shared_null_space, fraction=fraction)
     for path, moment in new.moments.layers.items():
         if path not in old.layers.keys() & layers.keys():
             continue
         leaf = new.protected.layout.layers[path]
-        directions, protected = leaf.over_groups(share)(
+        directions, ranks[path] = leaf.over_groups(share)(
             *gathered((old.layers[path], layers[path], moment.gram))
         )
         check_decomposed(path, directions)
-        if max_rank is not None:
-            warn_if_capped(path, protected, max_rank)
-            protected = jnp.minimum(protected, max_rank)
-        basis = stored_basis(directions, protected, max_rank=max_rank)
+        basis = stored_basis(directions, ranks[path], max_rank=max_rank)
         layers[path] = placed(leaf, basis, held_sharding(leaf, moment))
-    return layers
-
-
-def _warn_if_released(before: NullSpaces, after: NullSpaces) -> None:
-    """Checks the newest task apart, since it gives up most and is a small part of the sum."""
-    newest = {}
-    for path, leaf in after.protected.layout.layers.items():
-        if path in before.protected.layers:
-            old, both = (null.moments.layers[path] for null in (before, after))
-            own = both.replace(gram=both.gram - old.gram)
-            newest[path] = share_outside(leaf, after.protected.layers[path], own)
-    advice = "Use smaller factors or a smaller shared_fraction, or adam_nscl instead."
-    for shares, whose in ((after.energy_released, "the old inputs'"), (newest, "the new task's")):
-        if warn_of_much_released(shares, "AdNS's shared null space", whose, advice):
-            break
+        # The newest task is checked apart, since it gives up most and is a small part of the sum.
+        newest = moment.replace(gram=moment.gram - before.moments.layers[path].gram)
+        released = (share_outside(leaf, layers[path], part) for part in (moment, newest))
+        exposed[path] = jnp.maximum(*released) > MAX_RELEASED[False]
+    return close_layers(
+        close_overflowing(new.protected.replace(layers=layers), ranks, max_rank),
+        exposed,
+        "AdNS's shared null space would hold most of a task's energy. Use smaller factors or a "
+        "smaller shared_fraction, or adam_nscl instead.",
+    )
 
 
 def fit_head(

@@ -24,7 +24,7 @@ from jaxcl._tracing.layout import Layout, Policy
 from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl.methods.base import MethodState, Report, Task, finished_task
-from jaxcl.methods.task_statistics import fold_batches
+from jaxcl.methods.task_statistics import ANY_BATCH_NORM, fold_batches, unmarked
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.transforms import project_to_null_space
 
@@ -83,7 +83,10 @@ def _add_batch(
     params: PyTree, moments: Moments | None, key: Array, batch: Task, *, batch_mean: bool
 ) -> Moments:
     inputs = sharded(batch).augmented(key).inputs
-    return update_moments(moments, batch.apply_fn, params, inputs, batch_mean=batch_mean)
+    moments = update_moments(
+        moments, batch.apply_fn, params, inputs, batch_norm=ANY_BATCH_NORM, batch_mean=batch_mean
+    )
+    return unmarked(moments)
 
 
 def task_moments(
@@ -106,7 +109,8 @@ def finish_task(
     """Adds a task's moments to the covariance, and finds its `null_spaces` by the given `rule`."""
     memory: NullMemory = state.memory
     plan: NullPlan = state.plan
-    null = null_spaces(moments, previous=memory.null, warn_if_full=False, **rule)
+    # The published rule, on the plain sum of the covariances.
+    null = null_spaces(moments, previous=memory.null, robust=False, warn_if_full=False, **rule)
     protected, own = null.protected, {}
     if norm_layers != "frozen":
         planned = plan.protected.layout if plan.protected else None

@@ -30,12 +30,12 @@ def gpm(
     From Saha et al., "Gradient Projection Memory for Continual Learning" (ICLR 2021).
 
     Args:
-        energy: The share of each layer's input energy to protect, as in `principal_subspaces`.
+        energy: The share of each layer's input energy to protect, with its mean.
         energy_step: What is added to that share with each task.
         samples: The number of examples from which the inputs are measured, for all layers or for
             each.
         max_rank: The most directions that a layer protects. It fixes all shapes, so that steps and
-            hooks compile once. A layer that needs more draws a warning, except under `jit`.
+            hooks compile once. A layer that needs more is frozen.
     """
     return _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=None)
 
@@ -86,6 +86,7 @@ def _principal_method(
         subspaces = principal_subspaces(
             moments,
             energy=energy_after(state.memory),
+            robust=False,  # The published rule.
             # The first task then runs the same compiled code as the later ones.
             previous=state.memory or nothing_protected(moments.layout),
             max_rank=max_rank,

@@ -160,7 +160,8 @@ def choose_regimes(
     """
     is_sufficient = (shares >= options.projection_threshold) & (shares > 0)
     selected = is_among_largest(shares, options.top_k) & is_sufficient
-    released = selected & (cosines >= options.correlation_threshold)
+    # A closed subspace has no basis for what would remain protected.
+    released = selected & (cosines >= options.correlation_threshold) & ~protected.is_closed
     regimes = np.int32(1) + selected + released
     if not (count := options.room_for(selected)):
         return Choice(regimes, released)

@@ -25,7 +25,7 @@ from jaxcl.methods.chains import train_params
 from jaxcl.subspaces.basis import Subspace
 from jaxcl.subspaces.linalg import einsum, frobenius_norms, matmul
 from jaxcl.transforms import constrain, damp_gradients, project_gradients
-from jaxcl.transforms.gradient_projection import with_extra_args
+from jaxcl.transforms.constraint import with_extra_args
 
 
 class Release(struct.PyTreeNode):

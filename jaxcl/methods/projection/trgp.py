@@ -160,6 +160,7 @@ def _trust_region_method(
         subspaces, masks = task_subspaces(
             moments,
             energy=energy_after(previous),
+            robust=False,  # The published rule.
             previous=previous or nothing_protected(moments.layout),  # As in GPM.
             max_rank=options.max_rank,
             warn_if_full=False,

@@ -1,7 +1,6 @@
 """jaxcl's own method, which learns as much as a limit on the old tasks' KL divergence allows."""
 
 import functools
-import warnings
 from typing import Any, Self
 
 import jax
@@ -20,10 +19,10 @@ from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.eager import array_module, eager_check
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.shuffling import permutation
-from jaxcl.errors import BatchStatisticsWarning, ProtectionWarning
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
-from jaxcl.methods.task_statistics import freeze_all_but_layers
+from jaxcl.methods.task_statistics import ANY_BATCH_NORM, freeze_all_but_layers
 from jaxcl.subspaces.kronecker import Factor, Kronecker
 from jaxcl.transforms.limit import limit_forgetting
 
@@ -95,7 +94,7 @@ def kl_budget(
 
     def init(params: PyTree, task: Task) -> MethodState:
         if likelihood == "categorical":
-            _warn_unless_classes(task.labels)
+            _check_labels(task.labels)
         return MethodState()
 
     def budget(curvature: Curvature, task: Task) -> Budget:
@@ -107,7 +106,7 @@ def kl_budget(
             return state
         curvature = grow_tables(state.plan.curvature, params)
         if likelihood == "categorical":
-            _warn_of_new_classes(state.memory, params, task)
+            _check_no_new_classes(state.memory, params, task)
         return state.replace(plan=budget(curvature, task))
 
     def before_step(plan: Budget | None, variables: Variables, step: Step) -> tuple[PyTree, Step]:
@@ -116,23 +115,22 @@ def kl_budget(
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         previous = state.plan and state.plan.curvature
         if previous:
-            _warn_if_outside(predicted_kl(previous, params), state.plan.max_kl)
+            _check_within(predicted_kl(previous, params), state.plan.max_kl)
         order = permutation(key, task.size)[:samples]
         size = min(batch_size, len(order))
         # Whole batches only, so that the model is compiled for one shape.
         batches = order[: len(order) // size * size].reshape(-1, size)
-        # The papers' networks also predict with the statistics of each batch.
-        with warnings.catch_warnings(action="ignore", category=BatchStatisticsWarning):
-            curvature = collect_curvature(
-                key,
-                task.apply_fn,
-                params,
-                (task.take(indices).inputs for indices in batches),
-                rank=rank,
-                previous=previous,
-                likelihood=likelihood,
-                diagonal=diagonal,
-            )
+        curvature = collect_curvature(
+            key,
+            task.apply_fn,
+            params,
+            (task.take(indices).inputs for indices in batches),
+            previous=previous,
+            rank=rank,
+            likelihood=likelihood,
+            batch_norm=ANY_BATCH_NORM,
+            diagonal=diagonal,
+        )
         plan = budget(_with_all_lookups(curvature, params, task), task)
         return MethodState(_largest_label(state.memory, task), plan)
 
@@ -173,10 +171,10 @@ def _with_all_lookups(curvature: Curvature, params: PyTree, task: Task) -> Curva
 
 
 @eager_check
-def _warn_unless_classes(labels: Array) -> None:
+def _check_labels(labels: Array) -> None:
     is_float = jnp.issubdtype(labels.dtype, jnp.floating)
     if is_float and not (labels.ndim > 1 and np.allclose(np.sum(labels, axis=-1), 1, atol=1e-2)):
-        ProtectionWarning.emit(
+        raise InputError(
             "The labels are neither classes nor probabilities, but kl_budget reads the outputs as "
             "the logits of a softmax, and would miss some changes. Pass likelihood='gaussian' for "
             "regression, or 'bernoulli' for independent labels."
@@ -193,14 +191,14 @@ def _largest_label(before: Array | None, task: Task) -> Array | None:
 
 
 @eager_check
-def _warn_of_new_classes(largest: Array | None, params: PyTree, task: Task) -> None:
-    """Warns if a task brings new classes that compete with the old ones in one softmax."""
+def _check_no_new_classes(largest: Array | None, params: PyTree, task: Task) -> None:
+    """Raises if a task brings new classes that compete with the old ones in one softmax."""
     if largest is None or _largest_label(largest, task) == largest:
         return
     batch = task.take(np.arange(min(task.size, 2)))
     logits = np.asarray(jax.jit(batch.apply_fn)(params, batch.inputs))
     if logits[..., : int(largest) + 1].max() > _MASKED:
-        ProtectionWarning.emit(
+        raise InputError(
             "This task brings new classes to the old tasks' head. Their probability on old inputs "
             "was near zero, so the KL divergence of a softmax does not keep their logits from "
             "overtaking the old ones. Pass likelihood='gaussian', and a max_kl of about 0.1."
@@ -208,9 +206,9 @@ def _warn_of_new_classes(largest: Array | None, params: PyTree, task: Task) -> N
 
 
 @eager_check
-def _warn_if_outside(kl: Array, max_kl: Array) -> None:
+def _check_within(kl: Array, max_kl: Array) -> None:
     if kl > _ROUNDING * max_kl:
-        ProtectionWarning.emit(
+        raise InputError(
             f"The task ended with a predicted KL divergence of {kl:.3g}, above its limit of "
             f"{max_kl:.3g}. Its last step must project: end with a whole pass, or set every=1."
         )

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.pytrees import PyTree
-from jaxcl.errors import ProtectionWarning
+from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState, Report, Step, StepRule, Task
 from jaxcl.methods.replay.buffer import Buffer
 
@@ -62,7 +62,7 @@ def replay_method(step: StepRule, *, capacity: int) -> Method:
         if state.memory is not None:
             loss = _newest_loss(state.plan, params, example)
             if not np.isclose(loss, state.memory, rtol=0.01, atol=1e-4):
-                ProtectionWarning.emit(
+                raise InputError(
                     f"The stored examples had a loss of {state.memory:.3g} under their own task's "
                     f"apply_fn, and have {loss:.3g} under this one's. Replay protects nothing "
                     "unless all tasks share an apply_fn that reads the task from its inputs."

@@ -1,4 +1,4 @@
-"""Warns, as an optimizer starts, of adapters that cannot learn or would change old outputs."""
+"""Checks, as an optimizer starts, for adapters that cannot learn or would change old outputs."""
 
 from collections.abc import Mapping
 
@@ -14,13 +14,13 @@ from jaxcl._utils.eager import is_traced, is_tracing
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
-from jaxcl.errors import NoRoomWarning, ProtectionWarning
+from jaxcl.errors import InputError, NoRoomWarning
 
 
 def check_adapters(
     subspaces: Subspaces, params: PyTree, *, free: Selector, frozen: Selector
 ) -> None:
-    """Warns of the trained adapters that have not been through `extend_protection`."""
+    """Finds the trained adapters that have not been through `extend_protection`."""
     values, leaves = leaves_by_path(params), subspaces.layout.by_path
     trained, freed = (
         values.keys() - selected("frozen", frozen, params),
@@ -35,22 +35,17 @@ def check_adapters(
         if paths := [
             p for p in arrays if p in leaves and _is_unprojected(subspaces, leaves[p], arrays[p])
         ]:
-            ProtectionWarning.emit(
+            raise InputError(
                 f"The adapters {some_of(paths)} respond to old inputs, so training them would "
                 "change the old outputs. Start from the parameters that jaxcl.extend_protection "
                 "returns, or from a checkpoint of those."
             )
+    problem = f"{some_of(fresh)} look like the zero output factors of fresh adapters."
+    advice = "Call jaxcl.extend_protection, and train from the parameters that it returns."
+    if freed.intersection(fresh):
+        raise InputError(f"{problem} Freeing them would end the protection. {advice}")
     if fresh:
-        is_freed = freed.issuperset(fresh)
-        problem = (
-            "Freeing them ends the protection"
-            if is_freed
-            else "As they are protected now, they can learn little or nothing"
-        )
-        (ProtectionWarning if is_freed else NoRoomWarning).emit(
-            f"{some_of(fresh)} look like the zero output factors of fresh adapters. {problem}. "
-            "Call jaxcl.extend_protection, and train from the parameters that it returns."
-        )
+        NoRoomWarning.emit(f"{problem} As they are protected now, they can hardly learn. {advice}")
 
 
 def _look_fresh(subspaces: Subspaces, arrays: Mapping[str, Array | np.ndarray]) -> list[str]:

@@ -1,0 +1,216 @@
+"""Watches the weights, whose protected part UᵀW must not move, whatever follows a projection."""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxcl._protection.collect.marks import SAME_WEIGHTS, as_matrix, mark_name, matrix_shape, noise
+from jaxcl._protection.projection.spaces import Subspaces
+from jaxcl._tracing.layout import Leaf
+from jaxcl._utils.compiling import quick_jit
+from jaxcl._utils.eager import is_traced
+from jaxcl._utils.sharding import with_auto_axes
+from jaxcl.subspaces.basis import Complement, project_off, project_onto
+from jaxcl.subspaces.linalg import matmul
+from jaxcl.transforms.guard import Fault
+
+# The next two are shares of a weight's size. A step's rounding moves a reading by less than this.
+_ROUNDING = 2.0**-22
+# A reading may be this far from its reference, which leaves room for the error of reading it.
+_TOLERANCE = 2.0**-14
+# Smaller weights count as this large, since steps are not small where the weights are zero.
+_LEAST_WEIGHT = 1e-2
+# The projection leaks a millionth of a gradient, which SGD multiplies by a rate that is unknown.
+_GRADIENT_FACTOR, _MAX_ROUNDING = 16, 32
+# Subspaces count as the same if they differ by less than this share of their directions.
+_SAME_PROBES = 1e-3
+
+
+def find_probes(subspaces: Subspaces) -> dict[str, Array]:
+    """Returns a vector p in each layer's subspace or table's read rows, whatever the basis is."""
+    return _find_probes(subspaces.replace(marks=None))
+
+
+@quick_jit
+def _find_probes(subspaces: Subspaces) -> dict[str, Array]:
+    def find(subspaces: Subspaces) -> dict[str, Array]:
+        probes = {path: read * noise(len(read)) for path, read in subspaces.lookups.items()}
+        for path, space in subspaces.layers.items():
+            vector = jnp.asarray(noise(*space.rank.shape, space.width, 1))
+            if isinstance(space, Complement):
+                inside = vector - project_off(space, vector)
+            else:
+                is_full = (space.rank == space.width)[..., None, None]
+                inside = jnp.where(is_full, vector, project_onto(space, vector))
+            probes[path] = inside[..., 0] * (space.rank > 0)[..., None]
+        return probes
+
+    return with_auto_axes(find, subspaces)
+
+
+def _probe(leaf: Leaf, probes: Mapping[str, Array]) -> Array:
+    """Returns p, (*stack, rows). All of a frozen parameter is protected."""
+    return probes[leaf.path] if leaf.path in probes else jnp.asarray(noise(matrix_shape(leaf)[0]))
+
+
+def _size(leaf: Leaf) -> int:
+    """Returns how many readings a parameter has, one for each column of its matrices."""
+    *stack, _, columns = matrix_shape(leaf)
+    return math.prod(stack) * columns
+
+
+class Watch(struct.PyTreeNode):
+    """The readings pᵀW of all parameters, for a fixed vector p in each protected subspace.
+
+    Each reading has a reference, which follows it no faster than rounding can move it. So an exact
+    optimizer never leaves its reference behind, however long it runs, and any other soon does.
+
+    Attributes:
+        probes: The vectors p, from `find_probes`.
+        references: (readings,), of all parameters by sorted path.
+        is_set: (readings,), whether a step has set the reference.
+        readout: (readings, 2), the V of each parameter's mark, or zero if it has none.
+        expected: (parameters, 2), pᵀW V for the weights W at which the inputs were collected.
+        fault: (), the first `Fault` that a traced step has found, or zero.
+    """
+
+    probes: dict[str, Array]
+    references: Array
+    is_set: Array
+    readout: Array
+    expected: Array
+    fault: Array
+    _arrivals: ClassVar = itertools.count()
+
+    def __post_init__(self) -> None:
+        """Raises the fault that a compiled step has found, as its state arrives back in Python.
+
+        The step itself cannot raise without a call to the host. Reading the fault waits for the
+        device, so after a task's first steps that is done only now and then.
+        """
+        for fault in jax.tree.leaves(self.fault):  # NNX wraps it.
+            if isinstance(fault, Array) and not is_traced(fault) and not fault.is_deleted():
+                arrivals = next(Watch._arrivals)
+                if arrivals < 64 or arrivals % 64 == 0:
+                    Fault.raise_any(jax.device_get(fault.addressable_data(0)))
+
+    @classmethod
+    def of(cls, subspaces: Subspaces) -> Self:
+        """Returns a watch that takes its references in the next step."""
+        Watch._arrivals = itertools.count()
+        return cls(*_start(subspaces, find_probes(subspaces)))
+
+    def observe(
+        self,
+        leaves: Mapping[str, Leaf],
+        weights: Mapping[str, Array],
+        gradients: Mapping[str, Array],
+        is_protected: Mapping[str, Array],
+        *,
+        is_rounded: bool,
+    ) -> tuple[Self, Array, Array]:
+        """Reads the weights before a step.
+
+        Args:
+            leaves: All parameters of the layout.
+            weights: The values of those that are watched.
+            gradients: What is about to be projected.
+            is_protected: For each watched parameter, whether it must stay as it is.
+            is_rounded: Whether the weights have 16 bits, and so match the collected ones roughly.
+
+        Returns:
+            The new watch, whether protected directions have moved since the first step, and
+            whether this is the first step and they are not as they were when collected.
+        """
+
+        def observe(watch: Self, *arrays: Mapping[str, Array]) -> tuple[Self, Array, Array]:
+            parts = [_read(leaves[path], watch.probes, *arrays) for path in sorted(leaves)]
+            readings, squares, pushes = map(jnp.concatenate, zip(*parts, strict=True))
+            sizes, is_watched = jnp.sqrt(squares), squares > 0
+            references = jnp.where(watch.is_set & is_watched, watch.references, readings)
+            speed = jnp.minimum(sizes + _GRADIENT_FACTOR * jnp.abs(pushes), _MAX_ROUNDING * sizes)
+            references += jnp.clip(readings - references, -_ROUNDING * speed, _ROUNDING * speed)
+            has_moved = jnp.any(jnp.abs(readings - references) > _TOLERANCE * sizes)
+
+            is_counted = np.array([[path in weights] for path in sorted(leaves)])
+            terms = readings[:, None] * watch.readout, squares[:, None] * watch.readout**2
+            found, variance = (term.sum(axis=0) for term in terms)
+            error = jnp.abs(found - jnp.sum(watch.expected * is_counted, axis=0))
+            share = 10 * SAME_WEIGHTS if is_rounded else SAME_WEIGHTS
+            differs = jnp.any((error > share * jnp.sqrt(variance)) & (variance > 0))
+            watch_now = watch.replace(references=references, is_set=is_watched)
+            return watch_now, has_moved, differs & ~watch.is_set.any()
+
+        return with_auto_axes(observe, self, weights, gradients, is_protected)
+
+    def check_sound(self) -> Array | None:
+        """Raises if an earlier step has found a fault. If traced, returns whether one has."""
+        if is_traced(self.fault):
+            return self.fault != 0
+        Fault.raise_any(np.asarray(self.fault))
+        return None
+
+    def recording(self, faults: Mapping[Fault, Array | None]) -> Self:
+        """Records the first of the traced faults that has been found, unless it holds one."""
+        code = self.fault
+        for fault, is_found in faults.items():
+            if is_found is not None:
+                code = jnp.where((code == 0) & is_found, np.int32(fault), code)
+        return self.replace(fault=code)
+
+    def has_probes(self, probes: Mapping[str, Array]) -> Array | bool:
+        """Returns whether it protects the same subspaces, as another device may have found them."""
+        if not probes or any(jnp.shape(self.probes.get(p, 0)) != probes[p].shape for p in probes):
+            return False
+        own, other = (
+            jnp.concatenate([x[p].ravel() for p in probes]) for x in (self.probes, probes)
+        )
+        return jnp.sum(jnp.square(own - other)) <= _SAME_PROBES * jnp.sum(jnp.square(other))
+
+    def fits(self, leaves: Collection[Leaf]) -> bool:
+        """Returns whether it has a reference for every reading of these parameters."""
+        return self.references.shape == (sum(map(_size, leaves)),)
+
+
+@quick_jit
+def _start(subspaces: Subspaces, probes: dict[str, Array]) -> tuple[Any, ...]:
+    readout, expected = [], []
+    for _, leaf in sorted(subspaces.layout.by_path.items()):
+        *stack, _, columns = matrix_shape(leaf)
+        mark = (subspaces.marks or {}).get(mark_name(leaf))
+        if mark is None or leaf.old_shape:
+            readout.append(np.zeros((_size(leaf), 2), np.float32))
+            expected.append(jnp.zeros(2, jnp.float32))
+        else:
+            readout.append(np.tile(noise(columns, 2), (math.prod(stack), 1)))
+            expected.append(matmul(_probe(leaf, probes).ravel(), mark.reshape(-1, 2)))
+    references = jnp.zeros(sum(map(len, readout)), jnp.float32)
+    state = references, references > 0, jnp.concatenate(readout), jnp.stack(expected), jnp.int32(0)
+    return probes, *state
+
+
+def _read(
+    leaf: Leaf,
+    probes: Mapping[str, Array],
+    weights: Mapping[str, Array],
+    gradients: Mapping[str, Array],
+    is_protected: Mapping[str, Array],
+) -> tuple[Array, ...]:
+    """Returns pᵀW, the sum of the squares of its terms, and pᵀG, or zeros if it is not watched."""
+    if leaf.path not in weights:
+        return (jnp.zeros(_size(leaf), jnp.float32),) * 3
+    probe = _probe(leaf, probes)[..., None] * is_protected[leaf.path]
+    weight = jnp.asarray(weights[leaf.path])
+    weight = as_matrix(leaf, leaf.free_where_new(jnp.zeros_like(weight), weight))
+    terms = [probe * weight, probe**2 * (weight**2 + _LEAST_WEIGHT**2)]
+    if leaf.input_axes is not None:  # Only a layer's projection has round-off.
+        terms.append(probe * as_matrix(leaf, gradients[leaf.path]))
+    sums = [term.sum(axis=-2).ravel() for term in terms]
+    return (*sums, jnp.zeros_like(sums[0]))[:3]
