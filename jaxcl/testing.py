@@ -16,6 +16,7 @@ from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn, follow_masks
 from jaxcl._tracing.program import trace_program
+from jaxcl._tracing.rewrites import at_full_precision
 from jaxcl._tracing.traceable import restore_static_leaves, traceable_model
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
@@ -84,11 +85,19 @@ def assert_outputs_unchanged(
 ) -> None:
     """Checks that ‖f(new) − f(old)‖ ≤ rtol ‖f(old)‖ for every output of `apply_fn` on `inputs`.
 
-    The model runs at full float32 precision. An accelerator's default precision rounds the old and
-    the new weights differently, which would fail the check even if the protection were exact.
+    The model's products run at full precision, even if it asks for less. An accelerator rounds the
+    old and the new weights differently, which would fail the check under exact protection too.
     """
-    with jax.default_matmul_precision("highest"):
-        old, new = (leaves_by_path(apply_fn(params, inputs)) for params in (old_params, new_params))
+
+    def outputs(params: PyTree) -> PyTree:
+        try:
+            traceable, arrays = traceable_model(apply_fn, params, may_train=True)
+            return at_full_precision(lambda: traceable(arrays, inputs))
+        except Exception:  # JAX cannot trace it. If it has a fault too, that is raised again here.
+            with jax.default_matmul_precision("highest"):
+                return apply_fn(params, inputs)
+
+    old, new = leaves_by_path(outputs(old_params)), leaves_by_path(outputs(new_params))
     if not any(np.size(output) for output in old.values()):
         raise AssertionError("[jaxcl] apply_fn has no outputs to compare.")
 
@@ -135,9 +144,8 @@ def measure_kl(
         program, _ = trace_program(predict, old, inputs)
         given = input_mask and input_mask(restore_static_leaves(inputs))
         masks = real_predictions(program, follow_masks(program, old, inputs, given))
-        with jax.default_matmul_precision("highest"):
-            divergences = map(kl, predict(old, inputs), predict_new(new, inputs))
-        for divergence, is_real in zip(divergences, masks, strict=True):
+        predictions = at_full_precision(lambda: (predict(old, inputs), predict_new(new, inputs)))
+        for divergence, is_real in zip(map(kl, *predictions), masks, strict=True):
             part = jnp.stack(
                 [jnp.sum(divergence, where=is_real), jnp.sum(is_real, dtype="float32")]
             )

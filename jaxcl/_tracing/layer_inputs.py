@@ -15,6 +15,7 @@ from jaxcl._tracing.batches import BatchConverter
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
 from jaxcl._tracing.program import Operand
+from jaxcl._tracing.rewrites import at_full_precision
 from jaxcl._tracing.sites import Lookup, Site
 from jaxcl._tracing.traceable import restore_static_leaves, traceable_model
 from jaxcl._utils.checks import PerLayer, check_count, check_layers
@@ -169,13 +170,13 @@ def read_layer_inputs(
         raise InputError("batch_mean cannot be combined with input_mask.")
     apply_fn, params = traceable_model(apply_fn, params)
     inputs = BatchConverter(apply_fn, params, input_mask)(inputs)
-    # An accelerator's default rounding would add false directions to every later layer's inputs.
-    with jax.default_matmul_precision("highest"):
-        model = trace_model(apply_fn, params, inputs).only(layers, params)
+    model = trace_model(apply_fn, params, inputs).only(layers, params)
     masks = []
     if input_mask is not None:
         masks = follow_masks(
             model.program, params, inputs, input_mask(restore_static_leaves(inputs))
         )
     limits = example_limits(model, params, inputs, max_examples)
-    return LayerInputs(model, model.record(params, inputs), masks, limits, batch_mean)
+    # An accelerator's rounding would add false directions to every later layer's inputs.
+    values = at_full_precision(lambda: list(model.record(params, inputs).values()))
+    return LayerInputs(model, dict(zip(model.uses, values, strict=True)), masks, limits, batch_mean)

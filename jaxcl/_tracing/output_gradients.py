@@ -11,6 +11,7 @@ from jax import Array
 from jaxcl._tracing.axes import COPYING
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.program import Operation, Program
+from jaxcl._tracing.rewrites import at_full_precision
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 
@@ -133,6 +134,10 @@ def read_output_gradients(
         return _run(model.program, arguments, offsets)
 
     shapes = [(*s.operand.loop_shape, *s.operand.route[-1].result_type().shape) for s in sites]
-    outputs, pull_back = jax.vjp(run, [jnp.zeros(shape, jnp.float32) for shape in shapes], weights)
-    at_results, at_weights = pull_back(cotangents(outputs))
+
+    def differentiate() -> tuple[Any, ...]:
+        outputs, pull_back = jax.vjp(run, [jnp.zeros(s, jnp.float32) for s in shapes], weights)
+        return outputs, *pull_back(cotangents(outputs))
+
+    outputs, at_results, at_weights = at_full_precision(differentiate)
     return outputs, OutputGradients(model, dict(zip(sites, at_results, strict=True)), at_weights)
