@@ -10,6 +10,7 @@ from jaxcl import methods, training
 from jaxcl._tracing.model import trace_model
 from jaxcl.methods import Step, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint, Release, identity_scalings
+from jaxcl.testing import assert_orthogonal
 from jaxcl.training.fast_path import reduced_problem
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
@@ -17,6 +18,7 @@ from tests.common import (
     KEY,
     WIDTH,
     assert_full_precision,
+    equations,
     init_params,
     make_task,
     mlp,
@@ -25,10 +27,13 @@ from tests.common import (
     padded_subspace,
     relative_change,
     run_epoch,
+    unrounded,
 )
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
 TASK = make_task(0, BASIS)
+# The fast path and the chain round other numbers, so they agree closely only on this model.
+EXACT_TASK = TASK.replace(apply_fn=unrounded(mlp))
 RATE, BATCH = 0.1, 4
 RATES = Rates(RATE, RATE, RATE)
 
@@ -165,28 +170,55 @@ def test_a_changed_rule_is_never_bypassed():
     assert reduced_problem.speed_up(problem, batch_size=BATCH) is problem
 
 
-def test_the_fast_step_pins_its_products():
-    fast = reduced_problem.speed_up(problem_of(scaling="full", release=True), batch_size=BATCH)
-    step = Step(KEY, fast.task.take(jnp.arange(BATCH)))
-    assert_full_precision(
-        lambda variables: fast.rule.take_step(
-            fast.optimizer.at(RATES), fast.plan, variables, fast.opt_state, step
-        ),
-        fast.variables,
-    )
+def fast_step(precision, **case):
+    """One step of a model whose layers ask for a precision, and the variables that it takes."""
+
+    def apply_fn(params, inputs):
+        hidden = jnp.tanh(jnp.dot(inputs, params["hidden"], precision=precision))
+        return jnp.dot(hidden, params["head"], precision=precision)
+
+    problem = problem_of(task=TASK.replace(apply_fn=apply_fn), **case)
+    fast = reduced_problem.speed_up(problem, batch_size=BATCH)
+    sgd, step = fast.optimizer.at(RATES), Step(KEY, fast.task.take(jnp.arange(BATCH)))
+    return lambda v: fast.rule.take_step(sgd, fast.plan, v, fast.opt_state, step), fast.variables
+
+
+@pytest.mark.parametrize("precision", ["highest", "F16_F16_F16"])
+def test_the_fast_step_pins_its_products_if_the_model_does_or_names_an_algorithm(precision):
+    assert_full_precision(*fast_step(precision, scaling="full", release=True))
+
+
+@pytest.mark.parametrize(
+    ("precision", "expected"), [(None, None), ("high", (jax.lax.Precision.HIGH,) * 2)]
+)
+def test_the_fast_step_is_otherwise_as_cheap_as_the_models_layers(precision, expected):
+    step, variables = fast_step(precision, scaling="full")
+    with jax.default_matmul_precision(None):
+        traced = equations(jax.make_jaxpr(step)(variables))
+    assert {e.params["precision"] for e in traced if "precision" in e.params} == {expected}
+
+
+def test_rounded_layers_do_not_move_the_protected_directions():
+    """It shows this only where products are rounded, as with --emulate."""
+    params = init_params()
+    spaces, batches = subspaces(params, TASK, 8), np.tile(np.arange(64), 50).reshape(-1, BATCH)
+    fast = training.fast_sgd(params, TASK, spaces, batch_size=BATCH)
+    fast, losses = fast.take_steps(KEY, batches, learning_rate=RATE)
+    assert np.mean(losses[-16:]) < 0.5 * np.mean(losses[:16])
+    assert_orthogonal(jax.tree.map(jnp.subtract, fast.params, params), spaces, rtol=1e-6)
 
 
 def test_a_users_own_loop_reaches_the_fast_path_and_gets_the_optax_chain():
     params = init_params()
-    spaces, batches = subspaces(params, TASK, 8), np.arange(64).reshape(-1, BATCH)
-    fast = training.fast_sgd(params, TASK, spaces, batch_size=BATCH)
+    spaces, batches = subspaces(params, EXACT_TASK, 8), np.arange(64).reshape(-1, BATCH)
+    fast = training.fast_sgd(params, EXACT_TASK, spaces, batch_size=BATCH)
     assert fast._problem.frames
     fast, first = fast.take_steps(KEY, batches[:8], learning_rate=RATE)
     fast, second = fast.take_steps(KEY, batches[8:], learning_rate=RATE)
 
     chain, losses = optax.chain(jaxcl.project_gradients(spaces), optax.sgd(RATE)), []
     for batch in batches:
-        loss, gradients = jax.value_and_grad(TASK.take(batch).loss)(params)
+        loss, gradients = jax.value_and_grad(EXACT_TASK.take(batch).loss)(params)
         params = optax.apply_updates(params, chain.update(gradients, chain.init(params))[0])
         losses.append(loss)
     chex.assert_trees_all_close(fast.params, params, atol=2e-5)
@@ -195,13 +227,16 @@ def test_a_users_own_loop_reaches_the_fast_path_and_gets_the_optax_chain():
 
 def test_so_does_a_whole_method():
     method, params = methods.trgp(energy=0.9, projection_threshold=0.1), init_params()
-    state = method.after_task(KEY, method.init(params, TASK), params, TASK)
-    state = method.before_task(KEY, state, params, TASK)
-    fast = training.fast_sgd(params, TASK, state, batch_size=BATCH, method=method)
+    state = method.after_task(KEY, method.init(params, EXACT_TASK), params, EXACT_TASK)
+    state = method.before_task(KEY, state, params, EXACT_TASK)
+    fast = training.fast_sgd(params, EXACT_TASK, state, batch_size=BATCH, method=method)
     fast, _ = fast.take_steps(KEY, np.arange(BATCH)[None], learning_rate=RATE)
 
     sgd, variables = optax.sgd(RATE), Variables(params, state.extra)
-    opt_state, step = method.step.optimizer(sgd).init(variables), Step(KEY, TASK.take(np.arange(4)))
+    opt_state, step = (
+        method.step.optimizer(sgd).init(variables),
+        Step(KEY, EXACT_TASK.take(np.arange(4))),
+    )
     _, variables, _, _ = method.step.take_step(sgd, state.plan, variables, opt_state, step)
     assert state.extra
     chex.assert_trees_all_close(Variables(fast.params, fast.state.extra), variables, atol=2e-5)

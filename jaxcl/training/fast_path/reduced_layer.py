@@ -14,6 +14,7 @@ A step thus multiplies only the batch's few rows, and never forms a gradient of 
 Q. The features x [W̃₀ | Ñ | S] are one product with a constant, which a first layer does in bulk.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -83,7 +84,7 @@ def free_basis(protected: Subspace, release: Release | None, *, is_fixed: bool) 
 def damped_basis(protected: Subspace, importances: Array) -> Array:
     """Returns the N (width, width) of SGP, which is not orthonormal but has N Nᵀ = I − M Λ Mᵀ."""
     shrunk = protected.basis * (1 - jnp.sqrt(1 - importances))
-    return jnp.eye(protected.width) - matmul(shrunk, protected.basis.T)
+    return jnp.eye(protected.width, dtype=jnp.float32) - matmul(shrunk, protected.basis.T)
 
 
 @quick_jit
@@ -124,8 +125,10 @@ def reduce_layer(
     return layer, start, Frame(weights, free, scalings, span)
 
 
-def layer_outputs(layer: ReducedLayer, coordinates: Coordinates, features: Array) -> Array:
-    """Computes X W̃, (n, outputs), from `features = x @ layer.to_features`."""
+def layer_outputs(
+    layer: ReducedLayer, coordinates: Coordinates, features: Array, einsum: Callable[..., Array]
+) -> Array:
+    """Computes X W̃, (n, outputs), from `features = x @ layer.to_features`, with that `einsum`."""
     weights, change = coordinates
     outputs, free_count = weights.shape
     result, free, scaled = jnp.split(features, [outputs, outputs + free_count], axis=1)

@@ -5,6 +5,7 @@ The optax chain defines the result. Layers that gain from it are trained in the 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +23,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.errors import InputError
 from jaxcl.methods.base import FastPathRule, Step, StepRule, Task, TrainFn, Variables
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
-from jaxcl.subspaces.linalg import matmul
+from jaxcl.subspaces.linalg import PRECISION, matmul
 from jaxcl.training.fast_path.reduced_layer import (
     Coordinates,
     Frame,
@@ -113,11 +114,19 @@ class _ReducedModel:
         def outputs(site: Site, rows: Array) -> Array | None:
             if (path := site.leaf.path) not in params.layers:
                 return None
-            layer = params.layers[path]
-            features = bulk[path] if path in bulk else matmul(rows, layer.to_features)
-            return layer_outputs(layer, params.coordinates[path], features)
+            layer, einsum = params.layers[path], _layers_einsum(site)
+            features = bulk[path] if path in bulk else einsum("nd,df->nf", rows, layer.to_features)
+            return layer_outputs(layer, params.coordinates[path], features, einsum)
 
         return model.run(whole, inputs, outputs), {}
+
+
+def _layers_einsum(site: Site) -> Callable[..., Array]:
+    """Multiplies at the layer's own precision. Rounding cannot leak, as W moves only along N."""
+    precision = site.operand.route[-1].options["precision"]
+    # A dot algorithm may have a range in which the small coordinates underflow.
+    is_algorithm = isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset)
+    return functools.partial(jnp.einsum, precision=PRECISION if is_algorithm else precision)
 
 
 def _effective_params(plan: _Plan, trained: Any) -> _Params:
