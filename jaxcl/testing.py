@@ -54,6 +54,8 @@ def assert_orthonormal(
         columns = np.asarray(space.basis if isinstance(space, Subspace) else space, float)
         indices = np.arange(columns.shape[-1])
         rank = np.asarray(space.rank if isinstance(space, Subspace) else len(indices))
+        if isinstance(space, Subspace):
+            rank = np.where(space.is_closed, columns.any(axis=-2).sum(axis=-1), rank)
         is_real = indices < rank[..., None, None]
         if np.any(rank > len(indices)) or np.any(columns * ~is_real):
             return np.inf
@@ -91,7 +93,7 @@ def assert_outputs_unchanged(
 
     def outputs(params: PyTree) -> PyTree:
         try:
-            traceable, arrays = traceable_model(apply_fn, params, may_train=True)
+            traceable, arrays = traceable_model(apply_fn, params)
             return at_full_precision(lambda: traceable(arrays, inputs))
         except Exception:  # JAX cannot trace it. If it has a fault too, that is raised again here.
             with jax.default_matmul_precision("highest"):

@@ -84,7 +84,8 @@ def free_basis(protected: Subspace, release: Release | None, *, is_fixed: bool) 
 def damped_basis(protected: Subspace, importances: Array) -> Array:
     """Returns the N (width, width) of SGP, which is not orthonormal but has N Nᵀ = I − M Λ Mᵀ."""
     shrunk = protected.basis * (1 - jnp.sqrt(1 - importances))
-    return jnp.eye(protected.width, dtype=jnp.float32) - matmul(shrunk, protected.basis.T)
+    damped = jnp.eye(protected.width, dtype=jnp.float32) - matmul(shrunk, protected.basis.T)
+    return damped * ~protected.is_closed
 
 
 @quick_jit
