@@ -123,7 +123,7 @@ def _is_opaque(x: np.ndarray) -> bool:
 
 
 def _dtype_kind(x: np.ndarray) -> str:
-    return "float" if x.dtype.kind in "bf" else "uint16" if x.dtype == np.uint16 else "integer"
+    return "float" if x.dtype.kind in "bf" else "uint16" if x.dtype.name == "uint16" else "integer"
 
 
 def _root_mean_squares(x: np.ndarray) -> np.ndarray:
@@ -172,7 +172,7 @@ def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: flo
         scale = {"integer": 1, "uint16": 1 / 257, "float": 255 if high <= 1.5 else 1}[kind]
     # Inputs on another scale give wrong predictions, and updates large enough to erase old tasks.
     magnitudes, peak = scale * _root_mean_squares(x), scale * max(high, -low)
-    is_large = _overall(magnitudes) > 10 * form.largest
+    is_large = magnitudes.max() > 10 * form.largest
     is_small = 20 * peak < form.typical
     is_many = len(x) >= _MIN_EXAMPLES_FOR_SCALE
     is_image = form.is_pixels and len(form.shape) > 1
@@ -185,12 +185,9 @@ def _scale_factor(name: str, x: np.ndarray, form: Form, *, low: float, high: flo
     read_as = "" if scale == form.scale else f", which is read as {scale * high / form.scale:.3g}"
     mismatch = f"{name} runs from {low:.3g} to {high:.3g}{read_as}, but {expected}."
     if is_large or is_centred or (is_small and is_many):
-        raise InputError(f"{mismatch} Put both on the same scale.")
-    if magnitudes[row := magnitudes.argmax()] > 10 * form.largest:
-        DataWarning.emit(
-            f"Example {row} of {name} reaches {float(np.abs(x[row]).max()):.3g}, but {expected}."
-        )
-    elif seems_large or (seems_small and peak):
+        outlier = f" Example {magnitudes.argmax()} is the largest." if is_large else ""
+        raise InputError(f"{mismatch} Put both on the same scale.{outlier}")
+    if seems_large or (seems_small and peak):
         DataWarning.emit(f"{mismatch} Check that both are on the same scale.")
     return scale
 

@@ -32,7 +32,7 @@ def split_rows(
             f"train on all of its {len(classes)} classes. "
             + ("Raise max_images." if len(kept) < len(order) else "Give it more examples.")
         )
-        if len(kept) <= held_out:
+        if len(kept) <= held_out or len(kept) == len(order):  # Only a limit may leave a class out.
             raise InputError(message)
         DataWarning.emit(message)
     elif len(np.unique(labels[kept[held_out:]])) < len(classes):

@@ -15,10 +15,7 @@ from jaxcl._data.dataset import Examples
 from jaxcl._data.labels import Label
 from jaxcl._networks.architectures import PER_EXAMPLE_NETWORKS
 from jaxcl._networks.layers import apply_in_training, cross_entropy
-from jaxcl._scenarios.scenario import (
-    Normalization,
-    TaskSpec,
-)
+from jaxcl._scenarios.scenario import Normalization, TaskSpec
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Task

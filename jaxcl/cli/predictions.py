@@ -13,7 +13,7 @@ import scipy.special
 
 from jaxcl import runs
 from jaxcl._data.dataset import reading
-from jaxcl._data.image_files import SUFFIXES, is_image
+from jaxcl._data.image_files import is_image
 from jaxcl._data.user.listing import list_files, warn_of_unread
 from jaxcl._data.user.reading import refuse_table
 from jaxcl._utils.archives import Archive
@@ -53,7 +53,7 @@ def _image_files(path: Path) -> list[Path]:
     if not path.is_dir():
         refuse_table(path)
         if not is_image(path):
-            raise InputError(f"{path} is none of a folder, .npy .npz {' '.join(SUFFIXES)}.")
+            raise InputError(f"{path} is none of a folder, an .npy or .npz file, or an image.")
         return [path]
     files = list_files(path)
     warn_of_unread([file for file in files if not is_image(file)], "in a folder only images are")

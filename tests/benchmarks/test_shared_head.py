@@ -129,9 +129,11 @@ def test_no_class_is_lost_to_validation_or_to_a_limit(limit):
             np.testing.assert_array_equal([*held, *train], order[: limit or None])
 
 
-def test_too_few_examples_for_all_classes_draw_a_warning():
-    with pytest.warns(UserWarning, match="train on all of its 3 classes. Give it more"):
+def test_too_few_examples_for_all_classes_are_refused_unless_they_were_limited():
+    with pytest.raises(ValueError, match=r"train on all of its 3 classes. Give it more"):
         split_rows(np.arange(3), np.arange(3), held_out=1, name="It")
+    with pytest.warns(UserWarning, match="Raise max_images"):
+        split_rows(np.arange(9), np.arange(9) % 3, held_out=1, limit=3, name="It")
 
 
 @pytest.mark.parametrize("scenario", ["split", "classes", "permute"])

@@ -100,13 +100,16 @@ def test_odd_files_do_not_decide_the_size(odd, tmp_path):
 
 
 @pytest.mark.parametrize(("spacers", "photos"), [(6, 14), (2, 5), (16, 4)])
-def test_small_files_that_decide_the_size_are_named(spacers, photos, tmp_path):
+def test_small_files_do_not_cost_the_others_their_detail(spacers, photos, tmp_path):
     for index in range(photos):
         save_image(tmp_path / "ab"[index % 2] / f"photo{index}.png", noise(40 + index, 60))
     for index in range(spacers):
         save_image(tmp_path / "ab"[index % 2] / f"spacer{index}.png", noise(1, 1))
-    with pytest.warns(UserWarning, match=f"become 1 × 1, although {photos} of .*spacer0.png"):
-        read_dataset(tmp_path)
+    np.testing.assert_allclose(read_dataset(tmp_path).form.shape, (23, 32, 1), atol=2)
+
+
+def test_wide_and_tall_images_both_keep_their_detail():
+    assert typical_size([(8, 32)] * 8 + [(32, 8)] * 2, longest=32) == (32, 32)
 
 
 def test_sizes_that_differ_only_above_the_limit_draw_no_warning():
@@ -227,7 +230,7 @@ def test_one_example_on_another_scale_is_noticed():
         convert_inputs("x", images[:1] / images[0].max(), form)
     assert not convert_inputs("x", 0 * images[:1], form).any()
     images[7] *= 257
-    with pytest.warns(UserWarning, match="Example 7 of x reaches"):
+    with pytest.raises(ValueError, match=r"same scale. Example 7 is the largest"):
         convert_inputs("x", images, form)
 
 

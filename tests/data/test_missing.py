@@ -130,6 +130,7 @@ def model(tmp_path_factory):
     flags = ["--tasks=1", "--epochs=1", "--method=finetune", "--config.protocol.width=2"]
     flags += [f"--dataset={root / 'set'}", f"--workdir={root / 'run'}"]
     with warnings.catch_warnings(action="ignore", category=DataWarning):
+        warnings.filterwarnings("ignore", "Task 1 ended near chance")  # The images are noise.
         assert cli.main(["run", *flags]) == 0
     return runs.load(root / "run")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcl._data.image_files import SUFFIXES, is_image
+from jaxcl._data.image_files import is_image
 from jaxcl._data.labels import FolderNames
 from jaxcl._data.user.listing import list_files, sub_folders, warn_of_unread
 from jaxcl.errors import DataWarning, InputError
@@ -40,12 +40,12 @@ def _labelled_files(folder: Path) -> Files:
         if not (images := list(filter(is_image, files))):
             raise InputError(
                 f"The class {class_folder} has only files that jaxcl cannot read, such as "
-                f"{files[0].name}. Convert them to one of {' '.join(SUFFIXES)}."
+                f"{files[0].name}. Convert them to a format such as PNG or JPEG."
             )
         found.paths.extend(images)
         found.labels.extend([unicodedata.normalize("NFC", class_folder.name)] * len(images))
         others += [path for path in files if not is_image(path)]
-    warn_of_unread(others, f"only {' '.join(SUFFIXES)} files are read")
+    warn_of_unread(others, "only images in formats that Pillow decodes are read")
     return found
 
 

@@ -169,8 +169,7 @@ def _read_folder(root: Path, *, longest: int) -> _Splits:
         x_train, y_train, x_test, y_test = map(idx.read_array, filter(None, paths))
         return {"train": (x_train, y_train), "test": (x_test, y_test)}
     files = find_files(root)
-    training = files["train"].paths
-    size = typical_size(map(read_size, training), longest=longest, paths=training)
+    size = typical_size(map(read_size, files["train"].paths), longest=longest)
     return {split: (read_images(found.paths, size), found.labels) for split, found in files.items()}
 
 
