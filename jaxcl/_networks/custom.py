@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import flax.linen as nn
@@ -32,18 +32,19 @@ class Body:
     module: nn.Module
 
 
+def _modes(names: Collection[str], *, train: bool) -> dict[str, bool]:
+    return {name: _MODES[name] == train for name in _MODES if name in names}
+
+
 def _call(module: Any, inputs: Array, *, train: bool) -> Any:
     """Calls a module, and gives it the mode under whichever usual name it takes."""
-    parameters = inspect.signature(module.__call__).parameters
-    return module(inputs, **{name: _MODES[name] == train for name in _MODES if name in parameters})
+    return module(inputs, **_modes(inspect.signature(module.__call__).parameters, train=train))
 
 
 def _warn_of_an_unknown_mode(module: Any) -> None:
     """Warns of a switch that may be the module's mode, if it takes the mode under no usual name."""
     parameters = inspect.signature(module.__call__).parameters
     switches = [name for name, p in parameters.items() if isinstance(p.default, bool)]
-    if isinstance(module, nn.Module):
-        switches += [field.name for field in dataclasses.fields(module) if field.name in _MODES]
     if switches and not parameters.keys() & _MODES.keys():
         JaxclWarning.emit(
             f"jaxcl never changes `{switches[0]}` of {type(module).__name__}. If that is the mode "
@@ -124,13 +125,16 @@ class CustomNetwork(nn.Module):
         is_frozen = "batch_stats" in self.variables and not self.is_mutable_collection(
             "batch_stats"
         )
-        module = self.body.module.copy(parent=self, name="body")
-        train = self.has_rng("dropout") and not is_frozen
+        module, train = self.body.module, self.has_rng("dropout") and not is_frozen
+        # Linen refuses a mode that is given both as a field and as an argument.
+        has_argument = inspect.signature(module.__call__).parameters.keys() & _MODES.keys()
+        fields = {} if has_argument else _modes(vars(module), train=train)
+        module = module.copy(parent=self, name="body", **fields)
         try:
             features = _call(module, x, train=train)
         except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
             if train:
-                raise
+                raise InputError(f'The network may change only "batch_stats". {error}') from error
             raise InputError(
                 "The network updates its statistics or draws random numbers in evaluation. Give "
                 "its __call__ a parameter `train`, and use that for batch norm and dropout."

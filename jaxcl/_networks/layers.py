@@ -154,6 +154,8 @@ def apply_in_training(
 
     Returns the logits, and {path: new value} for the running statistics unless `frozen`.
     """
-    mutable, rngs = [] if frozen else ["batch_stats"], {"dropout": key}
+    # Flax draws from "params" for any stream that it is not given, whatever its name.
+    rngs = {"dropout": key, "params": jax.random.fold_in(key, 0)}
+    mutable = [] if frozen else ["batch_stats"]
     logits, statistics = network.apply(variables, *arguments, rngs=rngs, mutable=mutable)
     return logits, leaves_by_path(statistics)
