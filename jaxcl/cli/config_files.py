@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from jaxcl.cli.settings import WORDS, Quoted
 from jaxcl.errors import InputError
 
 _SECTIONS = ("config", "config.method", "config.network", "config.protocol")
+# In characters and levels. TOML's parser needs time and memory quadratic in a key's length.
+_LONGEST, _DEEPEST = 20_000, 20
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -39,15 +41,23 @@ class _TextLoader(yaml.BaseLoader):
         return None if node.value in ("", "~", "null", "Null", "NULL") else node.value
 
 
-def _quoted(table: Any) -> Any:
-    return jax.tree.map(lambda value: Quoted(value) if isinstance(value, str) else value, table)
+def _size(value: Any, *, depth: int = 0) -> int:
+    """Returns about how long a value is with YAML's aliases written out, or raises if too long."""
+    if not isinstance(value, dict | list):
+        return 1 + len(str(value))
+    if depth > _DEEPEST:
+        raise InputError("it is nested too deeply")
+    size = 1
+    for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        if (size := size + _size(item, depth=depth + 1)) > _LONGEST:
+            raise InputError(f"its values come to more than {_LONGEST:,} characters")
+    return size
 
 
-_READERS = {
-    ".toml": lambda text: _quoted(tomllib.loads(text)),
-    ".yaml": lambda text: yaml.load(text, _TextLoader),
-    ".yml": lambda text: yaml.load(text, _TextLoader),
-    ".json": lambda text: _quoted(json.loads(text, object_pairs_hook=_unique)),
+_READERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _TextLoader)),
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
 }
 
 
@@ -82,11 +92,16 @@ def read_config_file(path: Path, known: flags.FlagValues) -> dict[str, Any]:
     """Returns {a flag's name: its value} from a TOML, YAML or JSON file of the `known` flags."""
     check_choice("suffix of --config", path.suffix.lower(), _READERS)
     try:
-        table = _READERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            if len(text := file.read(_LONGEST + 1)) > _LONGEST:
+                raise InputError(f"it is longer than {_LONGEST:,} characters")
+        _size(table := _READERS[path.suffix.lower()](text))
+        if path.suffix.lower() in (".toml", ".json"):  # All their text stands in quotes.
+            table = jax.tree.map(lambda v: Quoted(v) if isinstance(v, str) else v, table)
         if not isinstance(table, Mapping) or not table:
             raise InputError("it must hold the names of flags with their values")
         return {name: _for_flag(known, name, v) for name, v in _unique(_flattened(table)).items()}
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         reason = " ".join((getattr(error, "strerror", None) or reason).split())
         raise InputError(f"Cannot read {path}: {reason}.") from error

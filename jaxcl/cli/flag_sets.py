@@ -81,9 +81,8 @@ def report_flags() -> flags.FlagValues:
     values = common_flags()
     summary = f"One of {', '.join(FORMATS)}. By default that of --output, or html."
     flags.DEFINE_string("format", None, summary, values)
-    flags.DEFINE_string(
-        "output", None, "The file to write, if not report.html or its like.", values
-    )
+    summary = "The file to write, if not report.html or its like."
+    flags.DEFINE_string("output", None, summary, values)
     return values
 
 

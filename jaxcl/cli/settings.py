@@ -38,7 +38,7 @@ def _read(value: Any) -> Any:
         return str(value) if isinstance(value, Quoted) else value
     try:
         return WORDS[value.lower()] if value.lower() in WORDS else ast.literal_eval(value)
-    except (SyntaxError, ValueError, TypeError):
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return value
 
 
@@ -105,9 +105,9 @@ def apply_settings(
         # jaxcl's own factories check their options themselves.
         kind, like = config[group].get_type(option), defaults[setting] if group in own else None
         try:
-            is_unset = _read(text) is None and group != "protocol"
+            is_unset = _read(text) is None and (group != "protocol" or defaults[setting] is None)
             value = None if is_unset else _converted(text, kind, like=like)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"--{name}={text} cannot be read. {error}") from error
         if any(leaf != leaf for leaf in jax.tree.leaves(value)):
             raise InputError(f"--{name} must not be NaN.")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from jaxcl.cli.arguments import parse_run
+from jaxcl.errors import InputError
 
 FACTORY = """
 def make(flags=(True,), sizes=(1,), names=("a",), tag="a", opt=None, on=True, items=3,
@@ -87,6 +88,45 @@ def test_an_option_without_a_type_may_be_a_switch_and_then_takes_no_value(flag, 
 def test_a_file_that_is_nested_too_deeply_is_refused():
     with pytest.raises(ValueError, match=r"Cannot read a\.json"):
         from_file("a.json", "[" * 100_000)
+
+
+def aliases(first, *, width, depth):
+    lines = (f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * width)}]" for i in range(depth))
+    return "\n".join([f"a0: &a0 {first}", *lines])
+
+
+HUGE = {
+    "deep.json": '{"a":' * 100_000 + "1" + "}" * 100_000,
+    "objects.json": '{"a":' * 500 + "1" + "}" * 500,
+    "lists.json": '{"config.method.energy":' + "[" * 600 + "]" * 600 + "}",
+    "key.toml": "a." * 100_000 + "a = 1",
+    "tables.toml": "a." * 2000 + "a = 1",
+    "lists.toml": "a = " + "[" * 5000 + "]" * 5000,
+    "lists.yaml": "a: " + "[" * 5000 + "]" * 5000,
+    "wide.yaml": aliases("[1, 1]", width=10, depth=12),
+    "empty.yaml": aliases("[]", width=300, depth=8),
+    "text.yaml": aliases("x" * 5000, width=100, depth=1),
+    "chain.yaml": aliases("[]", width=1, depth=600),
+    "circle.yaml": "config: &a {method: *a}",
+    "key.yaml": "? [a]\n: 1",
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_deep_wide_or_circular_file_is_refused_in_a_short_line(name):
+    with pytest.raises(InputError, match=rf"^Cannot read {name}: .{{5,200}}$"):
+        from_file(name, HUGE[name])
+
+
+@pytest.mark.parametrize("text", ["-" * 9000 + "1", "1+" * 9000 + "1", "9" * 400], ids=len)
+def test_a_value_that_python_cannot_parse_or_hold_is_refused(text):
+    with pytest.raises(InputError, match="cannot be read"):
+        from_file("a.yaml", f"config.protocol.learning_rate: {text}")
+
+
+def test_yaml_may_repeat_a_value_by_an_alias():
+    protocol = from_file("a.yaml", "tasks: &n 3\nepochs: *n").config.protocol
+    assert (protocol.tasks, protocol.epochs) == (3, 3)
 
 
 def test_yaml_may_have_an_empty_section_and_its_own_words_for_a_switch():

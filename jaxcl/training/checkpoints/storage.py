@@ -175,7 +175,7 @@ def read_stored(path: Path) -> Stored:
         is_newer = header["format_version"] > FORMAT_VERSION
         if not is_newer:
             _verify_checksums(path, header)
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {_reason(error)}.") from error
     if is_newer:
         raise InputError(f"{path} has format {header['format_version']}; upgrade jaxcl.")
