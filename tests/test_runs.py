@@ -194,7 +194,7 @@ def test_a_signal_stops_cleanly_and_the_same_command_resumes(number, finished, m
 
     assert cli.main(command(finished, "--epochs=9", workdir=workdir)) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert "config.protocol.epochs is 5 there and 9 here" in line
+    assert "config.protocol.epochs is null there and 9 here" in line
     assert cli.main(command(finished, workdir=workdir)) == 0
     assert "Resuming within task 2." in capsys.readouterr().err
     assert measured(workdir) == measured(finished / "out")
@@ -261,7 +261,7 @@ def test_a_users_record_keeps_its_name_even_if_jaxcl_renamed_one_like_it():
 
 @pytest.mark.parametrize(
     ("scenario", "flags"),
-    [("split", []), ("permute", ["--config.protocol.width=32", "--epochs=20"])],
+    [("split", ["--epochs=5"]), ("permute", ["--config.protocol.width=32", "--epochs=20"])],
 )
 def test_a_command_recognises_and_resumes_its_folder_of_format_1(scenario, flags, tmp_path, capsys):
     write_data(tmp_path)

@@ -5,7 +5,7 @@ from jaxcl.benchmarks import presets
 from jaxcl.benchmarks.definition import Benchmark
 
 _TRAINING = {
-    "epochs": 5,
+    "epochs": None,  # Five, or a multiple for a small task. See `schedule_of`.
     "batch_size": 16,
     "evaluation_batch_size": 256,
     "learning_rate": 0.02,
@@ -29,7 +29,7 @@ USER_BENCHMARKS = {
     "own_permute": Benchmark(
         summary="Each task shows all the data under its own permutation, and one head is shared.",
         builder=permuted_stream,
-        full={"tasks": 5, "epochs": 5, "batch_size": 10, "learning_rate": 0.01, "width": 100},
+        full={"tasks": 5, "epochs": None, "batch_size": 10, "learning_rate": 0.01, "width": 100},
         small={"epochs": 1},
         presets=presets.MNIST,
     ),

@@ -79,7 +79,7 @@ def _progress_bar(
 
     def epochs_done(progress: Progress) -> int:
         at = progress.position or Position(0)
-        return (min(progress.tasks, tasks) * stages + at.stage) * epochs + at.epoch
+        return (min(progress.tasks, tasks) * stages + at.stage) * epochs + min(at.epoch, epochs)
 
     def show(news: Progress | Event) -> None:
         if isinstance(news, EpochEnd):

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxcl._scenarios.scenario import Stream
+from jaxcl._scenarios.scenario import Stream, TaskSpec
 from jaxcl._scenarios.task_free import accuracy_without_task_id, classes_differ
-from jaxcl.errors import InputError
-from jaxcl.methods.base import Method
+from jaxcl.errors import InputError, JaxclWarning
+from jaxcl.methods.base import Method, Task
 from jaxcl.runs.identity import assumed_settings, settings_of
 from jaxcl.runs.logs import open_logs
 from jaxcl.runs.results import FILE_NAME, read_results, summarize, write_results
@@ -28,6 +29,18 @@ CHECKPOINTS = "checkpoints"
 
 # Given the progress from which a run resumes, yields a function that is shown all later progress.
 Watcher = Callable[[Progress | None], contextlib.AbstractContextManager[Callable[[Any], None]]]
+
+
+def warn_if_near_chance(accuracy: float, task: Task, spec: TaskSpec, *, index: int) -> None:
+    """Warns if a task's accuracy, just after it was learnt, is little better than a guess's."""
+    counts = np.unique(task.labels, return_counts=True)[1]
+    # A guess takes the commonest class, and with a shared head must also hit the task's classes.
+    chance = 100 * counts.max() / task.size * len(counts) / len(spec.classes)
+    if accuracy < chance + min(chance / 2, (100 - chance) / 4):
+        JaxclWarning.emit(
+            f"Task {index + 1} ended near chance: {accuracy:.1f}% right, where guessing gives "
+            f"{chance:.1f}%. Try more epochs or examples, another learning rate, or another method."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +78,16 @@ class Run:
             checkpoints=checkpoints,
         )
         results, scenario = summarize(self.identity, self.method, outcome), self.stream.scenario
+        tests = [make_data().evaluation for make_data in self.stream.tasks]
+        for index, test in enumerate(tests):
+            row = outcome.accuracy[0 if self.method.is_joint else index]
+            spec = scenario.spec(index if test.needs_task_id else len(row) - 1)
+            warn_if_near_chance(row[index], test, spec, index=index)
         if outcome.needs_task_id and classes_differ(scenario, len(self.stream.tasks)):
             results["acc_without_task_id"] = accuracy_without_task_id(
                 scenario,
                 functools.partial(self.method.task_params, outcome.state, outcome.params),
-                [make_data().evaluation for make_data in self.stream.tasks],
+                tests,
                 batch_size=self.schedule.evaluation_batch_size,
             )
         return results

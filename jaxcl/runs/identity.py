@@ -18,6 +18,8 @@ from jaxcl.benchmarks.protocols import BENCHMARKS
 from jaxcl.runs.settings import comparable, from_json
 from jaxcl.training.schedule import Schedule
 
+# With fewer steps, new classes do not overtake old ones. Stored runs depend on this number.
+MIN_STEPS = 300
 _UNSTATED = json.loads(
     importlib.resources.files(__package__).joinpath("unstated_settings.json").read_bytes()
 )
@@ -37,6 +39,7 @@ def completed(run: Mapping[str, Any]) -> dict[str, Any]:
 def schedule_of(protocol: Mapping[str, Any]) -> Schedule:
     """Returns the schedule of a run's protocol."""
     settings = _UNSTATED["schedule"] | split_protocol(protocol)[0]
+    settings |= {"epochs": 5, "min_steps": MIN_STEPS} if settings["epochs"] is None else {}
     return Schedule(**{name: as_tuples(value) for name, value in settings.items()})
 
 

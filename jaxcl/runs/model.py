@@ -25,11 +25,11 @@ from jaxcl._scenarios.task_free import classes_differ, competing_logits, task_lo
 from jaxcl._utils.checks import check_count
 from jaxcl._utils.files import local_path
 from jaxcl._utils.pytrees import PyTree, within
-from jaxcl.errors import BatchStatisticsWarning, InputError, JaxclWarning
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.methods import Method, MethodState
-from jaxcl.runs.execution import CHECKPOINTS
+from jaxcl.runs.execution import CHECKPOINTS, warn_if_near_chance
 from jaxcl.runs.factories import Factory
-from jaxcl.runs.identity import completed, schedule_of, settings_of
+from jaxcl.runs.identity import MIN_STEPS, completed, schedule_of, settings_of
 from jaxcl.runs.jax_settings import (
     DEFAULT_JAX_SETTINGS,
     current_jax_settings,
@@ -57,8 +57,7 @@ def _as_trained(identity: Mapping[str, Any]) -> contextlib.AbstractContextManage
 
 
 def _as_inputs(inputs: Any, form: Form) -> np.ndarray:
-    is_files = isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | Path)
-    if is_files:
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | Path):
         if len(form.shape) == 1:
             raise InputError("This model was trained on feature vectors, and cannot read files.")
         inputs = read_images(list(map(Path, inputs)), form.shape[:2])
@@ -99,9 +98,8 @@ class TrainedModel:
 
     @property
     def all_classes(self) -> tuple[Label, ...]:
-        """The class label of each logit when no task is given."""
-        owns = map(self._scenario.own_logits, range(self.task_count))
-        return sum((classes[own] for classes, own in zip(self.classes, owns, strict=True)), ())
+        """The class label of each logit when no task is given. Labels of equal text are one."""
+        return tuple({str(label): label for own in self.classes for label in own}.values())
 
     @property
     def uses_task(self) -> bool:
@@ -134,18 +132,23 @@ class TrainedModel:
             task = 0  # All tasks have the same model.
         inputs = _as_inputs(inputs, self._scenario.spec(task or 0).form)
         size = schedule_of(self._protocol).evaluation_batch_size
-        if self._identity["test_statistics"] == "batch" and len(inputs) < size:
-            BatchStatisticsWarning.emit(
-                f"This network normalises by its batch, and is unreliable on fewer than {size} "
-                "examples."
+        if self._identity["test_statistics"] == "batch" and len(inputs) < min(size, 64):
+            raise InputError(
+                f"This network normalises by its batch, so give it at least {min(size, 64)} "
+                f"examples at once, not {len(inputs)}. Add any others of all its classes."
             )
         scenario, count = self._scenario, self.task_count
         params_of = functools.partial(self.method.task_params, self.state, self.params)
         with _as_trained(self._identity):
-            if task is None:
-                return competing_logits(scenario, params_of, inputs, tasks=count, batch_size=size)
-            logits = task_logits(scenario, params_of(task), inputs, task=task, batch_size=size)
-        return logits[:, : len(self.classes[task])]
+            if task is not None:
+                own = task_logits(scenario, params_of(task), inputs, task=task, batch_size=size)
+                return own[:, : len(self.classes[task])]
+            logits = competing_logits(scenario, params_of, inputs, tasks=count, batch_size=size)
+        # A class that several heads have learnt gets the sum of their probabilities.
+        owns = (scenario.spec(index).classes[scenario.own_logits(index)] for index in range(count))
+        names = np.array(sum(owns, ()), str)
+        columns = (logits[:, names == str(label)] for label in self.all_classes)
+        return np.stack([np.logaddexp.reduce(each, axis=1) for each in columns], axis=1)
 
     def predict(self, inputs: Any, *, task: int | None) -> np.ndarray:
         """Returns each example's predicted label, as written in the training data. See `logits`."""
@@ -153,41 +156,45 @@ class TrainedModel:
         return np.array(self.all_classes if task is None else self.classes[task])[best]
 
     def learn(self, inputs: Any, labels: Any, *, epochs: int | None = None) -> Self:
-        """Learns one more task with the run's method and settings, and returns the new model.
+        """Returns a model that has learnt one more task, and warns if that ends near chance.
 
         Args:
             inputs: The new task's examples, as in `logits`.
             labels: Their labels, as in `make_dataset`. With a head for each task, any two or more
                 classes; with a shared head, earlier classes and as many new ones as it has spare
                 outputs.
-            epochs: The largest number of epochs. The default is the run's.
+            epochs: The most epochs. By default the run's, or a multiple that makes 300 steps.
         """
         if self.method.is_joint:
             raise InputError(
                 f"{self._identity['method']} cannot learn without the old tasks' data."
             )
         index, seed = self.task_count, self._identity["seed"]
-        schedule, share = schedule_of(self._protocol), self._protocol.get("validation_share", 0.0)
-        schedule = schedule if epochs is None else dataclasses.replace(schedule, epochs=epochs)
+        protocol = self._protocol | ({} if epochs is None else {"epochs": epochs})
+        schedule, share = schedule_of(protocol), protocol.get("validation_share", 0.0)
+        schedule = dataclasses.replace(schedule, min_steps=MIN_STEPS if epochs is None else 0)
         inputs = _as_inputs(inputs, self._scenario.spec(0).form)
         labels = read_labels("labels", labels, count=len(inputs), known=sum(self.classes, ()))
         scenario = self._scenario.with_task(index, find_classes(labels))
         labels = class_indices("The new task", labels, scenario.spec(index).classes)
 
         order = np.random.default_rng([seed, index]).permutation(len(labels))
+        if schedule.multiple(len(order)) > 1:  # So few held-out examples would stop it by chance.
+            schedule = dataclasses.replace(schedule, patience=0)
         size = validation_size(share, len(order)) if schedule.patience else 0
         held, rows = split_rows(order, labels, held_out=size, name="The new task")
+        examples, trainer = Examples(inputs, labels), Trainer(self.method, schedule)
         with _as_trained(self._identity):
-            train = scenario.task(index, Examples(inputs, labels).take(rows))
-            validation = scenario.task(index, Examples(inputs, labels).take(held)) if size else None
+            train = scenario.task(index, examples.take(rows))
+            validation = scenario.task(index, examples.take(held)) if size else None
             keys, train_key = run_keys(seed)
             params = jax.tree.map(within, scenario.init(keys.init), self.params)
             progress = Progress(params, grow_tables(self.state, params), tasks=index)
-            data = TaskData(train, train.take(np.arange(1)), validation)
+            data = TaskData(train, scenario.evaluation_task(index, examples), validation)
             check_task(params, data, index=index)
-            progress = Trainer(self.method, schedule).learn(
-                train_key, progress, move_to_device(data)
-            )
+            progress = trainer.learn(train_key, progress, move_to_device(data))
+            accuracy = trainer.score(train_key, progress, data.evaluation, index=index, is_new=True)
+        warn_if_near_chance(accuracy, data.evaluation, scenario.spec(index), index=index)
         return dataclasses.replace(
             self,
             params=progress.params,

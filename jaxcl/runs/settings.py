@@ -49,13 +49,14 @@ def get_config(
     check_choice("scale", scale, SCALES)
     chosen = find_benchmark(benchmark)
     settings = chosen.options(preset, scale, name_of(method))
-    groups = {"protocol": chosen.protocol(scale, name_of(method), own_network=network is not None)}
+    protocol = dict(chosen.protocol(scale, name_of(method), own_network=network is not None))
+    protocol["epochs"] = protocol["epochs"] or config_dict.placeholder(int)
+    own = {} if network is None else {"network": network.options(supplied=SUPPLIED)}
     if network is not None:
-        groups["network"] = network.options(supplied=SUPPLIED)
         # A preset's values for each layer are for the benchmark's own network.
         settings = {name: v for name, v in settings.items() if not isinstance(v, tuple)}
     options = _method_options(method, settings) if isinstance(method, str) else method.options()
-    return ConfigDict({**groups, "method": options}).lock()
+    return ConfigDict({"protocol": protocol, **own, "method": options}).lock()
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:

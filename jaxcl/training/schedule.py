@@ -42,6 +42,7 @@ class Schedule:
         min_learning_rate: A stage ends once the weights' rate is below this.
         evaluation_batch_size: The size of the shuffled batches for validation and test. It matters
             to a model that normalises by its batch.
+        min_steps: A shorter task gets a multiple of `epochs` and `milestones`, and no `patience`.
     """
 
     epochs: int
@@ -57,6 +58,7 @@ class Schedule:
     divisor: float = 2.0
     min_learning_rate: float = 0.0
     evaluation_batch_size: int = 2000
+    min_steps: int = 0
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "evaluation_batch_size"):
@@ -75,7 +77,8 @@ class Schedule:
         check_interval("weight_decay", self.weight_decay, "[0, inf)")
         for milestone in self.milestones:
             check_count("milestones", milestone)
-        check_count("patience", self.patience, minimum=0)
+        for name in ("patience", "min_steps"):
+            check_count(name, getattr(self, name), minimum=0)
         check_interval("divisor", self.divisor, "[1, inf)")
         check_interval("min_learning_rate", self.min_learning_rate, "[0, inf)")
 
@@ -94,6 +97,11 @@ class Schedule:
         rates = {"heads": self.head_learning_rate, "norms": self.norm_learning_rate}
         separate = tuple(group for group, rate in rates.items() if rate is not None)
         return OptimizerSettings(self.optimizer, self.weight_decay, separate)
+
+    def multiple(self, examples: int) -> int:
+        """Returns the multiple of `epochs` with which so many examples make `min_steps`."""
+        steps = self.epochs * math.ceil(examples / self.batch_size)
+        return max(1, math.ceil(self.min_steps / steps))
 
     def rates(self, *, task: int, stage: int, epoch: int, plateaus: int = 0) -> Rates:
         """Returns the learning rates of an epoch. Tasks, stages and epochs count from zero."""

@@ -105,11 +105,11 @@ class Trainer:
         problem, at = self._resume(progress, at, task)
         with self.stopwatch.phase("train"):
             chunking = choose_chunking(problem, batch_size=schedule.batch_size)
-        needs_restart = False
-        for epoch in range(at.epoch, schedule.epochs):
+        needs_restart, times = False, schedule.multiple(task.size)
+        for epoch in range(at.epoch, times * schedule.epochs):
             plateau = at.plateau
             rates = schedule.rates(
-                task=progress.tasks, stage=at.stage, epoch=epoch, plateaus=plateau.plateaus
+                task=progress.tasks, stage=at.stage, epoch=epoch // times, plateaus=plateau.plateaus
             )
             if plateau.plateaus and rates.weights < schedule.min_learning_rate:
                 break
@@ -127,7 +127,7 @@ class Trainer:
                 state = self.method.after_epoch(hook_key, trained, params, task)
                 needs_restart = state is not trained
             held_out = None
-            if schedule.patience and data.validation is not None:
+            if schedule.patience and times == 1 and data.validation is not None:
                 with self.stopwatch.phase("evaluate"):
                     variables = Variables(params, state.extra)
                     current = self.method.step.effective_params(state.plan, variables)

@@ -61,7 +61,7 @@ def fails(command, cause, capsys):
 
 def test_a_class_incremental_run_logs_predicts_and_learns_on(capsys):
     spare = "--config.protocol.spare_classes=1"
-    results = run(*CLASSES, NARROW, spare, "--method=er", "--tensorboard")
+    results = run(*CLASSES, NARROW, spare, "--method=er", "--epochs=5", "--tensorboard")
     assert (results["needs_task_id"], "acc_without_task_id" in results) == (False, False)
     lines = list(map(json.loads, Path("out/epochs.jsonl").read_text().splitlines()))
     assert [(line["task"], line["epoch"]) for line in lines] == [

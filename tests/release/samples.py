@@ -37,9 +37,9 @@ STEPS = {name: np.float32(_RNG.normal(size=shape) / 100) for name, shape in _SHA
 PARAMS = {name: jnp.asarray(step * (0 if name == "b" else 30)) for name, step in STEPS.items()}
 # Each run's flags, apart from the options of its method. Those were the defaults of their day.
 RUNS = {
-    "lmsp": ["--method=lmsp"],
-    "lrfr": ["--method=lrfr"],
-    "kl_budget": ["--method=kl_budget", "--scenario=classes"],
+    "lmsp": ["--method=lmsp", "--epochs=5"],
+    "lrfr": ["--method=lrfr", "--epochs=5"],
+    "kl_budget": ["--method=kl_budget", "--scenario=classes", "--epochs=5"],
     "gpm": ["--method=gpm", "--scenario=permute", "--epochs=40"],
 }
 

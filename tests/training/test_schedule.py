@@ -153,3 +153,15 @@ def test_heads_and_norm_layers_are_known_by_how_their_names_end():
     schedule = Schedule(epochs=1, batch_size=1, learning_rate=1.0, norm_learning_rate=2.0)
     with pytest.raises(ValueError, match="norm_learning_rate is set, but no layer"):
         schedule.check_suits({"bn1": {"scale": 1.0}})
+
+
+def test_a_short_task_gets_a_multiple_of_its_epochs_and_milestones_and_no_patience():
+    schedule = Schedule(
+        epochs=2, batch_size=TASK.size, learning_rate=0.1, milestones=(1,), patience=1, min_steps=5
+    )
+    events, tasks = [], [lambda: TaskData(TASK, TASK, TASK)]
+    learn_tasks(
+        KEY, methods.finetune(), init_params(), tasks, schedule=schedule, on_progress=events.append
+    )
+    found = [(event.learning_rate, event.validation_loss) for event in events[:-1]]
+    assert found == [(0.1, None)] * 3 + [(0.05, None)] * 3
