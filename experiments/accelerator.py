@@ -18,6 +18,7 @@ import jax
 from absl import app, flags
 
 from experiments.exactness import EXACT, exactness_table, measure_exactness
+from experiments.guard import guard_table, time_guard
 from experiments.speed import show
 from experiments.speed.bases import time_widths
 from experiments.speed.cases import CASES
@@ -57,12 +58,14 @@ def _demo_table(runs: Mapping[str, Mapping[str, Any]]) -> str:
 MEASUREMENTS: Mapping[str, Callable[[], Any]] = {
     "exactness": measure_exactness,
     "demo": lambda: {method: run_demo(method) for method in ("lmsp", "lrfr")},
+    "guard": time_guard,
     "widths": lambda: time_widths((512, 2048, 8192)),
     "steps": lambda: {name: time_case(case, rounds=5) for name, case in CASES.items()},
 }
 TABLES: Mapping[str, Callable[[Any], str]] = {
     "exactness": exactness_table,
     "demo": _demo_table,
+    "guard": guard_table,
     "widths": show.widths_table,
     "steps": show.TABLES["steps"],
 }

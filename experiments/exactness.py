@@ -91,7 +91,6 @@ def measure_exactness() -> dict[str, dict[str, float]]:
         EXACT: measure(jaxcl.constrain(projection(1.0, _FEW), _ADAMW), _FEW),
         "`constrain`, `energy=1.0`": measure(jaxcl.constrain(projection(1.0), _ADAMW)),
         "`constrain`, `energy=0.97`": measure(jaxcl.constrain(projection(0.97), _ADAMW)),
-        "`optax.chain`, `energy=1.0`": measure(optax.chain(projection(1.0), _ADAMW)),
         "No projection": measure(_ADAMW),
     }
 

@@ -4,7 +4,6 @@ import inspect
 import warnings
 
 __all__ = [
-    "BatchStatisticsWarning",
     "DataWarning",
     "InputError",
     "JaxclWarning",
@@ -33,10 +32,6 @@ class JaxclWarning(UserWarning):
         while frame and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
             frame, level = frame.f_back, level + 1
         warnings.warn(message, cls, stacklevel=level)
-
-
-class BatchStatisticsWarning(JaxclWarning):
-    """A model normalises by its batch, so its outputs depend on which examples it sees together."""
 
 
 class NoRoomWarning(JaxclWarning):

@@ -19,12 +19,11 @@ def moments():
     return jaxcl.collect_moments(lambda params, x: x @ params["w"], PARAMS, [INPUTS])
 
 
-def test_a_full_layer_can_be_silenced_without_hiding_lost_protection(moments):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        warnings.simplefilter("ignore", errors.NoRoomWarning)
-        jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
-        jaxcl.principal_subspaces(moments, energy=1.0, max_rank=2, previous=None)
-    assert [warning.category for warning in caught] == [errors.ProtectionWarning]
+def test_full_and_frozen_layers_can_be_silenced_by_their_class(moments):
+    for options in ({}, {"max_rank": 2, "warn_if_full": False, "energy": 0.7}):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            jaxcl.principal_subspaces(moments, previous=None, **options)
+        assert [warning.category for warning in caught] == [errors.NoRoomWarning]
 
 
 def test_a_warning_names_the_users_line(moments):

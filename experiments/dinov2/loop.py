@@ -176,7 +176,7 @@ def _protect(
     batches = _batches(images, config.batch_size)[: config.protected_batches]
     if config.rule == "principal":
         moments = jaxcl.collect_moments(embed, params, batches)
-        return jaxcl.principal_subspaces(moments, previous=previous)
+        return jaxcl.principal_subspaces(moments, previous=previous, robust=False)  # As published.
     sample_key, anchor_key = jax.random.split(key)
     samples = jaxcl.collect_samples(sample_key, embed, params, batches)
     return jaxcl.local_subspaces(anchor_key, samples, previous=previous)

@@ -42,9 +42,9 @@ def block_moments(model: Model, old: np.ndarray, options: Projection) -> jaxcl.M
 
 
 def block_subspaces(moments: jaxcl.Moments, options: Projection) -> jaxcl.Subspaces:
-    """Chooses the directions to protect."""
+    """Chooses the directions to protect, by GPM's published rule."""
     return jaxcl.principal_subspaces(
-        moments, energy=options.energy, max_rank=options.max_rank, previous=None
+        moments, robust=False, energy=options.energy, max_rank=options.max_rank, previous=None
     )
 
 

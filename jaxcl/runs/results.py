@@ -109,6 +109,6 @@ def read_results(workdir: Path) -> dict[str, Any]:
         results = json.loads(path.read_text(encoding="utf-8"))
         if (version := results["format_version"]) <= FORMAT_VERSION:
             return _from_format_1(results) if version < 2 else results
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not a jaxcl results file.") from error
     raise InputError(f"{path} has format {version}; upgrade jaxcl.")

@@ -21,6 +21,13 @@ def energy_kept(subspace: Subspace, rows: Array) -> Array:
     return 1 - divide_or_zero(jnp.sum(project_off(subspace, rows.mT) ** 2), jnp.sum(rows**2))
 
 
+def typical_share(moment: AnyMoment) -> Array:
+    """Estimates n · median ‖x‖² / ‖X‖², within a factor of √2, from the moment's `norms`."""
+    assert moment.norms is not None
+    median = typical_squared_norm(moment.norms) / moment.width
+    return moment.norms.sum(axis=-1) * divide_or_zero(median, moment.mean_energy)
+
+
 @quick_jit
 def variation_share(moment: AnyMoment) -> Array:
     """Estimates the share of ‖X‖² that is neither the rows' mean nor the excess of a few huge rows.
@@ -32,8 +39,7 @@ def variation_share(moment: AnyMoment) -> Array:
         return moment.variation
     share = jnp.ones_like(moment.count)
     if moment.norms is not None:
-        rows = moment.norms.sum(axis=-1)
-        typical = rows * divide_or_zero(typical_squared_norm(moment.norms), moment.trace)
+        rows, typical = moment.norms.sum(axis=-1), typical_share(moment)
         # The median is known within a factor of √2, so even rows show at least 0.7.
         share = jnp.where(typical < 0.5, typical / 2**0.5, 1)
         if moment.unit_sum is not None:

@@ -54,6 +54,11 @@ class Moment(struct.PyTreeNode):
         """The energy ‖X‖²."""
         return jnp.einsum("...ii->...", self.gram)
 
+    @property
+    def mean_energy(self) -> Array:
+        """The energy for each input, ‖X‖² / width, which does not overflow where `trace` does."""
+        return jnp.sum(jnp.diagonal(self.gram, axis1=-2, axis2=-1) / self.width, axis=-1)
+
     def add(self, rows: Array) -> Self:
         """Adds rows (..., n, width)."""
         return accumulate(self, rows)
@@ -144,6 +149,11 @@ class Sketch(struct.PyTreeNode):
     def width(self) -> int:
         """The length of a row."""
         return self.product.shape[-2]
+
+    @property
+    def mean_energy(self) -> Array:
+        """The energy for each input."""
+        return self.trace / self.width
 
     @quick_jit
     def factor(self) -> Array:

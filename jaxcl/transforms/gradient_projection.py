@@ -30,6 +30,8 @@ from jaxcl.transforms.watch import find_probes
 # The default of `params`. A chain or a wrapper always passes them on, if only as None, so an
 # `update` that is given none has nothing behind it that a guard would have to watch.
 CALLED_DIRECTLY = optax.EmptyState()
+# The share of a gradient that may pass a float32 projection by round-off alone.
+_ROUND_OFF = 2e-6
 
 
 class Projection(optax.GradientTransformationExtraArgs):
@@ -86,6 +88,16 @@ def _widened(
             )
     wide = {path: step.astype(jnp.float32) for path, step in steps.items() if is_narrow(step)}
     return replace_leaves(updates, wide)
+
+
+def _without_round_off(layers: Collection[str], projected: PyTree, gradients: PyTree) -> PyTree:
+    """Zeroes what is left of a gradient that is all protected. It would recur in every step."""
+
+    def clean(left: Array, whole: Array) -> Array:
+        return jnp.where(jnp.sum(left**2) < _ROUND_OFF**2 * jnp.sum(whole**2), 0, left)
+
+    left, whole = leaves_by_path(projected), leaves_by_path(gradients)
+    return replace_leaves(projected, {path: clean(left[path], whole[path]) for path in layers})
 
 
 def project_gradients(
@@ -158,6 +170,7 @@ def make_projection(
     ) -> tuple[PyTree, Any]:
         current = state.subspaces if state_type else subspaces
         policies = resolve_policies(current.layout, updates, free=free, frozen=frozen)
+        is_constrained = residuals is not None
         weights, residuals = leaves_by_path(params), residuals or {}
         layers = [path for path in current.layers if policies.get(path) == Policy.PROJECTED]
         updates = _widened(layers, updates, weights, residuals)
@@ -185,6 +198,8 @@ def make_projection(
             faults |= found
         state = state.replace(watch=state.watch.recording(faults))
         projected = _project_tree(current, updates, state.is_frozen, free=free, frozen=frozen)
+        if is_watched and not is_constrained:  # `constrain` projects twice, which removes it too.
+            projected = _without_round_off(layers, projected, updates)
         return poison(projected, *poisons), state
 
     return Projection(init, update)

@@ -295,8 +295,8 @@ def test_each_task_may_use_its_own_head():
         jaxcl.collect_curvature(KEY, through("second"), params, [OLD], previous=first)
 
 
-def test_probabilities_in_place_of_logits_draw_a_warning():
-    with pytest.warns(UserWarning, match="looks like probabilities"):
+def test_probabilities_in_place_of_logits_are_refused():
+    with pytest.raises(ValueError, match="looks like probabilities"):
         jaxcl.collect_curvature(
             KEY, lambda p, x: jax.nn.softmax(mlp(p, x)), PARAMS, [OLD], previous=None
         )
@@ -356,16 +356,21 @@ def test_every_use_of_a_shared_layer_counts():
     np.testing.assert_allclose(jaxcl.predicted_kl(curvature, new), measured, rtol=0.2)
 
 
-def test_an_input_that_hides_the_others_draws_a_warning():
+def test_an_input_that_hides_the_others_freezes_its_layer():
     inputs = OLD * np.where(np.arange(WIDTH) == 0, 3000, 1).astype(np.float32)
-    with pytest.warns(UserWarning, match=r"nearly all the energy of the inputs of \['w'\]"):
-        jaxcl.collect_curvature(KEY, linear, {"w": PARAMS["head"] / 3000}, [inputs], previous=None)
+    params = {"w": PARAMS["head"] / 3000}
+    with pytest.warns(UserWarning, match=r"\['w'\] are frozen, because one direction"):
+        curvature = jaxcl.collect_curvature(KEY, linear, params, [inputs], previous=None)
+    new = jaxcl.project_params(curvature, moved(params, 0.1), max_kl=1.0)
+    np.testing.assert_array_equal(new["w"], params["w"])
 
 
-def test_a_parameter_that_earlier_tasks_never_saw_draws_a_warning():
+def test_a_parameter_that_earlier_tasks_never_saw_is_frozen():
     def adapted(params, x):
         return mlp(params, x) + x @ params["adapter"]
 
     params = {**PARAMS, "adapter": PARAMS["head"]}
-    with pytest.warns(UserWarning, match=r"\['adapter'\] did not exist"):
-        jaxcl.collect_curvature(KEY, adapted, params, [OLD], previous=mlp_curvature())
+    both = jaxcl.collect_curvature(KEY, adapted, params, [OLD], previous=mlp_curvature())
+    new = jaxcl.project_params(both, moved(params, 0.01), max_kl=1.0)
+    np.testing.assert_array_equal(new["adapter"], params["adapter"])
+    assert not np.array_equal(new["head"], params["head"])

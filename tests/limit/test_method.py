@@ -57,10 +57,10 @@ def own_loop(method, steps):
     return method.after_task(KEY, state.replace(plan=carry[0]), carry[1].params, TASKS[1])
 
 
-def test_a_users_loop_is_warned_unless_it_ends_on_a_projected_step():
+def test_a_users_loop_is_refused_unless_it_ends_on_a_projected_step():
     method = methods.kl_budget(every=100)
     assert own_loop(method, 10).plan.curvature.task_count == 2
-    with pytest.warns(UserWarning, match="end with a whole pass"):
+    with pytest.raises(ValueError, match="end with a whole pass"):
         own_loop(method, 9)
 
 
@@ -95,7 +95,7 @@ def test_regression_needs_another_likelihood():
     task = TASKS[0].replace(labels=OLD[:64, :4])
     methods.kl_budget(likelihood="gaussian").init(PARAMS, task)
     methods.kl_budget().init(PARAMS, task.replace(labels=jax.nn.one_hot(TASKS[0].labels, 4)))
-    with pytest.warns(UserWarning, match="likelihood='gaussian'"):
+    with pytest.raises(ValueError, match="likelihood='gaussian'"):
         methods.kl_budget().init(PARAMS, task)
 
 

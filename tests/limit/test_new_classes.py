@@ -1,4 +1,4 @@
-import warnings
+import contextlib
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ def second_half(params, inputs):
 
 
 @pytest.mark.parametrize(
-    ("likelihood", "apply_fn", "first_class", "warns"),
+    ("likelihood", "apply_fn", "first_class", "is_refused"),
     [
         ("categorical", mlp, 2, True),
         ("categorical", mlp, 0, False),
@@ -24,7 +24,7 @@ def second_half(params, inputs):
         ("gaussian", mlp, 2, False),
     ],
 )
-def test_new_classes_in_a_shared_softmax_draw_a_warning(likelihood, apply_fn, first_class, warns):
+def test_new_classes_in_a_shared_softmax_are_refused(likelihood, apply_fn, first_class, is_refused):
     method, params, labels = (
         methods.kl_budget(likelihood=likelihood),
         init_params(),
@@ -33,6 +33,6 @@ def test_new_classes_in_a_shared_softmax_draw_a_warning(likelihood, apply_fn, fi
     old = methods.Task(mlp, cross_entropy, INPUTS, labels)
     state = method.after_task(KEY, method.init(params, old), params, old)
     new = methods.Task(apply_fn, cross_entropy, INPUTS, labels + first_class)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        method.before_task(KEY, state, params, new)
-    assert any("likelihood='gaussian'" in str(warning.message) for warning in caught) == warns
+    refusal = pytest.raises(ValueError, match="likelihood='gaussian'")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert method.before_task(KEY, state, params, new).plan.size == len(INPUTS)

@@ -146,7 +146,9 @@ def test_an_nnx_optimizer_trains_the_weights_and_freezes_the_biases():
         nnx.Linear(8, 4, rngs=rngs),
     )
     model.eval()
-    curvature = jaxcl.collect_curvature(KEY, lambda model, x: model(x), model, [OLD], previous=None)
+    curvature = jaxcl.collect_curvature(
+        KEY, lambda model, x: model(x), model, [OLD], previous=None, batch_norm="frozen"
+    )
     chain = optax.chain(optax.adamw(0.1), jaxcl.limit_forgetting(curvature, max_kl=MAX_KL))
     optimizer = nnx.Optimizer(model, chain, wrt=nnx.Param)
 
@@ -205,9 +207,9 @@ def test_an_earlier_tasks_state_is_refused_and_a_later_ones_is_used():
     assert jaxcl.predicted_kl(curvature, new) == pytest.approx(MAX_KL, rel=1e-3)
 
 
-def test_a_start_with_other_frozen_parameters_draws_a_warning():
+def test_a_start_with_other_frozen_parameters_is_refused():
     curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], layers="head", previous=None)
-    with pytest.warns(UserWarning, match=r"Frozen parameters, \['hidden'\], have changed"):
+    with pytest.raises(ValueError, match=r"Frozen parameters, \['hidden'\], have changed"):
         jaxcl.limit_forgetting(curvature, max_kl=MAX_KL).init(moved(PARAMS, 0.1))
 
 

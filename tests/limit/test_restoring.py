@@ -18,7 +18,7 @@ def test_a_state_that_was_restored_without_a_later_task_s_head_does_not_train():
 
     # The state that is restored into knows only the first head, so the second's factors are lost.
     state = serialization.from_bytes(limit.init(params), serialization.to_bytes(saved))
-    with pytest.raises(ValueError, match="no longer holds the curvature"):
+    with pytest.raises(ValueError, match=r"no longer holds the .* curvature"):
         limit.update(params, state, params)
     assert np.isnan(limit_step(limit, params, state)["second"]).all()
 

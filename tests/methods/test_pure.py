@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from jaxcl import methods, training
-from jaxcl.errors import ProtectionWarning
+from jaxcl.errors import NoRoomWarning
 from jaxcl.methods import Step, Variables
 from tests import resumable
 from tests.common import KEY, WIDTH, equations, init_params
@@ -106,11 +106,12 @@ def test_a_max_rank_that_does_not_bind_changes_no_result(name):
 
 
 @every_method
-def test_a_max_rank_that_binds_warns_and_bounds_what_is_protected(name):
+def test_a_max_rank_that_binds_freezes_the_layers(name):
     method = build(name, max_rank=2)
-    with pytest.warns(ProtectionWarning, match=r"Layer '\w+' needs rank \d+, but max_rank=2"):
+    with pytest.warns(NoRoomWarning, match="more directions than max_rank=2"):
         served, state = learn(method, KEY, init_params())
-    assert method.report(state).diagnostics["ranks"] == {"hidden": 2, "head": 2}
+    diagnostics = method.report(state).diagnostics
+    assert diagnostics["ranks"] == diagnostics["widths"]
     chex.assert_tree_all_finite(served)
 
 

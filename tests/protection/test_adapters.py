@@ -170,7 +170,9 @@ def test_a_large_merged_adapter_warns_only_of_what_to_call():
     params = {"w": np.ones((D, 512), "f"), "a": normal(RNG, D, R), "b": np.zeros((R, 512), "f")}
     spaces = protect(lambda p, x: x @ (p["w"] + p["a"] @ p["b"]), params)
     assert jaxcl.summary(spaces).startswith("The fresh adapters b cannot learn until you call")
-    with pytest.warns(UserWarning, match="Freeing them ends the protection.*extend_protection"):
+    with pytest.raises(
+        ValueError, match=r"Freeing them would end the protection.*extend_protection"
+    ):
         jaxcl.project_gradients(spaces, free="b").init(params)
     jaxcl.project_gradients(spaces, frozen=["a", "b"]).init(params)
 
@@ -272,7 +274,7 @@ def test_an_adapter_on_a_frozen_or_full_layer_is_not_passed_in_silence():
 @pytest.mark.parametrize("kind", ["branch", "merged", "branch, outputs first"])
 def test_an_adapter_that_no_collector_has_marked_draws_the_warning_too(kind):
     old_model, (apply_fn, fresh), _ = ADAPTERS[kind]()
-    with pytest.warns(UserWarning, match=r"\['lora_b'\].*Freeing them.*extend_protection"):
+    with pytest.raises(ValueError, match=r"\['lora_b'\].*Freeing them.*extend_protection"):
         jaxcl.project_gradients(protect(*old_model), free="lora_*").init(fresh)
     moments = jaxcl.update_moments(None, apply_fn, fresh, OLD)
     spaces = jaxcl.principal_subspaces(moments, energy=1.0, warn_if_full=False, previous=None)
@@ -291,11 +293,14 @@ def test_an_nnx_type_selects_what_is_trained():
     assert by_type.layout == by_glob.layout
 
 
-def test_starting_from_other_parameters_than_those_returned_draws_a_warning():
+def test_starting_from_other_parameters_than_those_returned_is_refused():
     old_model, (apply_fn, fresh), _ = ADAPTERS["branch"]()
     spaces, _ = jaxcl.extend_protection(protect(*old_model), apply_fn, fresh, NEW)
-    with pytest.warns(UserWarning, match=r"\['lora_a'\] respond to old inputs"):
+    with pytest.raises(ValueError, match=r"\['lora_a'\] respond to old inputs"):
         jaxcl.project_gradients(spaces).init(fresh)
+    projection = jaxcl.project_gradients(spaces)
+    with pytest.raises(ValueError, match=r"what jaxcl\.extend_protection returns"):
+        projection.update(fresh, jax.jit(projection.init)(fresh), fresh)
 
 
 def test_an_adapter_that_was_merged_is_renewed_only_if_it_saw_every_task():

@@ -178,10 +178,11 @@ def nnx_batch_of_one(is_training):
         batch_norm_beside_a_larger_field,
     ],
 )
-def test_batch_norm_in_training_mode_draws_a_warning(make):
+def test_batch_norm_in_training_mode_is_refused(make):
     apply_fn, params, x = make(True)
-    with pytest.raises(UserWarning, match="training mode"):
+    with pytest.raises(ValueError, match="training mode"):
         jaxcl.collect_moments(apply_fn, params, [x])
+    assert jaxcl.collect_moments(apply_fn, params, [x], batch_norm="batch").layers
     jaxcl.empty_subspaces(apply_fn, params, x)  # It reads only shapes, so any mode will do.
     apply_fn, params, x = make(False)
-    assert jaxcl.collect_moments(apply_fn, params, [x]).layers
+    assert jaxcl.collect_moments(apply_fn, params, [x], batch_norm="frozen").layers

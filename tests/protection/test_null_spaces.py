@@ -47,7 +47,7 @@ def project(null, updates=PARAMS, **options):
 @jax.jit
 def plain_step(null, gradients):
     optimizer = optax.chain(jaxcl.project_to_null_space(null), optax.sgd(0.1))
-    return optimizer.update(gradients, optimizer.init(gradients))
+    return optimizer.update(gradients, optimizer.init(gradients), gradients)
 
 
 @settings(max_examples=50)
@@ -82,17 +82,27 @@ def test_each_rule_frees_what_it_says():
     old = np.zeros((6, WIDTH), np.float32)
     old[:, :6] = np.diag(np.sqrt(values))
     # The 58 inputs that are always zero are null outright, and are not taken for λ_min.
-    assert [size(old, energy=energy) - 58 for energy in (0.98, 0.995, 1.0)] == [4, 3, 0]
-    assert [size(old, factor=factor) - 58 for factor in (3.0, 10.0, 30.0)] == [1, 2, 3]
-    null = jaxcl.null_spaces(moments(old), factor=10.0, previous=None)
+    assert [size(old, energy=energy, robust=False) - 58 for energy in (0.98, 0.995, 1.0)] == [
+        4,
+        3,
+        0,
+    ]
+    assert [size(old, factor=factor, robust=False) - 58 for factor in (3.0, 10.0, 30.0)] == [
+        1,
+        2,
+        3,
+    ]
+    null = jaxcl.null_spaces(moments(old), factor=10.0, robust=False, previous=None)
     assert (null.covariance_ranks["w"], null.energy_released["w"]) == (6, pytest.approx(0.5 / 1000))
     np.testing.assert_allclose(np.asarray(project(null)["w"])[:4], 0, atol=1e-6)
 
 
-def test_the_factor_rule_warns_where_it_releases_everything():
+@pytest.mark.parametrize("robust", [True, False])
+def test_the_factor_rule_gives_way_where_it_would_release_everything(robust):
     white = np.eye(WIDTH, dtype=np.float32)
-    with pytest.warns(UserWarning, match=r"factor=10.0 leaves much.*'w': '100%'"):
-        assert size(white, factor=10.0) == WIDTH
+    with pytest.warns(UserWarning, match="No room"):
+        assert size(white, factor=10.0, robust=robust) == 0
+    assert size(white[:8], factor=10.0, robust=robust) == WIDTH - 8
     with pytest.warns(UserWarning, match="No room"):
         assert size(white) == 0
     assert size(0 * white) == size(0 * white, factor=10.0) == WIDTH
@@ -109,7 +119,7 @@ def test_covariances_accumulate_over_tasks_and_replace_each_other():
     assert_orthogonal(updates, late)
     new = optax.apply_updates(PARAMS, updates)
     assert_outputs_unchanged(linear, PARAMS, new, np.vstack([first, second]))
-    with pytest.warns(UserWarning, match="previous="):
+    with pytest.raises(ValueError, match="previous="):
         jaxcl.replace_subspaces(state, early)
 
 
@@ -184,13 +194,11 @@ def test_misuse_raises():
         )
 
 
-@pytest.mark.parametrize(
-    ("counts", "whose"), [((5, 5000), "earlier tasks'"), ((5000, 5), "new task's")]
-)
-def test_a_task_that_is_drowned_out_by_a_larger_one_draws_a_warning(counts, whose):
-    first, second = (
-        moments(np.tile(row, (count, 1)), params={"w": np.ones((4, 2), "float32")})
-        for row, count in zip(np.eye(4, dtype=np.float32), counts, strict=False)
-    )
-    with pytest.warns(UserWarning, match=f"{whose} energy unprotected: {{'w': '100%'}}"):
-        jaxcl.null_spaces(second, previous=jaxcl.null_spaces(first, previous=None))
+@pytest.mark.parametrize("robust", [True, False])
+@pytest.mark.parametrize("counts", [(5, 5000, 5000), (5000, 5, 5000), (5000, 5000, 5)])
+def test_a_large_task_does_not_drown_out_a_small_one(counts, robust):
+    null, params = None, {"w": np.ones((4, 2), "float32")}
+    for row, count in zip(np.eye(4, dtype=np.float32), counts, strict=False):
+        collected = moments(np.tile([row, -row], (count, 1)), params=params)
+        null = jaxcl.null_spaces(collected, previous=null, robust=robust)
+    assert null.sizes == jaxcl.null_spaces(null.moments, previous=None).sizes == {"w": 1}

@@ -94,16 +94,22 @@ def test_each_rule_covers_every_task_so_far(rule):
 
 
 @pytest.mark.parametrize("rule", [principal, local])
+@pytest.mark.filterwarnings("ignore:No room")
 def test_max_rank_fixes_shapes_and_never_drops_protection_in_silence(rule):
     first = rule(FIRST, max_rank=5)
-    with pytest.warns(UserWarning, match="needs rank 6, but max_rank=5"):
+    with pytest.warns(
+        UserWarning, match="frozen, because they need more directions than max_rank=5"
+    ):
         both = rule(SECOND, previous=first, max_rank=5)
     assert first.layers["head"].basis.shape == both.layers["head"].basis.shape == (WIDTH, 5)
     np.testing.assert_array_equal(
         both.layers["head"].basis[:, :3], first.layers["head"].basis[:, :3]
     )
-    with pytest.raises(ValueError, match="max_rank=2 would drop"):
-        rule(SECOND, previous=first, max_rank=2)
+    assert_orthonormal(both)
+    with pytest.warns(UserWarning, match="max_rank=2"):
+        smaller = rule(FIRST, previous=first, max_rank=2)
+    for spaces in (both, smaller, rule(FIRST, previous=both), jaxcl.merge(first, both)):
+        assert not any(map(np.any, protected.project(spaces, PARAMS).values()))
 
 
 def test_collection_and_rules_run_under_jit():
@@ -185,11 +191,11 @@ def test_a_policy_only_tightens_and_a_changed_closure_is_seen():
     assert spaces.ranks == {"b": 3}
 
 
-def test_collecting_with_dropout_on_draws_a_warning():
+def test_collecting_with_dropout_on_is_refused():
     model = nnx.Sequential(
         nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(WIDTH, 2, rngs=nnx.Rngs(0))
     )
-    with pytest.warns(UserWarning, match="Is dropout on"):
+    with pytest.raises(ValueError, match="Is dropout on"):
         jaxcl.collect_moments(lambda model, x: model(x), model, [FIRST])
 
 
@@ -201,9 +207,9 @@ def test_a_parameter_that_is_closed_over_raises(params):
         jaxcl.collect_moments(lambda p, x: x @ p["hidden"] @ params["hidden"], params, [FIRST])
 
 
-def test_local_spaces_that_protect_little_draw_a_warning():
-    with pytest.warns(UserWarning, match=r"only \d+% of the input energy.*bandwidth=0.01"):
-        local(SECOND, kernel="uniform", bandwidth=0.01)
+def test_local_spaces_that_protect_little_freeze_their_layers():
+    with pytest.warns(UserWarning, match=r"frozen, because .* less than half.*bandwidth=0.01"):
+        assert local(SECOND, kernel="uniform", bandwidth=0.01).ranks["hidden"] == WIDTH
 
 
 @pytest.mark.parametrize("rule", [principal, local, per_task, null])
@@ -243,7 +249,9 @@ def along(energies):
 def test_a_tasks_basis_is_the_strongest_of_the_old_and_the_new_directions(energy, own, all_tasks):
     previous, collected = per_task(along([3, 2, 1])), moments_of(along([6, 50, 0, 35, 8, 1]))
     spaces, masks = jax.device_get(
-        jaxcl.task_subspaces(collected, energy={"hidden": energy, "head": 1.0}, previous=previous)
+        jaxcl.task_subspaces(
+            collected, energy={"hidden": energy, "head": 1.0}, previous=previous, robust=False
+        )
     )
     basis, mask = spaces.layers["hidden"].basis, masks["hidden"]
     assert_orthonormal(spaces)

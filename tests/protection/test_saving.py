@@ -38,8 +38,8 @@ def test_what_is_saved_is_loaded_as_it_was(tmp_path, make):
 def test_files_of_format_1_still_open_and_protect():
     """These files are never written again."""
     loaded = jaxcl.load(STORED / "moments_v1.npz")
-    without_norms = {path: m.replace(norms=None) for path, m in moments(OLD).layers.items()}
-    chex.assert_trees_all_close(loaded.layers, without_norms, atol=1e-6)
+    plain = {path: m.replace(norms=None, unit_sum=None) for path, m in moments(OLD).layers.items()}
+    chex.assert_trees_all_close(loaded.layers, plain, atol=1e-6)
     later = subspaces(NEW, previous=jaxcl.load(STORED / "subspaces_v1.npz"))
     assert (later.task_count, later.ranks) == (2, {"embed": 3, "left": 3, "right": 3, "experts": 6})
     for spaces in (later, jaxcl.principal_subspaces(loaded, energy=1.0, previous=None)):
@@ -90,7 +90,7 @@ def test_other_files_are_refused(tmp_path):
         jaxcl.load(rewritten(path, {"format_version": 99}))
     for name, value in {
         "basis/left": np.zeros((9, 8), np.float32),
-        "rank/left": np.int32(8),
+        "rank/left": np.int32(7),
         "lookups/embed": np.array([{"a": "pickle"}]),
     }.items():
         with pytest.raises(ValueError, match="damaged"):
@@ -155,7 +155,8 @@ def test_files_of_format_2_still_open_and_protect():
     options = {"sketch_rank": {"*": 3, "embed": 8}, "normalize": True}
     loaded = jaxcl.load(STORED / "sketches_v2.npz")
     fresh = jaxcl.collect_moments(apply_fn, PARAMS, [OLD], **options)
-    chex.assert_trees_all_close(loaded.layers, fresh.layers, atol=1e-5)
+    known = {path: moment.replace(unit_sum=None) for path, moment in fresh.layers.items()}
+    chex.assert_trees_all_close(loaded.layers, known, atol=1e-5)
     assert jaxcl.principal_subspaces(jaxcl.merge(loaded, fresh), previous=None).ranks["left"] == 2
 
     grown = {**PARAMS, "embed": np.pad(PARAMS["embed"], ((0, 2), (0, 0)), constant_values=1)}

@@ -1,6 +1,7 @@
 """The options for large models: `layers=`, `sketch_rank=`, `normalize=` and globs."""
 
 import functools
+import warnings
 
 import chex
 import jax
@@ -91,14 +92,15 @@ def test_a_sketch_is_exact_for_inputs_of_a_lower_rank(rule):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_a_rule_reaches_its_energy_from_a_sketch_or_says_that_it_cannot(rule):
+def test_a_rule_reaches_its_energy_from_a_sketch_or_freezes_the_layer(rule):
     x = rows(0.8 ** np.arange(WIDTH))
     moments = collect(x, sketch_rank=16)
     spaces = RULES[rule](moments, energy=0.9)
     assert kept(spaces, x) >= 0.9
     assert spaces.ranks["w"] <= RULES[rule](collect(x), energy=0.9).ranks["w"] + 1
-    with pytest.warns(UserWarning, match=r"'w' shows 9\d\.\d%, for energy=0.999.*sketch_rank"):
-        assert RULES[rule](moments, energy=0.999).ranks == {"w": 16}
+    with pytest.warns(UserWarning, match=r"\['w'\] are frozen.*sketch_rank"):
+        assert RULES[rule](moments, energy=0.999).ranks == {"w": WIDTH}
+    assert RULES[rule](moments, energy=0.999, robust=False).ranks == {"w": 16}
 
 
 def test_a_later_sketch_adds_only_what_is_new():
@@ -198,11 +200,17 @@ UNEVEN = {
 @pytest.mark.parametrize("case", UNEVEN)
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("sketch_rank", [None, 16])
-def test_uncovered_typical_rows_draw_a_warning_whose_advice_covers_them(case, rule, sketch_rank):
+def test_typical_rows_are_covered_or_their_layer_is_frozen(case, rule, sketch_rank):
     x, share = UNEVEN[case], 1.0 if "floor" in case else 0.97
-    with pytest.warns(UserWarning, match=r"Typical inputs of \['w'\].*normalize=True"):
-        spaces = RULES[rule](collect(x, sketch_rank=sketch_rank), energy=share)
-    assert kept(spaces, x[1::4]) < 0.1
+    moments = collect(x, sketch_rank=sketch_rank)
+    with pytest.warns(UserWarning, match=r"\['w'\] are frozen.*normalize=True"):
+        assert RULES[rule](moments, energy=share, robust=False).ranks == {"w": WIDTH}
+    with warnings.catch_warnings(action="ignore", category=jaxcl.errors.NoRoomWarning):
+        spaces = RULES[rule](moments, energy=share)
+    assert spaces.ranks == {"w": 9 if "token" in case else WIDTH}
+    assert np.linalg.norm(x[1::4] @ protected.project(spaces, PARAMS)["w"]) < 0.01 * np.linalg.norm(
+        np.float64(x[1::4]) @ PARAMS["w"]
+    )
     spaces = RULES[rule](collect(x, sketch_rank=sketch_rank, normalize=True), energy=share)
     assert kept(spaces, x[1::4]) > 0.99
 
@@ -211,8 +219,8 @@ def test_a_huge_row_does_not_hide_what_a_sketch_misses():
     x = rows([1] * WIDTH)
     x[::50] = 1e4 * DIRECTIONS[:, 0]
     moments = collect(x, sketch_rank=16)
-    with pytest.warns(UserWarning, match="Typical inputs"):
-        jaxcl.principal_subspaces(moments, previous=None)
+    with pytest.warns(UserWarning, match="are frozen"):
+        assert jaxcl.principal_subspaces(moments, previous=None).ranks == {"w": WIDTH}
     assert jaxcl.drift(moments, PARAMS, {"w": 2 * PARAMS["w"]}).unmeasured == ("w",)
 
 
@@ -221,14 +229,14 @@ def test_uneven_rows_that_are_covered_draw_no_warning():
     assert kept(jaxcl.principal_subspaces(collect(x), energy=1.0, previous=None), x[1::4]) > 0.999
 
 
-def test_local_spaces_warn_of_uncovered_typical_rows_too():
+def test_local_spaces_freeze_a_layer_with_uncovered_typical_rows_too():
     x = with_large_rows(3, 1e3)
 
     def fit(**options):
         samples = jaxcl.collect_samples(KEY, dense, PARAMS, [x], **options)
         return jaxcl.local_subspaces(KEY, samples, anchors=2, rank=2, bandwidth=10.0, previous=None)
 
-    with pytest.warns(UserWarning, match="Typical inputs"):
-        fit()
+    with pytest.warns(UserWarning, match="are frozen"):
+        assert fit().ranks == {"w": WIDTH}
     samples = jaxcl.collect_samples(KEY, dense, PARAMS, [x], normalize=True)
     assert np.allclose(np.linalg.norm(samples.layers["w"], axis=1), 1)

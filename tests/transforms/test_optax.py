@@ -174,11 +174,11 @@ def test_the_state_can_be_mapped_as_sharding_does(spaces):
     optimizer = constrained(spaces)
     state = optax.tree_map_params(optimizer, jnp.ones_like, optimizer.init(PARAMS))
     assert optax.tree.get(state, "mu")["head"].all()
-    chex.assert_trees_all_equal(state.projection_state.subspaces, spaces)
+    chex.assert_trees_all_equal(state.projection_state, optimizer.init(PARAMS).projection_state)
 
 
-def test_a_mask_that_exposes_a_used_leaf_draws_a_warning(spaces):
-    with pytest.warns(UserWarning, match=r"hides \['head', 'bias'\].*does not protect"):
+def test_a_mask_that_exposes_a_used_leaf_is_refused(spaces):
+    with pytest.raises(ValueError, match=r"hides \['head', 'bias'\].*cannot protect"):
         optax.multi_transform({"body": constrained(spaces), "head": ADAMW}, LABELS).init(PARAMS)
 
 
@@ -196,18 +196,9 @@ def test_replacing_checks_the_state_and_the_model(spaces):
         jaxcl.replace_subspaces(state, renamed)
 
 
-def test_replacing_warns_if_old_tasks_are_left_out(spaces):
-    with pytest.warns(UserWarning, match=r"less of \['hidden', 'head'\].*previous="):
+def test_replacing_raises_if_old_tasks_are_left_out(spaces):
+    with pytest.raises(ValueError, match=r"less of \['hidden', 'head'\].*previous="):
         jaxcl.replace_subspaces(constrained(spaces).init(PARAMS), protect(PARAMS, TASKS[1]))
-
-
-def test_replacing_warns_of_momentum_behind_a_bare_projection(spaces):
-    momentum = optax.sgd(0.1, momentum=0.9)
-    jaxcl.replace_subspaces(constrained(spaces, momentum).init(PARAMS), spaces)
-    with pytest.warns(UserWarning, match="Momentum.*constrain"):
-        jaxcl.replace_subspaces(
-            optax.chain(jaxcl.project_gradients(spaces), momentum).init(PARAMS), spaces
-        )
 
 
 def test_a_state_from_before_the_first_task_is_refused(spaces):
@@ -220,11 +211,10 @@ def test_a_state_from_before_the_first_task_is_refused(spaces):
 def test_a_state_of_other_subspaces_for_as_many_tasks_is_refused(spaces, transform):
     state, more = constrained(spaces).init(PARAMS), protect(PARAMS, np.vstack(TASKS[:2]))
     if transform is jax.jit:
-        updates, _ = jax.jit(constrained(more).update)(PARAMS, state, PARAMS)
+        updates = jax.jit(lambda s: constrained(more).update(PARAMS, s, PARAMS)[0])(state)
         assert all(np.isnan(update).all() for update in updates.values())
-    else:
-        with pytest.raises(ValueError, match="other subspaces"):
-            constrained(more).update(PARAMS, state, PARAMS)
+    with pytest.raises(ValueError, match="other subspaces"):
+        transform(constrained(more).update)(PARAMS, state, PARAMS)
     for optimizer in (constrained(spaces), constrained(more)):
         replaced = jaxcl.replace_subspaces(state, more)
         assert_orthogonal(transform(optimizer.update)(PARAMS, replaced, PARAMS)[0], more)

@@ -34,7 +34,9 @@ def dense(params, inputs):
 
 
 # These compile once for each shape, where the collectors do so at every call.
-update_moments = jax.jit(jaxcl.update_moments, static_argnums=1)
+update_moments = jax.jit(
+    functools.partial(jaxcl.update_moments, batch_norm="frozen"), static_argnums=1
+)
 update_samples = jax.jit(jaxcl.update_samples, static_argnums=2)
 
 
@@ -74,9 +76,10 @@ def test_what_leaks_behind_a_projection_is_exact_under_constrain(optimizer):
     spaces = protect(OLD)
     projection = jaxcl.project_gradients(spaces)
     params, old_state = train(optimizer, PARAMS, optimizer.init(PARAMS), steps=10)
-    chained, _ = train(
-        optax.chain(projection, optimizer), params, (projection.init(params), old_state)
-    )
+    with pytest.raises(ValueError, match="inside constrain"):
+        train(optax.chain(projection, optimizer), params, (projection.init(params), old_state))
+    unguarded = optax.chain(jaxcl.project_gradients(spaces, stateless=True), optimizer)
+    chained, _ = train(unguarded, params, (optax.EmptyState(), old_state))
     assert leak(spaces, params, chained) > 0.03
 
     optimizer = jaxcl.constrain(projection, optimizer)
@@ -112,21 +115,17 @@ def test_a_bias_a_norm_and_an_unknown_layer_are_all_in_the_summary():
     ]
 
 
-def test_bfloat16_parameters_keep_their_dtype_and_leak_with_a_warning():
+def test_bfloat16_parameters_keep_their_dtype_under_a_wrapper():
     spaces, params = protect(OLD), optax.tree.cast(PARAMS, jnp.bfloat16)
     optimizer = optax.MultiSteps(
         jaxcl.constrain(jaxcl.project_gradients(spaces), optax.adam(1e-4)), 2
     )
-    with pytest.warns(UserWarning, match="'kernel'.*bfloat16.*Rounding.*float32"):
-        state = optimizer.init(params)
-    update = jax.jit(optimizer.update)
-    with pytest.warns(UserWarning, match="bfloat16"):
-        updates, state = update(params, update(params, state, params)[1], params)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    updates, state = update(params, update(params, state, params)[1], params)
     chex.assert_trees_all_equal_dtypes(updates, params)
     assert (
         state.inner_opt_state.projection_state.subspaces.layers["kernel"].basis.dtype == "float32"
     )
-    assert leak(spaces, params, optax.apply_updates(params, updates)) > 0.05
 
 
 class Normalised(nn.Module):

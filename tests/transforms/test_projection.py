@@ -145,7 +145,8 @@ def test_old_outputs_stay_fixed_on_rank_deficient_data(spaces, name):
 
 
 def test_old_outputs_move_without_the_constraint(spaces):
-    for optimizer in (optax.sgd(0.1), optax.chain(jaxcl.project_gradients(spaces), ADAMW)):
+    unguarded = jaxcl.project_gradients(spaces, stateless=True)
+    for optimizer in (optax.sgd(0.1), optax.chain(unguarded, ADAMW)):
         params, _ = train(optimizer, biased_net, PARAMS, NEW)
         assert relative_change(biased_net(params, OLD), biased_net(PARAMS, OLD)) > 0.02
 
@@ -193,14 +194,12 @@ def test_a_layer_with_no_room_gets_exactly_zero():
     np.testing.assert_array_equal(updates["hidden"], 0)
 
 
-@pytest.mark.filterwarnings("ignore:.*bfloat16")
-def test_dtypes_are_kept_and_products_are_pinned(spaces):
+def test_narrow_gradients_are_widened_and_products_are_pinned(spaces):
     transform = jaxcl.project_gradients(spaces)
-    halves = optax.tree.cast(PARAMS, jnp.bfloat16)
-    chex.assert_trees_all_equal_dtypes(
-        jax.jit(functools.partial(project, transform))(halves), halves
-    )
-    assert_full_precision(lambda gradients: project(transform, gradients), halves)
+    halves, state = optax.tree.cast(PARAMS, jnp.bfloat16), transform.init(PARAMS)
+    updates, _ = jax.jit(transform.update)(halves, state, PARAMS)
+    jaxcl.testing.assert_orthogonal(updates, spaces, rtol=1e-5)
+    assert_full_precision(lambda gradients: transform.update(gradients, state, PARAMS)[0], halves)
 
 
 def test_overrides_take_globs_and_masks(spaces):
@@ -282,14 +281,14 @@ def test_with_max_rank_a_step_compiles_once():
     assert len(traces) == 1
 
 
-def test_a_glob_that_frees_an_old_head_with_a_new_one_draws_a_warning(spaces):
-    with pytest.warns(UserWarning, match=r"ends the protection of \['head'\]"):
+def test_a_glob_that_frees_an_old_head_with_a_new_one_is_refused(spaces):
+    with pytest.raises(ValueError, match=r"end the protection of \['head'\]"):
         jaxcl.project_gradients(spaces, free="*head").init(PARAMS)
 
 
-def test_schedule_free_is_exact_around_the_constraint_and_warns_inside_it(spaces):
+def test_schedule_free_is_exact_around_the_constraint_and_refused_inside_it(spaces):
     projection = jaxcl.project_gradients(spaces)
-    with pytest.warns(UserWarning, match="its own copy of the weights"):
+    with pytest.raises(ValueError, match="its own copy of the weights"):
         jaxcl.constrain(projection, optax.contrib.schedule_free_adamw(0.01)).init(PARAMS)
     optimizer = optax.contrib.schedule_free(jaxcl.constrain(projection, optax.rmsprop(0.01)), 0.01)
     params, state, update = PARAMS, optimizer.init(PARAMS), jax.jit(optimizer.update)

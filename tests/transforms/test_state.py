@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import jax
@@ -48,7 +47,7 @@ def test_subspaces_with_the_same_numbers_in_other_places_are_told_apart(first, s
     update = jaxcl.project_gradients(spanning(second)).update
     with pytest.raises(ValueError, match="other subspaces"):
         update(PARAMS, state)
-    assert np.isnan(jax.jit(update)(PARAMS, state)[0]["w"]).all()
+    assert np.isnan(jax.jit(lambda state: update(PARAMS, state)[0])(state)["w"]).all()
 
 
 def test_a_state_from_the_first_release_still_trains():
@@ -89,7 +88,8 @@ def test_a_state_that_was_restored_in_part_does_not_train(restore):
     state = restore(projection.init(params))
     with pytest.raises(ValueError, match="no longer holds the subspaces"):
         projection.update(params, state)
-    assert np.isnan(jax.jit(projection.update)(params, state)[0]["left"]).all()
+    with pytest.raises(ValueError, match="no longer holds the subspaces"):
+        jax.jit(projection.update)(params, state)
 
 
 def test_a_partly_restored_state_is_repaired_only_by_all_of_its_subspaces():
@@ -99,7 +99,7 @@ def test_a_partly_restored_state_is_repaired_only_by_all_of_its_subspaces():
     updates, _ = projection.update(params, jaxcl.replace_subspaces(state, spaces))
     new = optax.apply_updates(params, updates)
     assert_outputs_unchanged(protected.apply_fn, params, new, protected.OLD)
-    with pytest.warns(UserWarning, match="had lost part of its subspaces"):
+    with pytest.raises(ValueError, match="had lost part of its subspaces"):
         jaxcl.replace_subspaces(state, state.subspaces)
 
 
@@ -142,46 +142,6 @@ def test_frozen_layers_take_no_room_in_any_task_s_state(frozen):
         assert np.isfinite(updates["embed"]).all()
     held = tree_nbytes((state.projection_state.subspaces.layers, later.lookups))
     assert f"state {held:,} more" in " ".join(jaxcl.summary(later, params, frozen=frozen).split())
-
-
-ADAM = optax.adam(0.1)
-CHAINS = {
-    "an average behind constrain": (
-        lambda p: optax.chain(jaxcl.constrain(p, ADAM), optax.ema(0.9)),
-        True,
-    ),
-    "Adam behind a projection": (lambda p: optax.chain(p, ADAM), True),
-    "nested chains": (
-        lambda p: optax.chain(optax.chain(p), optax.chain(optax.apply_every(2))),
-        True,
-    ),
-    "inside a wrapper": (lambda p: optax.MultiSteps(optax.chain(p, optax.trace(0.9)), 2), True),
-    "schedule-free": (lambda p: optax.contrib.schedule_free(jaxcl.constrain(p, ADAM), 0.1), True),
-    "all inside constrain": (
-        lambda p: jaxcl.constrain(p, optax.chain(ADAM, optax.ema(0.9))),
-        False,
-    ),
-    "a named chain": (lambda p: optax.named_chain(("z", p), ("a", optax.ema(0.9))), True),
-    "another wrapper": (lambda p: optax.contrib.mechanize(jaxcl.constrain(p, ADAM)), True),
-    "a check around": (lambda p: optax.apply_if_finite(jaxcl.constrain(p, ADAM), 2), False),
-    "all before": (lambda p: optax.chain(ADAM, p), False),
-    "a schedule behind": (
-        lambda p: optax.chain(p, optax.sgd(optax.linear_schedule(1, 0, 9))),
-        False,
-    ),
-    "accumulation around": (lambda p: optax.MultiSteps(jaxcl.constrain(p, ADAM), 2), False),
-}
-
-
-@pytest.mark.parametrize("name", CHAINS)
-def test_state_behind_the_projection_draws_a_warning(name):
-    (make, is_unsafe), spaces = CHAINS[name], spanning([[1, 0, 0, 0]])
-    state = {"opt_state": make(jaxcl.project_gradients(spaces)).init(PARAMS), "params": PARAMS}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        jaxcl.replace_subspaces(state, spaces)
-    assert ["after the projection" in str(warning.message) for warning in caught] == [
-        True
-    ] * is_unsafe
 
 
 @pytest.mark.parametrize("rank", range(5))

@@ -121,9 +121,9 @@ def test_the_parameters_are_checked_even_if_init_is_never_called():
         update(PARAMS, free="haed")
 
 
-def test_a_mask_that_exposes_a_used_leaf_draws_a_warning():
+def test_a_mask_that_exposes_a_used_leaf_is_refused():
     projection = jaxcl.project_gradients(subspaces(OLD), stateless=True)
-    with pytest.warns(UserWarning, match=r"hides \['left'\].*does not protect"):
+    with pytest.raises(ValueError, match=r"hides \['left'\].*cannot protect"):
         optax.masked(projection, {path: path != "left" for path in PARAMS}).init(PARAMS)
 
 

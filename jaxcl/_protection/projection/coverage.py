@@ -10,10 +10,11 @@ from jax import Array
 from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.projection.spaces import Subspaces, close_layers
 from jaxcl._tracing.layout import Leaf
+from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.basis import Complement, Subspace
-from jaxcl.subspaces.energy import robust_energy
+from jaxcl.subspaces.energy import robust_energy, typical_share
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR
 from jaxcl.subspaces.moments import UNSEEN_BY_ROUND_OFF, AnyMoment
 from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm
@@ -79,14 +80,21 @@ def _is_exposed(
     leaf: Leaf, space: Subspace | Complement, moment: AnyMoment, *, robust: bool
 ) -> Array:
     """Compares the energy left out with what all rows would hold if each were the median one."""
-    xp = array_module(space, moment)
     if moment.norms is None:
-        return xp.zeros(leaf.stack, bool)
-    count, median = xp.asarray(moment.norms).sum(axis=-1), typical_squared_norm(moment.norms)
-    total = moment.total_energy() if xp is np else moment.trace
-    is_uneven = total > _UNEVEN * count * median
+        return jnp.zeros(leaf.stack, bool)
+    typical, is_tiny = _norm_checks(moment)
+    xp = array_module(space, typical)
+    typical = xp.asarray(typical)
+    is_uneven = (_UNEVEN * typical < 1) & xp.asarray(moment.norms).any(axis=-1)
     if xp is jnp or is_uneven.any():
-        shares = leaf.over_groups(_shares)(*gathered((space, moment)))
-        left_out = xp.maximum(xp.add(*shares), GRAM_NOISE_FLOOR) * total
-        is_uneven &= left_out > _MUCH_LEFT_OUT[robust] * count * median
-    return (count > 0) & (is_uneven | (median < UNDERFLOW))
+        left_out = xp.add(*leaf.over_groups(_shares)(*gathered((space, moment))))
+        is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > _MUCH_LEFT_OUT[robust] * typical
+    return is_uneven | xp.asarray(is_tiny)
+
+
+@quick_jit
+def _norm_checks(moment: AnyMoment) -> tuple[Array, Array]:
+    """Returns the `typical_share`, and whether the typical row is too small to square."""
+    assert moment.norms is not None
+    is_tiny = moment.norms.any(axis=-1) & (typical_squared_norm(moment.norms) < UNDERFLOW)
+    return typical_share(moment), is_tiny

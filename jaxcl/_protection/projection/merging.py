@@ -36,13 +36,14 @@ def merge(first: T, *others: T, max_rank: int | None = None) -> T:
     if kinds not in ({Moments}, {Subspaces}):
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise TypeError(f"merge takes only Moments or only Subspaces, as arguments; got {names}.")
-    _check_same_weights([first, *others])
     if isinstance(first, Moments):
         if max_rank is not None:
             raise InputError("max_rank applies to subspaces, not to moments.")
-        return functools.reduce(Moments.joined, others, first)  # type: ignore[arg-type]
-    merged = functools.reduce(functools.partial(_join, max_rank=max_rank), others, first)
-    warn_of_full_layers(first, merged)
+        merged: Any = functools.reduce(Moments.joined, others, first)  # type: ignore[arg-type]
+    else:
+        merged = functools.reduce(functools.partial(_join, max_rank=max_rank), others, first)
+        warn_of_full_layers(first, merged)
+    _check_same_weights([first, *others])
     return merged
 
 
@@ -53,8 +54,7 @@ def _check_same_weights(parts: Sequence[Any]) -> None:
     marks = [part.marks or {} for part in parts if getattr(part, "task_count", 1)]
     for name, mark in (item for own in marks for item in own.items()):
         first = known.setdefault(name, mark := np.asarray(mark))
-        # Different shapes are reported when the layouts are joined.
-        if mark.shape == first.shape and norm(mark - first) > SAME_WEIGHTS * norm(first):
+        if norm(mark - first) > SAME_WEIGHTS * norm(first):
             raise InputError(
                 f"These were collected at different values of {name.partition('/')[2]!r}, so one "
                 "of them would not protect its data. Collect all at the same weights. To add a "

@@ -169,11 +169,11 @@ def _add_task(
     leaf: Leaf, old: AnyMoment, new: AnyMoment, *, earlier: Array, robust: bool
 ) -> AnyMoment:
     """Adds a task's moment to the sum of `earlier` ones, scaled so that neither is drowned out."""
-    old_size, new_size = (m.trace * (variation_share(m) if robust else 1) for m in (old, new))
+    old_size, new_size = (m.mean_energy * (variation_share(m) if robust else 1) for m in (old, new))
     ratio = jnp.where((old_size > 0) & (new_size > 0), old_size / earlier / new_size, 1)
     scale = ratio / jnp.clip(ratio, 1 / _MAX_IMBALANCE[robust], _MAX_IMBALANCE[robust])
     total = add_moments(leaf, old, jax.tree.map(lambda array: (array.T * scale).T, new))
-    share = divide_or_zero(old_size + scale * new_size, total.trace)
+    share = divide_or_zero(old_size + scale * new_size, total.mean_energy)
     return total.replace(variation=share if robust else None)
 
 
