@@ -52,7 +52,7 @@ def main() -> None:
 
     model.eval()
     old_model = nnx.clone(model)
-    moments = jaxcl.collect_moments(Network.__call__, model, [first[0]])
+    moments = jaxcl.collect_moments(Network.__call__, model, [first[0]], batch_norm="frozen")
     jaxcl.replace_subspaces(
         optimizer, jaxcl.principal_subspaces(moments, energy=1.0, previous=None)
     )

@@ -152,6 +152,7 @@ def adns(*, factors: tuple[float, float], weight: float, head_epochs: int) -> Se
         "last_factor": factors[1],
         "distillation_weight": weight,
         "head_epochs": head_epochs,
+        "max_released": 1.0,  # The published rule.
     }
 
 

@@ -32,20 +32,18 @@ def typical_share(moment: AnyMoment) -> Array:
 def variation_share(moment: AnyMoment) -> Array:
     """Estimates the share of ‖X‖² that is neither the rows' mean nor the excess of a few huge rows.
 
-    That is (1 − c) · n · median ‖x‖² / ‖X‖², for the mean cosine c between two of the n rows. A
-    statistic that the moment lacks is taken to show no mean, or no huge rows.
+    That is (1 − c) · n · median ‖x‖² / ‖X‖², for the mean cosine c between two of the n rows. It is
+    1 for a moment that lacks these statistics, as one from an older file does.
     """
     if moment.variation is not None:
         return moment.variation
-    share = jnp.ones_like(moment.count)
-    if moment.norms is not None:
-        rows, typical = moment.norms.sum(axis=-1), typical_share(moment)
-        # The median is known within a factor of √2, so even rows show at least 0.7.
-        share = jnp.where(typical < 0.5, typical / 2**0.5, 1)
-        if moment.unit_sum is not None:
-            pairs = jnp.sum(jnp.square(moment.unit_sum), axis=-1) - rows
-            share *= 1 - divide_or_zero(pairs, rows * (rows - 1))
-    return jnp.clip(share, _LEAST_VARIATION, 1)
+    if moment.norms is None or moment.unit_sum is None:
+        return jnp.ones_like(moment.count)
+    rows, typical = moment.norms.sum(axis=-1), typical_share(moment)
+    # The median is known within a factor of √2, so even rows show at least 0.7.
+    share = jnp.where(typical < 0.5, typical / 2**0.5, 1)
+    cosine = divide_or_zero(jnp.sum(moment.unit_sum**2, axis=-1) - rows, rows * (rows - 1))
+    return jnp.clip(share * (1 - cosine), _LEAST_VARIATION, 1)
 
 
 def robust_energy(moment: AnyMoment, energy: float | Array) -> Array:

@@ -57,7 +57,7 @@ class Moment(struct.PyTreeNode):
     @property
     def mean_energy(self) -> Array:
         """The energy for each input, ‖X‖² / width, which does not overflow where `trace` does."""
-        return jnp.sum(jnp.diagonal(self.gram, axis1=-2, axis2=-1) / self.width, axis=-1)
+        return with_auto_axes(lambda gram: jnp.einsum("...ii->...", gram / self.width), self.gram)
 
     def add(self, rows: Array) -> Self:
         """Adds rows (..., n, width)."""

@@ -62,9 +62,12 @@ def test_the_threshold_falls_linearly_and_then_stays():
     assert falling_factor(1, first=20.0, last=5.0, tasks=1) == 20
 
 
-@pytest.mark.filterwarnings("ignore:.*energy unprotected")
 def test_each_task_shares_its_null_space_at_its_own_threshold_with_the_last():
-    method, covariance, basis = methods.adns(first_factor=40.0, last_factor=4.0, tasks=4), 0, None
+    method, covariance, basis = (
+        methods.adns(first_factor=40.0, last_factor=4.0, tasks=4, max_released=1.0),
+        0,
+        None,
+    )
     sizes = []
     for count, factor in enumerate((40, 28, 16, 4), start=1):
         rows = TASKS[count - 1].inputs[0].astype(np.float64)
@@ -85,16 +88,19 @@ def test_each_task_shares_its_null_space_at_its_own_threshold_with_the_last():
     assert diagnostics["energy_released"]["hidden"][-1] == pytest.approx(released, rel=1e-2)
 
 
-def test_a_shared_space_that_releases_much_of_the_last_task_draws_a_warning():
+def test_a_shared_space_that_releases_much_of_the_last_task_freezes_the_layer():
     # The first task leaves 11 directions free and the second only one, so 5 are shared.
     narrow = TASKS[0].inputs[0] * (np.arange(WIDTH) < 2), TASKS[0].inputs[1]
     wide = normal(RNG, SIZE, WIDTH), TASKS[1].inputs[1]
     tasks = [TASKS[0].replace(inputs=narrow), TASKS[1].replace(inputs=wide)]
-    with pytest.warns(UserWarning, match="AdNS's shared null space leaves much.*'hidden'"):
-        after(methods.adns(first_factor=1.0, last_factor=1.0), tasks)
+    with pytest.warns(
+        UserWarning, match=r"'hidden'.* are frozen, because AdNS's shared null space"
+    ):
+        state = after(methods.adns(first_factor=1.0, last_factor=1.0), tasks)
+    assert state.plan.protected.ranks["hidden"] == WIDTH
 
 
-def test_the_newest_task_draws_that_warning_however_many_came_before():
+def test_the_newest_task_is_kept_however_many_came_before():
     def task(columns):
         rows = normal(RNG, SIZE, WIDTH) * np.isin(np.arange(WIDTH), columns) / len(columns) ** 0.5
         rows += 1e-3 * normal(RNG, SIZE, WIDTH)
@@ -102,9 +108,9 @@ def test_the_newest_task_draws_that_warning_however_many_came_before():
 
     method = methods.adns(shared_fraction=1.0)
     state = after(method, [task([0])] * 9)
-    with pytest.warns(UserWarning, match="shared null space leaves much of the new task's"):
+    with pytest.warns(UserWarning, match="shared null space would hold over max_released"):
         state = method.after_task(KEY, state, PARAMS, task(range(1, 11)))
-    assert method.report(state).diagnostics["energy_released"]["hidden"][-1] < 0.1
+    assert method.report(state).diagnostics["energy_released"]["hidden"][-1] == 0
 
 
 def test_the_shared_space_stays_in_single_precision_under_x64():
@@ -127,9 +133,11 @@ def test_among_directions_that_tie_the_weakest_are_shared():
     np.testing.assert_allclose(projector(directions[:, int(protected) :]), shared, atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*energy unprotected")
 def test_a_step_is_multiplied_by_the_shared_projector_over_the_root_of_its_size():
-    method, sgd = methods.adns(normalize=True, distillation_weight=0.0), optax.sgd(1.0)
+    method, sgd = (
+        methods.adns(normalize=True, distillation_weight=0.0, max_released=1.0),
+        optax.sgd(1.0),
+    )
     state = method.before_task(KEY, after(method, TASKS[:2]), PARAMS, TASKS[2])
     variables, shared = Variables(PARAMS, None), null_projector(state)
     opt_state = method.step.optimizer(sgd).init(variables)
@@ -188,7 +196,6 @@ def test_the_loss_gains_the_cross_entropy_from_the_teacher_on_unaugmented_exampl
     assert not hasattr(method.after_task(KEY, state, PARAMS, task).plan, "teacher")
 
 
-@pytest.mark.filterwarnings("ignore:.*energy unprotected")
 def test_the_loop_starts_a_task_from_its_trained_head():
     method = methods.adns(head_epochs=30, head_learning_rate=1.0)
     tasks = [lambda task=task: training.TaskData(task, task) for task in TASKS[:2]]

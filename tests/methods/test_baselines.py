@@ -171,7 +171,7 @@ def test_tasks_share_a_buffer_of_one_shape_equally():
 def test_replay_says_when_it_cannot_protect():
     method, (old, _), params = methods.agem(capacity=2), OLD[0], weights(3, 1, 1)
     state = after(method, (old, params))
-    with pytest.warns(UserWarning, match="share an apply_fn"):
+    with pytest.raises(ValueError, match="share an apply_fn"):
         method.before_task(KEY, state, params, NEW.replace(apply_fn=lambda p, x: -linear(p, x)))
     with pytest.raises(ValueError, match="one shape"):
         method.before_task(KEY, state, params, NEW.replace(inputs=NEW.inputs[:, :2]))

@@ -48,7 +48,10 @@ def local(_):
 
 def null(**rule):
     return optax.chain(
-        ADAMW, jaxcl.project_to_null_space(jaxcl.null_spaces(moments(), previous=None, **rule))
+        ADAMW,
+        jaxcl.project_to_null_space(
+            jaxcl.null_spaces(moments(), previous=None, robust=False, **rule)
+        ),
     )
 
 
@@ -107,7 +110,7 @@ def test_a_methods_step_is_that_of_the_public_chain(name):
 
 def test_adns_first_trains_the_head_alone_by_projected_sgd():
     method = methods.adns(**CHAINS["adns"][0], head_learning_rate=1.0, head_batch_size=NEW.size)
-    spaces = jaxcl.null_spaces(moments(), factor=1e3, previous=None).protected
+    spaces = jaxcl.null_spaces(moments(), factor=1e3, previous=None, robust=False).protected
     chain = optax.chain(jaxcl.project_gradients(spaces, frozen="hidden"), optax.sgd(1.0))
     start = method.start_params(start_second_task(method), PARAMS)
     chex.assert_trees_all_close(start, after_a_step_of(chain), atol=1e-5)

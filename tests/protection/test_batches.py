@@ -181,7 +181,7 @@ def nnx_batch_of_one(is_training):
 def test_batch_norm_in_training_mode_is_refused(make):
     apply_fn, params, x = make(True)
     with pytest.raises(ValueError, match="training mode"):
-        jaxcl.collect_moments(apply_fn, params, [x])
+        jaxcl.collect_moments(apply_fn, params, [x], batch_norm="frozen")
     assert jaxcl.collect_moments(apply_fn, params, [x], batch_norm="batch").layers
     jaxcl.empty_subspaces(apply_fn, params, x)  # It reads only shapes, so any mode will do.
     apply_fn, params, x = make(False)

@@ -116,7 +116,7 @@ def test_the_summary_starts_with_what_needs_attention_and_groups_repeated_blocks
     assert f"{100 * (3 * 8 + 9 * 12 + 4) / 240:.3g}% of the 240 parameters" in totals
     padded = 12 * (4 * 4 * 4 + 4)
     marks = 2 * 4 * (11 * 2 * 4 + 11)  # Of all blocks but the last, whose results no layer reads.
-    assert f"hold {padded + 4 + marks} bytes, and an optimizer's state {padded} more" in " ".join(
+    assert f"hold {padded + 4 + marks:,} bytes, and an optimizer's state {padded} more" in " ".join(
         totals.split()
     )
     assert [split_row(line)[1:6] for line in table.splitlines()[2:]] == [

@@ -85,9 +85,16 @@ def optimizer(protection):
     return jaxcl.constrain(jaxcl.project_gradients(protection, frozen="merged"), optax.sgd(1.0))
 
 
+def start(protection):
+    """The parameters from which to train. `extend_protection` has projected the adapter's A."""
+    leaf = protection.layout.by_path["a"]
+    is_extended = leaf.reason == "is an adapter's input factor"
+    return {**PARAMS, "a": protection.project(leaf, PARAMS["a"])} if is_extended else PARAMS
+
+
 def describe(protection, state):
     """Each parameter's policy, and the norm of its protected step."""
-    updates, _ = jax.jit(optimizer(protection).update)(STEPS, state, PARAMS)
+    updates, _ = jax.jit(optimizer(protection).update)(STEPS, state, start(protection))
     return {
         leaf.path: [leaf.policy.name, float(jnp.linalg.norm(updates[leaf.path]))]
         for leaf in protection.layout.leaves
@@ -121,7 +128,7 @@ def write_samples(folder):
     folder.mkdir()
     expected = {}
     for name, protection in protections().items():
-        state = optimizer(protection).init(PARAMS)
+        state = optimizer(protection).init(start(protection))
         jaxcl.save(folder / f"{name}.npz", protection)
         (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes(state))
         expected[name] = describe(protection, state)

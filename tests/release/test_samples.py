@@ -7,14 +7,20 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 import jaxcl
+from docs.examples import orbax_resume
 from jaxcl import cli, methods, runs, training
 from jaxcl.runs.identity import completed, default_workdir, schedule_of
 from jaxcl.runs.results import read_results
+from jaxcl.testing import assert_outputs_unchanged
 from tests import resumable
 from tests.release import samples
 
@@ -33,12 +39,43 @@ def test_a_saved_protection_and_its_optimizer_state_give_the_same_step(stored, n
     folder, expected = stored
     protection = jaxcl.load(folder / f"{name}.npz")
     assert protection.layout == protections()[name].layout
-    target = samples.optimizer(protection).init(samples.PARAMS)
+    target = samples.optimizer(protection).init(samples.start(protection))
     state = serialization.from_bytes(target, (folder / f"{name}.msgpack").read_bytes())
     assert samples.describe(protection, state) == {
         path: [policy, pytest.approx(norm, rel=1e-3, abs=1e-7)]
         for path, (policy, norm) in expected[name].items()
     }
+
+
+def test_a_state_without_a_watch_gets_one_from_flax(stored):
+    spaces = jaxcl.load(stored[0] / "subspaces.npz")
+    optimizer, params = samples.optimizer(spaces), samples.PARAMS
+    blank = jax.tree.map(np.zeros_like, optimizer.init(params))
+    state = serialization.from_bytes(blank, (stored[0] / "subspaces.msgpack").read_bytes())
+    _, state = optimizer.update(samples.STEPS, state, params)
+    with pytest.raises(ValueError, match="moving in protected directions"):
+        optimizer.update(samples.STEPS, state, optax.apply_updates(params, samples.STEPS))
+
+
+def test_an_orbax_checkpoint_without_a_watch_resumes_by_the_upgrade_step():
+    """`orbax_resume.learn` of commit c198a6c wrote it, after two tasks."""
+    models, data = orbax_resume.MODELS, orbax_resume.DATA
+    params = {"body": jnp.zeros((16, 16)), "heads": [jnp.zeros((16, 16))] * 3}
+    empty = [jaxcl.empty_subspaces(model, params, data[0], max_rank=12) for model in models[:2]]
+    projection = jaxcl.project_gradients(jaxcl.merge(*empty, max_rank=12))
+    optimizer = jaxcl.constrain(projection, optax.adamw(1e-2))
+    target = params, optimizer.init(params)
+    placing = ocp.checkpoint_utils.construct_restore_args(target)
+    restore = ocp.args.PyTreeRestore(target, placing, partial_restore=True)
+    params, state = ocp.PyTreeCheckpointer().restore(STORED / "orbax_c198a6c", restore)
+    state = jaxcl.replace_subspaces(state, state.projection_state.subspaces)
+
+    assert optax.tree.get(state, "count") == 40
+    updates, state = optimizer.update(params, state, params)
+    for model, inputs in zip(models[:2], data, strict=False):
+        assert_outputs_unchanged(model, params, optax.apply_updates(params, updates), inputs)
+    with pytest.raises(ValueError, match="moving in protected directions"):
+        optimizer.update(params, state, optax.tree.scale(1.01, params))
 
 
 @pytest.fixture

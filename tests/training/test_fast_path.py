@@ -93,7 +93,7 @@ def test_the_constrained_step_is_the_optax_chain():
     problem = problem_of()
     params = problem.variables.params
     chain = optax.chain(jaxcl.project_gradients(problem.plan.protected), optax.sgd(RATE))
-    updates, _ = chain.update(jax.grad(TASK.loss)(params), chain.init(params))
+    updates, _ = chain.update(jax.grad(TASK.loss)(params), chain.init(params), params)
     _, variables, _, _ = CONSTRAINED_STEP.take_step(
         problem.optimizer.at(RATES),
         problem.plan,
@@ -219,7 +219,7 @@ def test_a_users_own_loop_reaches_the_fast_path_and_gets_the_optax_chain():
     chain, losses = optax.chain(jaxcl.project_gradients(spaces), optax.sgd(RATE)), []
     for batch in batches:
         loss, gradients = jax.value_and_grad(EXACT_TASK.take(batch).loss)(params)
-        params = optax.apply_updates(params, chain.update(gradients, chain.init(params))[0])
+        params = optax.apply_updates(params, chain.update(gradients, chain.init(params), params)[0])
         losses.append(loss)
     chex.assert_trees_all_close(fast.params, params, atol=2e-5)
     np.testing.assert_allclose(np.concatenate([first, second]), losses, rtol=1e-4)

@@ -22,7 +22,7 @@ from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm
 # Rows are uneven if their mean energy is this many times their median.
 _UNEVEN = 4.0
 # The energy that may then be left out, in typical rows for each row, by a robust rule or another.
-_MUCH_LEFT_OUT = {True: 0.25, False: 1.0}
+_MUCH_LEFT_OUT = {True: 0.25, False: 0.5}
 
 
 @jax.jit
@@ -88,7 +88,8 @@ def _is_exposed(
     is_uneven = (_UNEVEN * typical < 1) & xp.asarray(moment.norms).any(axis=-1)
     if xp is jnp or is_uneven.any():
         left_out = xp.add(*leaf.over_groups(_shares)(*gathered((space, moment))))
-        is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > _MUCH_LEFT_OUT[robust] * typical
+        allowed = _MUCH_LEFT_OUT[robust and moment.unit_sum is not None] * typical
+        is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > allowed
     return is_uneven | xp.asarray(is_tiny)
 
 

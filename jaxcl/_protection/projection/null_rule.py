@@ -34,7 +34,7 @@ from jaxcl.subspaces.moments import AnyMoment
 
 DEFAULT_ENERGY = 0.99
 # The most that `factor` may release of the variation, or under a published rule of the trace.
-MAX_RELEASED = {True: 0.1, False: 0.5}
+_MAX_RELEASED = {True: 0.1, False: 0.5}
 # How many times larger or smaller than the earlier tasks' mean a task may count in their sum.
 _MAX_IMBALANCE = {True: 1.0, False: 10.0}
 
@@ -216,7 +216,7 @@ def split_spectrum(
         weakest = jnp.min(values, where=values > -0.5, initial=jnp.inf)  # Dead inputs have −1.
         is_strong = values > factor * jnp.maximum(weakest, floor)
         # On whitened inputs, every eigenvalue is within a factor of the weakest.
-        allowed = MAX_RELEASED[robust] * (variation_share(moment) if robust else 1)
+        allowed = _MAX_RELEASED[robust] * (variation_share(moment) if robust else 1)
         is_safe = jnp.max(tails, where=~is_strong, initial=0) <= allowed
         is_protected = jnp.where(is_safe, is_strong, is_protected)
     released = unseen + jnp.max(tails, where=~is_protected, initial=0)

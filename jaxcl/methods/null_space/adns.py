@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxcl._protection.collect.sharding import held_sharding, placed
 from jaxcl._protection.projection.coverage import share_outside
-from jaxcl._protection.projection.null_rule import MAX_RELEASED, NullSpaces, stored_basis
+from jaxcl._protection.projection.null_rule import NullSpaces, stored_basis
 from jaxcl._protection.projection.spaces import (
     Subspaces,
     check_decomposed,
@@ -57,6 +57,7 @@ def adns(
     last_factor: float = 5.0,
     tasks: int = 10,
     shared_fraction: float = 0.9,
+    max_released: float = 0.1,
     distillation_weight: float = 0.5,
     temperature: float = 2.0,
     head_epochs: int = 10,
@@ -82,6 +83,8 @@ def adns(
         tasks: T, the number of tasks after which it gets there. It then stays.
         shared_fraction: The shared space's dimension, as a fraction of the mean dimension of the
             last shared space and the new null space.
+        max_released: A layer is frozen if the shared space holds more than this share of a task's
+            energy. The published method has no such limit, which 1.0 gives.
         distillation_weight: β, the weight of the cross-entropy with the teacher's predictions.
         temperature: What both sets of logits are divided by in that term.
         head_epochs: For how many epochs the head is trained alone, from the second task on.
@@ -97,6 +100,7 @@ def adns(
     check_interval("first_factor", first_factor, "[1, inf)")
     check_interval("last_factor", last_factor, f"[1, {first_factor}]")
     check_interval("shared_fraction", shared_fraction, "(0, 1]")
+    check_interval("max_released", max_released, "[0, 1]")
     check_interval("distillation_weight", distillation_weight, "[0, inf)")
     check_interval("temperature", temperature, "(0, inf)")
     check_interval("head_learning_rate", head_learning_rate, "(0, inf)")
@@ -144,7 +148,13 @@ def adns(
         state = with_factor(factor=factor).after_task(key, state, params, task)
         if before is None:
             return state
-        shared = _shared_spaces(before, state.memory.null, shared_fraction, max_rank)
+        shared = _shared_spaces(
+            before,
+            state.memory.null,
+            fraction=shared_fraction,
+            max_released=max_released,
+            max_rank=max_rank,
+        )
         return null_step.with_layers(state, shared.layers)
 
     return base._replace(
@@ -186,7 +196,12 @@ def shared_null_space(
 
 
 def _shared_spaces(
-    before: NullSpaces, new: NullSpaces, fraction: float, max_rank: int | None
+    before: NullSpaces,
+    new: NullSpaces,
+    *,
+    fraction: float,
+    max_released: float,
+    max_rank: int | None,
 ) -> Subspaces:
     """Returns what each layer protects outside its shared null space, or freezes the layer."""
     old, layers, ranks, exposed = before.protected, dict(new.protected.layers), {}, {}
@@ -204,12 +219,12 @@ def _shared_spaces(
         # The newest task is checked apart, since it gives up most and is a small part of the sum.
         newest = moment.replace(gram=moment.gram - before.moments.layers[path].gram)
         released = (share_outside(leaf, layers[path], part) for part in (moment, newest))
-        exposed[path] = jnp.maximum(*released) > MAX_RELEASED[False]
+        exposed[path] = jnp.maximum(*released) > max_released
     return close_layers(
         close_overflowing(new.protected.replace(layers=layers), ranks, max_rank),
         exposed,
-        "AdNS's shared null space would hold most of a task's energy. Use smaller factors or a "
-        "smaller shared_fraction, or adam_nscl instead.",
+        f"AdNS's shared null space would hold over max_released={max_released} of a task's energy. "
+        "Use smaller factors or a smaller shared_fraction, or adam_nscl instead.",
     )
 
 
