@@ -92,3 +92,14 @@ def fingerprints(
     is_kept = np.array([leaf.path not in frozen for leaf in protection.layout.leaves])
     totals = [xp.sum(xp.asarray(by_leaf) * mask, dtype=np.uint32) for mask in (is_kept, True)]
     return xp.stack([*totals, xp.asarray(older)])
+
+
+def sampled_checksum(subspaces: Subspaces) -> Array:
+    """Returns a checksum of the ranks, the read rows and a few rows of each basis."""
+
+    def add(arrays: list[Array]) -> Array:
+        rows = [x[..., :: 1 + x.shape[-2] // 4, :] if x.ndim > 1 else x for x in arrays]
+        return _sums(jnp.concatenate([x.astype(jnp.float32).ravel() for x in rows]))[0]
+
+    arrays = jax.tree.leaves((subspaces.task_count, subspaces.layers, subspaces.lookups))
+    return with_auto_axes(add, list(map(jnp.asarray, arrays)))

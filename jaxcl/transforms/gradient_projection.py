@@ -18,7 +18,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, matching_paths, selected
 from jaxcl.errors import InputError
 from jaxcl.transforms.fingerprints import checksums, fingerprints
-from jaxcl.transforms.guard import Fault, check_current, poison
+from jaxcl.transforms.guard import MESSAGES, Fault, check_current, poison, refuse_if
 from jaxcl.transforms.state import (
     ProjectGradientsState,
     ProjectionState,
@@ -30,8 +30,6 @@ from jaxcl.transforms.watch import find_probes
 # The default of `params`. A chain or a wrapper always passes them on, if only as None, so an
 # `update` that is given none has nothing behind it that a guard would have to watch.
 CALLED_DIRECTLY = optax.EmptyState()
-# The share of a gradient that may pass a float32 projection by round-off alone.
-_ROUND_OFF = 2e-6
 
 
 class Projection(optax.GradientTransformationExtraArgs):
@@ -88,16 +86,6 @@ def _widened(
             )
     wide = {path: step.astype(jnp.float32) for path, step in steps.items() if is_narrow(step)}
     return replace_leaves(updates, wide)
-
-
-def _without_round_off(layers: Collection[str], projected: PyTree, gradients: PyTree) -> PyTree:
-    """Zeroes what is left of a gradient that is all protected. It would recur in every step."""
-
-    def clean(left: Array, whole: Array) -> Array:
-        return jnp.where(jnp.sum(left**2) < _ROUND_OFF**2 * jnp.sum(whole**2), 0, left)
-
-    left, whole = leaves_by_path(projected), leaves_by_path(gradients)
-    return replace_leaves(projected, {path: clean(left[path], whole[path]) for path in layers})
 
 
 def project_gradients(
@@ -170,7 +158,6 @@ def make_projection(
     ) -> tuple[PyTree, Any]:
         current = state.subspaces if state_type else subspaces
         policies = resolve_policies(current.layout, updates, free=free, frozen=frozen)
-        is_constrained = residuals is not None
         weights, residuals = leaves_by_path(params), residuals or {}
         layers = [path for path in current.layers if policies.get(path) == Policy.PROJECTED]
         updates = _widened(layers, updates, weights, residuals)
@@ -188,18 +175,23 @@ def make_projection(
         is_stale = check_current(
             current, state.fingerprints, subspaces.task_count, identity, is_alike=is_alike
         )
-        faults = {Fault.STALE: is_stale, Fault.INCOMPLETE: state.check_complete()}
+        sees_weights = is_watched and params is not CALLED_DIRECTLY
+        is_incomplete = state.check_watched() if sees_weights else state.check_complete()
+        faults = {Fault.STALE: is_stale, Fault.INCOMPLETE: is_incomplete}
         # `MultiSteps` drops most states, and NaN weights would show no cause. So what the weights
         # show poisons only the steps after the one whose state records it.
         poisons = [*faults.values(), state.watch.check_sound()]
-        if is_watched and params is not CALLED_DIRECTLY:
+        projected = _project_tree(current, updates, state.is_frozen, free=free, frozen=frozen)
+        if sees_weights:
             watched = [path for path in policies if policies[path] != Policy.FREE]
             state, found = state.watching(watched, params, updates, residuals)
-            faults |= found
+            flags = {Fault.OTHER_WEIGHTS: found.differs, Fault.MOVED: found.has_moved}
+            faults |= {fault: refuse_if(flag, MESSAGES[fault]) for fault, flag in flags.items()}
+            # The round-off of a gradient that is all protected would recur in every step.
+            steps = leaves_by_path(projected)
+            spent = {p: jnp.where(flag, 0, steps[p]) for p, flag in found.is_spent.items()}
+            projected = replace_leaves(projected, spent)
         state = state.replace(watch=state.watch.recording(faults))
-        projected = _project_tree(current, updates, state.is_frozen, free=free, frozen=frozen)
-        if is_watched and not is_constrained:  # `constrain` projects twice, which removes it too.
-            projected = _without_round_off(layers, projected, updates)
         return poison(projected, *poisons), state
 
     return Projection(init, update)

@@ -18,9 +18,9 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace, refined
 from jaxcl.transforms import guard
-from jaxcl.transforms.fingerprints import fingerprints
+from jaxcl.transforms.fingerprints import fingerprints, sampled_checksum
 from jaxcl.transforms.guard import MESSAGES, Fault
-from jaxcl.transforms.watch import Watch
+from jaxcl.transforms.watch import Findings, Watch
 
 
 def without_bases(subspaces: Subspaces, frozen: Collection[str]) -> Subspaces:
@@ -75,7 +75,7 @@ class ProjectionState(struct.PyTreeNode):
             held,
             jnp.logical_and(frozen, subspaces.task_count > 0),
             jnp.stack([fingerprints(subspaces)[0], fingerprints(held)[0]]),
-            Watch.of(subspaces),
+            Watch.of(held.replace(marks=subspaces.marks)),
         )
 
     @property
@@ -87,9 +87,15 @@ class ProjectionState(struct.PyTreeNode):
 
     def check_complete(self) -> Array | None:
         """Raises if a restore has lost part of the subspaces. If traced, returns whether it has."""
-        is_cut = not self.watch.fits(self.subspaces.layout.leaves)
-        guard.refuse_if(is_cut, MESSAGES[Fault.INCOMPLETE])
         return guard.check_complete(self.subspaces, self.fingerprints)
+
+    def check_watched(self) -> Array | None:
+        """Works like `check_complete` at a fraction of its cost. The watch shows what it misses."""
+        guard.refuse_if(
+            not self.watch.fits(self.subspaces.layout.leaves), MESSAGES[Fault.INCOMPLETE]
+        )
+        is_other = sampled_checksum(self.subspaces) != self.watch.checksum
+        return guard.refuse_if(is_other, MESSAGES[Fault.INCOMPLETE])
 
     def watching(
         self,
@@ -97,7 +103,7 @@ class ProjectionState(struct.PyTreeNode):
         params: PyTree,
         updates: PyTree,
         residuals: Mapping[str, Array],
-    ) -> tuple[Self, dict[Fault, Array | None]]:
+    ) -> tuple[Self, Findings]:
         """Checks the weights at these paths, plus any `residuals` that rounding took from them."""
         if params is None:
             raise InputError(
@@ -113,12 +119,10 @@ class ProjectionState(struct.PyTreeNode):
         has_task = self.subspaces.task_count > 0
         is_protected = {p: has_task if p in self.watch.probes else is_frozen[p] for p in weights}
         gradients = {path: x for path, x in leaves_by_path(updates).items() if path in weights}
-        watch, has_moved, differs = self.watch.observe(
+        watch, found = self.watch.observe(
             leaves, weights, gradients, is_protected, is_rounded=bool(residuals)
         )
-        found = {Fault.OTHER_WEIGHTS: differs, Fault.MOVED: has_moved}
-        faults = {fault: guard.refuse_if(flag, MESSAGES[fault]) for fault, flag in found.items()}
-        return self.replace(watch=watch), faults
+        return self.replace(watch=watch), found
 
 
 class ProjectGradientsState(ProjectionState):
@@ -138,7 +142,10 @@ def _from_state_dict(target: ProjectionState, stored: Mapping[str, Any]) -> Proj
     stored = {**stored, "subspaces": {"marks": None, **stored["subspaces"]}}
     fields = {name: value for name, value in vars(target).items() if name in stored}
     state = target.replace(**serialization.from_state_dict(fields, stored))
-    return state if "watch" in stored else state.replace(watch=Watch.of(state.subspaces))
+    if "watch" in stored:
+        return state
+    state.check_complete()  # The new watch would take what is left for the whole.
+    return state.replace(watch=Watch.of(state.subspaces))
 
 
 for _kind in (ProjectGradientsState, ProjectToNullSpaceState):

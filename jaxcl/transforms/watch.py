@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxcl._utils.eager import is_traced
 from jaxcl._utils.sharding import with_auto_axes
 from jaxcl.subspaces.basis import Complement, project_off, project_onto
 from jaxcl.subspaces.linalg import matmul
+from jaxcl.transforms.fingerprints import sampled_checksum
 from jaxcl.transforms.guard import Fault
 
 # The next two are shares of a weight's size. A step's rounding moves a reading by less than this.
@@ -29,6 +30,10 @@ _TOLERANCE = 2.0**-14
 _LEAST_WEIGHT = 1e-2
 # The projection leaks a millionth of a gradient, which SGD multiplies by a rate that is unknown.
 _GRADIENT_FACTOR, _MAX_ROUNDING = 16, 32
+# The share of a gradient that may pass a float32 projection by round-off alone.
+_ROUND_OFF = 4e-6
+# About this many rows of a weight give its size, since a sum over all is slow on a CPU.
+_SAMPLED_ROWS = 16
 # Subspaces count as the same if they differ by less than this share of their directions.
 _SAME_PROBES = 1e-3
 
@@ -66,6 +71,29 @@ def _size(leaf: Leaf) -> int:
     return math.prod(stack) * columns
 
 
+class _Reading(NamedTuple):
+    """pᵀW, the square of its typical size, pᵀG, and qᵀG for a q outside the subspace."""
+
+    value: Array
+    square: Array
+    inside: Array
+    outside: Array
+
+
+class Findings(NamedTuple):
+    """What one step shows.
+
+    Attributes:
+        has_moved: Whether protected directions have moved since the first step.
+        differs: Whether this is the first step, and they are not as they were when collected.
+        is_spent: For each layer, whether only round-off of its gradient lies outside its subspace.
+    """
+
+    has_moved: Array
+    differs: Array
+    is_spent: dict[str, Array]
+
+
 class Watch(struct.PyTreeNode):
     """The readings pᵀW of all parameters, for a fixed vector p in each protected subspace.
 
@@ -78,6 +106,7 @@ class Watch(struct.PyTreeNode):
         is_set: (readings,), whether a step has set the reference.
         readout: (readings, 2), the V of each parameter's mark, or zero if it has none.
         expected: (parameters, 2), pᵀW V for the weights W at which the inputs were collected.
+        checksum: (), the `sampled_checksum` of the subspaces that it watches.
         fault: (), the first `Fault` that a traced step has found, or zero.
     """
 
@@ -86,6 +115,7 @@ class Watch(struct.PyTreeNode):
     is_set: Array
     readout: Array
     expected: Array
+    checksum: Array
     fault: Array
     _arrivals: ClassVar = itertools.count()
 
@@ -115,7 +145,7 @@ class Watch(struct.PyTreeNode):
         is_protected: Mapping[str, Array],
         *,
         is_rounded: bool,
-    ) -> tuple[Self, Array, Array]:
+    ) -> tuple[Self, Findings]:
         """Reads the weights before a step.
 
         Args:
@@ -124,15 +154,11 @@ class Watch(struct.PyTreeNode):
             gradients: What is about to be projected.
             is_protected: For each watched parameter, whether it must stay as it is.
             is_rounded: Whether the weights have 16 bits, and so match the collected ones roughly.
-
-        Returns:
-            The new watch, whether protected directions have moved since the first step, and
-            whether this is the first step and they are not as they were when collected.
         """
 
-        def observe(watch: Self, *arrays: Mapping[str, Array]) -> tuple[Self, Array, Array]:
-            parts = [_read(leaves[path], watch.probes, *arrays) for path in sorted(leaves)]
-            readings, squares, pushes = map(jnp.concatenate, zip(*parts, strict=True))
+        def observe(watch: Self, *arrays: Mapping[str, Array]) -> tuple[Self, Findings]:
+            parts = {path: _read(leaves[path], watch.probes, *arrays) for path in sorted(leaves)}
+            readings, squares, pushes, _ = map(jnp.concatenate, zip(*parts.values(), strict=True))
             sizes, is_watched = jnp.sqrt(squares), squares > 0
             references = jnp.where(watch.is_set & is_watched, watch.references, readings)
             speed = jnp.minimum(sizes + _GRADIENT_FACTOR * jnp.abs(pushes), _MAX_ROUNDING * sizes)
@@ -141,12 +167,17 @@ class Watch(struct.PyTreeNode):
 
             is_counted = np.array([[path in weights] for path in sorted(leaves)])
             terms = readings[:, None] * watch.readout, squares[:, None] * watch.readout**2
-            found, variance = (term.sum(axis=0) for term in terms)
-            error = jnp.abs(found - jnp.sum(watch.expected * is_counted, axis=0))
+            marked, variance = (term.sum(axis=0) for term in terms)
+            error = jnp.abs(marked - jnp.sum(watch.expected * is_counted, axis=0))
             share = 10 * SAME_WEIGHTS if is_rounded else SAME_WEIGHTS
             differs = jnp.any((error > share * jnp.sqrt(variance)) & (variance > 0))
-            watch_now = watch.replace(references=references, is_set=is_watched)
-            return watch_now, has_moved, differs & ~watch.is_set.any()
+            is_spent = {
+                path: jnp.sum(part.outside**2 - (_ROUND_OFF * part.inside) ** 2) < 0
+                for path, part in parts.items()
+                if path in weights and leaves[path].input_axes and not leaves[path].old_shape
+            }
+            found = Findings(has_moved, differs & ~watch.is_set.any(), is_spent)
+            return watch.replace(references=references, is_set=is_watched), found
 
         return with_auto_axes(observe, self, weights, gradients, is_protected)
 
@@ -192,8 +223,8 @@ def _start(subspaces: Subspaces, probes: dict[str, Array]) -> tuple[Any, ...]:
             readout.append(np.tile(noise(columns, 2), (math.prod(stack), 1)))
             expected.append(matmul(_probe(leaf, probes).ravel(), mark.reshape(-1, 2)))
     references = jnp.zeros(sum(map(len, readout)), jnp.float32)
-    state = references, references > 0, jnp.concatenate(readout), jnp.stack(expected), jnp.int32(0)
-    return probes, *state
+    marks = jnp.concatenate(readout), jnp.stack(expected)
+    return probes, references, references > 0, *marks, sampled_checksum(subspaces), jnp.int32(0)
 
 
 def _read(
@@ -202,15 +233,20 @@ def _read(
     weights: Mapping[str, Array],
     gradients: Mapping[str, Array],
     is_protected: Mapping[str, Array],
-) -> tuple[Array, ...]:
-    """Returns pᵀW, the sum of the squares of its terms, and pᵀG, or zeros if it is not watched."""
+) -> _Reading:
+    """Reads one parameter, with one pass over its weights and one over a layer's gradient."""
+    zeros = jnp.zeros(_size(leaf), jnp.float32)
     if leaf.path not in weights:
-        return (jnp.zeros(_size(leaf), jnp.float32),) * 3
-    probe = _probe(leaf, probes)[..., None] * is_protected[leaf.path]
+        return _Reading(zeros, zeros, zeros, zeros)
+    probe = _probe(leaf, probes)[..., None, :] * is_protected[leaf.path]
     weight = jnp.asarray(weights[leaf.path])
     weight = as_matrix(leaf, leaf.free_where_new(jnp.zeros_like(weight), weight))
-    terms = [probe * weight, probe**2 * (weight**2 + _LEAST_WEIGHT**2)]
-    if leaf.input_axes is not None:  # Only a layer's projection has round-off.
-        terms.append(probe * as_matrix(leaf, gradients[leaf.path]))
-    sums = [term.sum(axis=-2).ravel() for term in terms]
-    return (*sums, jnp.zeros_like(sums[0]))[:3]
+    value = probe * weight if weight.shape[-2] == 1 else matmul(probe, weight)
+    sample = weight[..., :: 1 + weight.shape[-2] // _SAMPLED_ROWS, :]
+    typical = jnp.mean(sample**2, axis=-2, keepdims=True) + _LEAST_WEIGHT**2
+    square = jnp.sum(probe**2, axis=-1, keepdims=True) * typical + value**2
+    if leaf.input_axes is None:  # Only a layer's projection has round-off.
+        return _Reading(value.ravel(), square.ravel(), zeros, zeros)
+    both = jnp.concatenate([probe, noise(*probe.shape) - probe], axis=-2)
+    inside, outside = jnp.unstack(matmul(both, as_matrix(leaf, gradients[leaf.path])), axis=-2)
+    return _Reading(value.ravel(), square.ravel(), inside.ravel(), outside.ravel())

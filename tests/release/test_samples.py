@@ -68,6 +68,8 @@ def test_an_orbax_checkpoint_without_a_watch_resumes_by_the_upgrade_step():
     placing = ocp.checkpoint_utils.construct_restore_args(target)
     restore = ocp.args.PyTreeRestore(target, placing, partial_restore=True)
     params, state = ocp.PyTreeCheckpointer().restore(STORED / "orbax_c198a6c", restore)
+    with pytest.raises(ValueError, match="replace_subspaces"):
+        optimizer.update(params, state, params)
     state = jaxcl.replace_subspaces(state, state.projection_state.subspaces)
 
     assert optax.tree.get(state, "count") == 40

@@ -67,7 +67,11 @@ def into_a_state_without_a_layer(state):
 
 
 def on_bases(change):
-    return lambda state: jax.tree.map(lambda x: change(x) if x.ndim > 1 else x, state)
+    def restore(state):
+        changed = jax.tree.map(lambda x: change(x) if x.ndim > 1 else x, state.subspaces)
+        return state.replace(subspaces=changed)
+
+    return restore
 
 
 @pytest.mark.parametrize(
@@ -90,6 +94,8 @@ def test_a_state_that_was_restored_in_part_does_not_train(restore):
         projection.update(params, state)
     with pytest.raises(ValueError, match="no longer holds the subspaces"):
         jax.jit(projection.update)(params, state)
+    with pytest.raises(ValueError, match="no longer holds the subspaces"):
+        jax.jit(projection.update)(params, state, params)
 
 
 def test_a_partly_restored_state_is_repaired_only_by_all_of_its_subspaces():
