@@ -38,7 +38,7 @@ _MEMBERS = {
     "Task": "needs_task_id size take batches augmented training_loss loss",
     "FastSGD": "take_steps params state",
     "Moment": "zero width trace add",
-    "Subspace": "empty width capacity",
+    "Subspace": "empty width capacity is_closed",
     "Dataset": "checksum",
     "TrainedModel": "classes all_classes uses_task needs_task logits predict learn save",
 }

@@ -15,7 +15,7 @@ from jaxcl.reporting.cells import markdown_table
 from jaxcl.transforms.gradient_projection import make_projection
 
 # The widths of an MLP, and its batch size.
-SIZES = (((784, 100, 100, 10), 10), ((784, 1024, 1024, 10), 128), ((2048, 2048, 2048, 10), 1024))
+SIZES = (((784, 100, 100, 10), 10), ((784, 1024, 1024, 10), 128))
 OPTIMIZERS: Mapping[str, Callable[[Any], optax.GradientTransformation]] = {
     "chained SGD": lambda projection: optax.chain(projection, optax.sgd(0.01)),
     "constrained Adam": lambda projection: jaxcl.constrain(projection, optax.adam(1e-4)),
