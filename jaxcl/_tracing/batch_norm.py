@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._tracing.axes import COPYING, REARRANGING, Axes, flatten
+from jaxcl._tracing.axes import Axes, flatten
 from jaxcl._tracing.padding import follow_masks
+from jaxcl._tracing.products import PRODUCTS
 from jaxcl._tracing.program import Program
 from jaxcl._utils.pytrees import PyTree
 
@@ -56,24 +57,23 @@ def normalizes_by_batch(program: Program, params: PyTree, inputs: PyTree) -> boo
 
 
 def reads_running_variance(program: Program, params: PyTree) -> bool:
-    """Returns whether the model takes the root of v + ε, for a stored array v and a number ε."""
+    """Returns whether the model takes the root of a stored array, such as v + ε, entry by entry."""
 
-    def search(program: Program, stored: set[int]) -> bool:
-        stored, shifted = stored | program.constants.keys(), set[int]()
+    def search(program: Program, arrays: set[int], scalars: set[int]) -> bool:
+        for slot, value in program.constants.items():
+            (arrays if np.ndim(value) else scalars).add(slot)
         for operation in program.operations:
-            operands = operation.operands
-            inner = {position for position, slot in enumerate(operands) if slot in stored}
-            if operation.body and search(operation.body, inner):
+            name, operands = operation.name, operation.operands
+            inner = ({i for i, x in enumerate(operands) if x in kind} for kind in (arrays, scalars))
+            if operation.body and search(operation.body, *inner):
                 return True
-            if operation.name in ("sqrt", "rsqrt", "pow") and operands[0] in shifted:
+            is_power = name == "pow" and abs(program.scalars.get(operands[1], 0)) == 0.5
+            if (name in ("sqrt", "rsqrt") or is_power) and operands[0] in arrays:
                 return True
-            if not stored.issuperset(operands):
-                continue
-            if operation.name == "add":
-                sizes = sorted(operation.operand_type(position).size for position in (0, 1))
-                shifted.update(operation.results if sizes[0] == 1 < sizes[1] else ())
-            elif operation.name in (*COPYING, *REARRANGING):
-                stored.update(operation.results)
+            is_sum = name in (*_SUMS, *PRODUCTS) or operation.loop  # As in the norm of a weight.
+            if not is_sum and all(x in arrays or x in scalars for x in operands):
+                (arrays if arrays.intersection(operands) else scalars).update(operation.results)
         return False
 
-    return search(program, set(range(len(jax.tree.leaves(params)))))
+    ranks = dict(enumerate(map(np.ndim, jax.tree.leaves(params))))
+    return search(program, {i for i in ranks if ranks[i]}, {i for i in ranks if not ranks[i]})

@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 
 from jaxcl._tracing.model import ApplyFn
-from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl.errors import InputError
 
 
 @jax.tree_util.register_static
@@ -38,16 +39,35 @@ def with_parameter_arrays(params: PyTree, arrays: PyTree) -> PyTree:
     return nnx.merge(nnx.graphdef(params), tree, copy=True) if _holds_nnx_module(params) else tree
 
 
-def traceable_model(apply_fn: ApplyFn, params: PyTree) -> tuple[ApplyFn, PyTree]:
-    """Returns the model as a function of `parameter_arrays(params)` and of `traceable_inputs`."""
+def traceable_model(
+    apply_fn: ApplyFn, params: PyTree, *, may_train: bool = True
+) -> tuple[ApplyFn, PyTree]:
+    """Returns the model as a function of `parameter_arrays(params)` and of `traceable_inputs`.
+
+    Unless it `may_train`, tracing it raises if it updates an NNX model's running statistics.
+    """
     graph = nnx.graphdef(params) if _holds_nnx_module(params) else None
 
     def traceable(arrays: PyTree, inputs: PyTree) -> PyTree:
         tree = restore_static_leaves(arrays)
         model = tree if graph is None else nnx.merge(graph, tree, copy=True)
-        return apply_fn(model, restore_static_leaves(inputs))
+        outputs = apply_fn(model, restore_static_leaves(inputs))
+        if graph is not None and not may_train:
+            _check_statistics_unchanged(tree, model)
+        return outputs
 
     return traceable, parameter_arrays(params)
+
+
+def _check_statistics_unchanged(before: nnx.State, model: PyTree) -> None:
+    old = leaves_by_path(before)
+    for path, value in leaves_by_path(nnx.state(model, nnx.BatchStat)).items():
+        if value is not old.get(path):
+            raise InputError(
+                f"apply_fn updates the running statistic {path!r}, so the model is in training "
+                "mode, and its layers see other inputs than at test time. Call model.eval() first. "
+                'If it also predicts in this way, pass batch_norm="batch".'
+            )
 
 
 def traceable_inputs(inputs: PyTree) -> PyTree:

@@ -1,16 +1,18 @@
 """Addresses the leaves of a pytree by their "/"-joined paths."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import nnx, serialization
 from jax import Array
 
 from jaxcl.errors import InputError
 
 PyTree = Any
+T = TypeVar("T", bound=type)
 
 
 def leaves_by_path(
@@ -34,6 +36,25 @@ def replace_leaves(tree: PyTree, replacements: Mapping[str, Any]) -> PyTree:
     """Returns a copy of `tree` with new values at the given paths."""
     leaves = [replacements.get(path, leaf) for path, leaf in leaves_by_path(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def with_later_fields(kind: T, complete: Callable[[Any], Any] = lambda restored: restored) -> T:
+    """Lets Flax restore a pytree dataclass that was stored before some of its fields existed.
+
+    Those fields become None, and the result is then passed through `complete`.
+    """
+    names = [f.name for f in dataclasses.fields(kind) if f.metadata.get("pytree_node", True)]
+
+    def store(value: Any) -> dict[str, Any]:
+        return serialization.to_state_dict({name: getattr(value, name) for name in names})
+
+    def restore(target: Any, stored: dict[str, Any]) -> Any:
+        known = {name: getattr(target, name) for name in names if name in stored}
+        fields = dict.fromkeys(names) | serialization.from_state_dict(known, stored)
+        return complete(target.replace(**fields))
+
+    serialization.register_serialization_state(kind, store, restore, override=True)
+    return kind
 
 
 def tree_nbytes(tree: PyTree) -> int:

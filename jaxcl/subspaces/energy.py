@@ -6,12 +6,14 @@ from jax import Array
 
 from jaxcl._utils.compiling import quick_jit
 from jaxcl.subspaces.basis import Subspace, extend, project_off
-from jaxcl.subspaces.linalg import divide_or_zero
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero
 from jaxcl.subspaces.moments import UNSEEN_BY_ROUND_OFF, AnyMoment, Moment
 from jaxcl.subspaces.row_norms import typical_squared_norm
 
 # A hundredth of this share is near the float32 floor, below which directions are round-off.
 _LEAST_VARIATION = 1e-4
+# Up to this many directions act as means, if each holds this many times the energy of all the rest.
+_MAX_MEANS, _DOMINANCE = 4, 10
 
 
 @jax.jit
@@ -43,12 +45,31 @@ def variation_share(moment: AnyMoment) -> Array:
     # The median is known within a factor of √2, so even rows show at least 0.7.
     share = jnp.where(typical < 0.5, typical / 2**0.5, 1)
     cosine = divide_or_zero(jnp.sum(moment.unit_sum**2, axis=-1) - rows, rows * (rows - 1))
-    return jnp.clip(share * (1 - cosine), _LEAST_VARIATION, 1)
+    return jnp.clip(
+        jnp.minimum(share * (1 - cosine), _share_beside_means(moment)), _LEAST_VARIATION, 1
+    )
+
+
+def _share_beside_means(moment: AnyMoment) -> Array:
+    """Returns the share that a few dominant directions leave, as the means of several sites do.
+
+    It is 1 if there are none, or if what they leave is spread evenly, as noise is.
+    """
+    values, _ = moment.eigenpairs()
+    values = jnp.where(values > GRAM_NOISE_FLOOR * values[0], values, 0)
+    tails, squares = (jnp.cumsum(x[::-1])[::-1] for x in (values, values**2))
+    is_dominant = values[:-1] > _DOMINANCE * tails[1:]
+    is_structured = tails[1:] ** 2 < squares[1:] * jnp.arange(len(values) - 1, 0, -1) / 2
+    shares = jnp.where(is_dominant & is_structured, divide_or_zero(tails[1:], tails[0]), 1)
+    return jnp.min(shares[:_MAX_MEANS], initial=1)
 
 
 def robust_energy(moment: AnyMoment, energy: float | Array) -> Array:
     """Raises the share `energy` so that it applies to the rows' `variation_share` alone."""
-    return 1 - (1 - energy) * variation_share(moment)
+    if isinstance(energy, float) and energy == 1:
+        return jnp.float32(1)  # This saves a decomposition.
+    share = variation_share(moment)
+    return jnp.where(share > _LEAST_VARIATION, 1 - (1 - energy) * share, 1)
 
 
 def reachable(moment: AnyMoment, energy: float | Array) -> Array:

@@ -12,6 +12,7 @@ from jax import Array
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.hashing import scramble
+from jaxcl._utils.pytrees import with_later_fields
 from jaxcl._utils.sharding import gathered, with_auto_axes
 from jaxcl.subspaces.basis import Complement, Subspace, extend, project_off
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_svd, matmul
@@ -20,6 +21,7 @@ from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_
 UNSEEN_BY_ROUND_OFF = 1e-3
 
 
+@with_later_fields
 class Moment(struct.PyTreeNode):
     """The uncentred second moment of a layer's inputs X. Groups are stacked on a leading axis.
 
@@ -122,6 +124,7 @@ def _largest_eigenvalue(gram: Array) -> Array:
     return jnp.linalg.norm(jax.lax.fori_loop(0, 8, iterate, gram[jnp.argmax(jnp.diag(gram))]))
 
 
+@with_later_fields
 class Sketch(struct.PyTreeNode):
     """A low-rank sketch of XᵀX, for wide layers. Its methods do what those of `Moment` do.
 

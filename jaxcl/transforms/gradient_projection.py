@@ -40,12 +40,12 @@ def _project_tree(
     subspaces: Subspaces,
     updates: PyTree,
     is_frozen: Mapping[str, Array],
+    policies: Mapping[str, Policy],
     *,
     free: Selector,
     frozen: Selector,
 ) -> PyTree:
     """Projects the updates of layers, zeroes those of frozen parameters."""
-    policies = resolve_policies(subspaces.layout, updates, free=free, frozen=frozen)
     declared = selected("free", free, updates) | selected("frozen", frozen, updates)
     traced, leaves = subspaces.layout.by_path, leaves_by_path(updates)
 
@@ -167,7 +167,9 @@ def make_projection(
             paths = [leaf.path for leaf in subspaces.layout.leaves if leaf.policy == Policy.FROZEN]
             # Subspaces of no task freeze nothing.
             is_frozen = dict.fromkeys(paths, subspaces.task_count > 0)
-            return _project_tree(subspaces, updates, is_frozen, free=free, frozen=frozen), state
+            return _project_tree(
+                subspaces, updates, is_frozen, policies, free=free, frozen=frozen
+            ), state
 
         left_out = selected("frozen", frozen, updates)
         identity = fingerprints(subspaces, sums, frozen=left_out)
@@ -181,7 +183,9 @@ def make_projection(
         # `MultiSteps` drops most states, and NaN weights would show no cause. So what the weights
         # show poisons only the steps after the one whose state records it.
         poisons = [*faults.values(), state.watch.check_sound()]
-        projected = _project_tree(current, updates, state.is_frozen, free=free, frozen=frozen)
+        projected = _project_tree(
+            current, updates, state.is_frozen, policies, free=free, frozen=frozen
+        )
         if sees_weights:
             watched = [path for path in policies if policies[path] != Policy.FREE]
             state, found = state.watching(watched, params, updates, residuals)

@@ -1,12 +1,12 @@
 """The optimizer state of a projection."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization, struct
+from flax import struct
 from jax import Array
 
 from jaxcl._protection.collect.marks import is_real
@@ -14,7 +14,7 @@ from jaxcl._protection.collect.sharding import Shardings, layer_sharding, placed
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Policy
 from jaxcl._tracing.roles import Role
-from jaxcl._utils.pytrees import PyTree, leaves_by_path
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, with_later_fields
 from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace, refined
 from jaxcl.transforms import guard
@@ -133,22 +133,13 @@ class ProjectToNullSpaceState(ProjectionState):
     """The state of `project_to_null_space`. It leaves out the moments, which are large."""
 
 
-def _to_state_dict(state: ProjectionState) -> dict[str, Any]:
-    return serialization.to_state_dict(vars(state))
-
-
-def _from_state_dict(target: ProjectionState, stored: Mapping[str, Any]) -> ProjectionState:
-    """Restores a state with Flax. One from commit c198a6c or earlier gets a new watch."""
-    stored = {**stored, "subspaces": {"marks": None, **stored["subspaces"]}}
-    fields = {name: value for name, value in vars(target).items() if name in stored}
-    state = target.replace(**serialization.from_state_dict(fields, stored))
-    if "watch" in stored:
+def _with_watch(state: ProjectionState) -> ProjectionState:
+    """Gives a watch to a restored state from commit c198a6c or earlier."""
+    if state.watch is not None:
         return state
     state.check_complete()  # The new watch would take what is left for the whole.
     return state.replace(watch=Watch.of(state.subspaces))
 
 
-for _kind in (ProjectGradientsState, ProjectToNullSpaceState):
-    serialization.register_serialization_state(
-        _kind, _to_state_dict, _from_state_dict, override=True
-    )
+with_later_fields(ProjectGradientsState, _with_watch)
+with_later_fields(ProjectToNullSpaceState, _with_watch)

@@ -128,7 +128,9 @@ class Watch(struct.PyTreeNode):
         for fault in jax.tree.leaves(self.fault):  # NNX wraps it.
             if isinstance(fault, Array) and not is_traced(fault) and not fault.is_deleted():
                 arrivals = next(Watch._arrivals)
-                if arrivals < 64 or arrivals % 64 == 0:
+                if (
+                    arrivals < 64 or arrivals % 61 == 0
+                ):  # A prime, so that all optimizers get turns.
                     Fault.raise_any(jax.device_get(fault.addressable_data(0)))
 
     @classmethod
@@ -161,7 +163,7 @@ class Watch(struct.PyTreeNode):
             readings, squares, pushes, _ = map(jnp.concatenate, zip(*parts.values(), strict=True))
             sizes, is_watched = jnp.sqrt(squares), squares > 0
             references = jnp.where(watch.is_set & is_watched, watch.references, readings)
-            speed = jnp.minimum(sizes + _GRADIENT_FACTOR * jnp.abs(pushes), _MAX_ROUNDING * sizes)
+            speed = jnp.fmin(sizes + _GRADIENT_FACTOR * jnp.abs(pushes), _MAX_ROUNDING * sizes)
             references += jnp.clip(readings - references, -_ROUNDING * speed, _ROUNDING * speed)
             has_moved = jnp.any(jnp.abs(readings - references) > _TOLERANCE * sizes)
 

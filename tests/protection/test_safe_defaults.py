@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import jaxcl
 from jaxcl import methods
@@ -73,6 +73,8 @@ HUGE = 300 * DIRECTIONS[5:8]
 HIDING = {
     "a mean": SIGNAL + 20 * DIRECTIONS[4],
     "a mean of 200": SIGNAL + 200 * DIRECTIONS[4],
+    "a mean that some rows lack": SIGNAL + np.outer(np.arange(400) % 20 > 0, 50 * DIRECTIONS[4]),
+    "two sites": SIGNAL + 30 * DIRECTIONS[4 + np.arange(400) % 2],
     "a huge row": np.vstack([SIGNAL, HUGE[:1]]),
     "three huge rows": np.vstack([SIGNAL, 3 * HUGE]),
     "both": np.vstack([SIGNAL + 20 * DIRECTIONS[4], 10 * HUGE[:1]]),
@@ -86,6 +88,31 @@ def test_neither_a_mean_nor_huge_rows_use_up_the_energy(case, rule):
     spaces = RULES[rule](jaxcl.collect_moments(linear, PARAMS, batches), previous=None)
     assert leak(spaces, SIGNAL) < 0.01
     assert leak(spaces, DIRECTIONS[10:]) > 0.8
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    "x",
+    [
+        SIGNAL + 5000 * DIRECTIONS[4],
+        normal(RNG, 400, 32) + 2020 * np.eye(32, dtype="f")[0],
+        normal(RNG, 400, 32) * np.where(np.arange(32), 1, 1e4).astype("f"),
+    ],
+    ids=["a mean", "a year", "an unscaled column"],
+)
+def test_a_layer_whose_inputs_float32_cannot_resolve_is_frozen(x, rule):
+    with pytest.warns(jaxcl.errors.NoRoomWarning, match="Standardise the columns"):
+        spaces = RULES[rule](jaxcl.collect_moments(linear, PARAMS, [x]), previous=None, energy=1.0)
+    assert leak(spaces, x) == 0
+
+
+@pytest.mark.parametrize(
+    ("x", "rank"),
+    [(SIGNAL + 0.01 * normal(RNG, 400, 32), 3), (np.tile(OLD[:1], (400, 1)), 1)],
+    ids=["a signal in noise", "a constant"],
+)
+def test_neither_noise_nor_a_constant_input_fills_a_layer(x, rank):
+    assert principal(jaxcl.collect_moments(linear, PARAMS, [x])).ranks == {"w": rank}
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -156,8 +183,11 @@ WAYS = {
     ),
     "from a file": from_a_file,
     "merged": lambda _: jaxcl.merge(principal(moments()), principal(moments())),
+    "partly at later weights": lambda _: principal(
+        jaxcl.update_moments(moments(), apply_fn, OTHER, OLD)
+    ),
     "extended": lambda _: jaxcl.extend_protection(
-        principal(moments()), apply_fn, OTHER, NEW, trainable="head"
+        principal(moments()), apply_fn, PARAMS, NEW, trainable="head"
     )[0],
 }
 
@@ -178,6 +208,9 @@ def test_other_weights_are_refused_after_replacing_and_when_merging_unless_they_
         jax.jit(optimizer.update)(OTHER, state, OTHER)
     with pytest.raises(ValueError, match="different values of 'w'"):
         jaxcl.merge(jaxcl.collect_moments(apply_fn, OTHER, [NEW]), moments())
+    with pytest.raises(ValueError, match="was collected, as in 'w'"):
+        jaxcl.extend_protection(spaces, apply_fn, OTHER, NEW, trainable="head")
+    jaxcl.extend_protection(spaces, apply_fn, stepped(spaces), NEW)
     assert np.isfinite(stepped(spaces.replace(marks=None), OTHER)["w"]).all()
 
 
@@ -206,12 +239,24 @@ def closed_over_statistics():
     return lambda p, x: model.apply({**variables, "params": p}, x), variables["params"]
 
 
+def debiased_statistics():
+    state = {"variance": jnp.ones(32), "steps": jnp.int32(3)}
+
+    def model(params, x):
+        scale = jnp.where(state["steps"] > 0, 1 - 0.9 ** state["steps"], 1)
+        return x @ params["w"] / (jnp.sqrt(state["variance"] / scale) + 1e-5)
+
+    return model, PARAMS
+
+
 def plain_statistics():
     params = {**PARAMS, "variance": np.ones(32, np.float32)}
     return lambda p, x: x @ p["w"] / jnp.sqrt(p["variance"] + 1e-5), params
 
 
-@pytest.mark.parametrize("make", [nnx_statistics, closed_over_statistics, plain_statistics])
+@pytest.mark.parametrize(
+    "make", [nnx_statistics, closed_over_statistics, debiased_statistics, plain_statistics]
+)
 @pytest.mark.parametrize("collector", COLLECTORS)
 def test_running_statistics_are_refused_until_the_user_says_how_they_are_handled(collector, make):
     with pytest.raises(ValueError, match=r'running statistics.*batch_norm="frozen"'):
@@ -226,6 +271,42 @@ def test_dropout_is_refused(collector):
 
     with pytest.raises(ValueError, match="Is dropout on"):
         COLLECTORS[collector](with_dropout, PARAMS)
+
+
+def test_dropout_is_found_in_the_branch_that_runs():
+    def branching(params, x, is_training):
+        drop = lambda: x * jax.random.bernoulli(KEY, 0.7, x.shape)  # noqa: E731
+        return apply_fn(params, jax.lax.cond(is_training, drop, lambda: x))
+
+    assert jaxcl.collect_moments(lambda p, x: branching(p, x, False), PARAMS, [OLD]).layers
+    with pytest.raises(ValueError, match="Is dropout on"):
+        jaxcl.collect_moments(lambda p, x: branching(p, x, True), PARAMS, [OLD])
+
+
+def test_a_batch_norm_that_the_task_does_not_use_needs_no_declaration():
+    model = nnx_statistics()[1]
+    assert jaxcl.collect_moments(lambda model, x: model.layers[0](x), model, [OLD]).layers
+
+
+def test_a_head_that_was_added_after_a_curvature_can_be_trained_again():
+    first = jaxcl.collect_curvature(KEY, apply_fn, PARAMS, [OLD], previous=None)
+    params = {**PARAMS, "later": PARAMS["head"]}
+    both = jaxcl.collect_curvature(
+        KEY, lambda p, x: apply_fn({**p, "head": p["later"]}, x), params, [NEW], previous=first
+    )
+    assert jaxcl.diagnose(both)["later"].room == 1
+
+
+def test_flax_restores_subspaces_and_moments_that_lack_the_later_fields():
+    for value in (moments(), principal(moments())):
+        stored = serialization.to_state_dict(value)
+        del stored["marks"]
+        for moment in stored.get("distinct", {}).values():
+            del moment["unit_sum"], moment["variation"]
+        restored = serialization.from_state_dict(value, stored)
+        spaces = principal(restored) if isinstance(value, jaxcl.Moments) else restored
+        assert restored.marks is None
+        assert leak(spaces, OLD) < 1e-4
 
 
 def norms(params):

@@ -46,7 +46,7 @@ def update_moments(
     normalize: bool = False,
 ) -> Moments:
     """Adds one batch to `moments`, which may be None. This is the step of `collect_moments`."""
-    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, params = traceable_model(apply_fn, params, may_train=batch_norm == "batch")
     inputs = BatchConverter(apply_fn, params, input_mask)(inputs)
     batch = read_layer_inputs(
         apply_fn,
@@ -59,13 +59,15 @@ def update_moments(
     )
     check_mode(batch.model, params, inputs, batch_norm=batch_norm)
     shardings = weight_shardings(params)
-    new = add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
-    return new.replace(marks=mark_weights(batch.model, params))
+    return add_batch(
+        moments, batch, params, shardings, sketch_rank=sketch_rank, normalize=normalize
+    )
 
 
 def add_batch(
     moments: Moments | None,
     batch: LayerInputs,
+    params: PyTree,
     shardings: Shardings,
     *,
     sketch_rank: PerLayer[int] | None,
@@ -94,7 +96,7 @@ def add_batch(
         return placed(leaf, replicated(moment), layer_sharding(leaf, shardings.get(leaf.path)))
 
     new = Moments.of(layout, replicated(batch.lookups()), identify, measure)
-    new = new.replace(is_normalized=normalize)
+    new = new.replace(is_normalized=normalize, marks=mark_weights(batch.model, params))
     return new if moments is None else moments.joined(new)
 
 
@@ -127,7 +129,7 @@ def update_samples(
     """Adds one batch to `samples`, which may be None. This is the step of `collect_samples`."""
     if max_samples is not None:
         check_count("max_samples", max_samples)
-    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, params = traceable_model(apply_fn, params, may_train=batch_norm == "batch")
     inputs = BatchConverter(apply_fn, params, input_mask)(inputs)
     batch = read_layer_inputs(
         apply_fn, params, inputs, input_mask=input_mask, max_examples=max_examples, layers=layers

@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxcl._protection.collect.accumulation import add_batch, update_samples
 from jaxcl._protection.collect.batch_loop import collect
-from jaxcl._protection.collect.marks import mark_weights
 from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.collect.sharding import weight_shardings
 from jaxcl._protection.collect.statistics import Moments, Samples
@@ -64,7 +63,7 @@ def collect_moments(
         InputError: If there is no data, the model is in training mode, a layer's inputs are not
             finite, or the moments of all layers would not fit on a device.
     """
-    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, params = traceable_model(apply_fn, params, may_train=batch_norm == "batch")
     read = functools.partial(
         read_layer_inputs,
         apply_fn,
@@ -79,8 +78,9 @@ def collect_moments(
         _: None, index: int, moments: Moments | None, params: PyTree, inputs: PyTree
     ) -> Moments:
         batch = read(params, inputs)
-        new = add_batch(moments, batch, shardings, sketch_rank=sketch_rank, normalize=normalize)
-        return new.replace(marks=mark_weights(batch.model, params))
+        return add_batch(
+            moments, batch, params, shardings, sketch_rank=sketch_rank, normalize=normalize
+        )
 
     moments, model = collect(
         update,
@@ -127,7 +127,7 @@ def collect_samples(
     Raises:
         InputError: If there is no data, or a layer's inputs are not finite.
     """
-    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, params = traceable_model(apply_fn, params, may_train=batch_norm == "batch")
     add = functools.partial(
         update_samples,
         max_samples=max_samples,

@@ -6,6 +6,7 @@ from flax import nnx
 from jaxcl._tracing.batch_norm import normalizes_by_batch, reads_running_variance
 from jaxcl._tracing.layout import Policy
 from jaxcl._tracing.model import TracedModel
+from jaxcl._tracing.program import Program
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl.errors import InputError
@@ -19,24 +20,20 @@ def check_mode(
     """Raises for dropout, and for batch norm that the option `batch_norm` does not account for."""
     if batch_norm is not None:
         check_choice("batch_norm", batch_norm, ("frozen", "per_task", "batch"))
-    if model.program.find("random_bits"):
+    if _draws_random_numbers(model.program):
         raise InputError(
             "apply_fn draws random numbers, so its layers would see other inputs at test time. Is "
             f"dropout on? {_EVALUATION_MODE} If the model needs noise to predict, draw that "
             "outside, and pass it among the inputs."
         )
-    leaves, declared = model.layout.by_path, _declared_statistics(params)
-    reads_declared = any(leaves[path].policy != Policy.FREE for path in declared)
-    # In training mode an NNX model ignores its running statistics, even on a batch of one.
-    is_training = bool(declared) and not reads_declared
-    if batch_norm != "batch" and (
-        is_training or normalizes_by_batch(model.program, params, inputs)
-    ):
+    if batch_norm != "batch" and normalizes_by_batch(model.program, params, inputs):
         raise InputError(
             "apply_fn seems to normalise by its batch, so only these very batches would be "
             f"protected. Is batch norm in training mode? {_EVALUATION_MODE} If the model also "
             'predicts in this way, or has no batch axis, pass batch_norm="batch".'
         )
+    leaves = model.layout.by_path
+    reads_declared = any(leaves[p].policy != Policy.FREE for p in _declared_statistics(params))
     if batch_norm is None and (reads_declared or reads_running_variance(model.program, params)):
         raise InputError(
             "The model has running statistics, as batch norm does. Training changes them, and with "
@@ -44,6 +41,22 @@ def check_mode(
             'batch_norm="frozen" if those layers stay in evaluation mode while later tasks train, '
             'or batch_norm="per_task" if you store a copy for each task, and predict with it.'
         )
+
+
+def _draws_random_numbers(program: Program) -> bool:
+    """Also looks into loops and branches, except for those that a constant rules out."""
+    for operation in program.operations:
+        if operation.name in ("cond", "while", "shard_map"):
+            code, index = operation.equation, program.scalars.get(operation.operands[0])
+            if operation.name == "cond" and index is not None:
+                code = operation.options["branches"][int(index)]
+            if "random_bits" in str(code):
+                return True
+        if operation.name == "random_bits" or (
+            operation.body and _draws_random_numbers(operation.body)
+        ):
+            return True
+    return False
 
 
 def _declared_statistics(params: PyTree) -> list[str]:

@@ -13,7 +13,7 @@ from jaxcl._protection.collect.marks import Marks
 from jaxcl._tracing.layout import Layout, Leaf
 from jaxcl._tracing.model import join_layouts
 from jaxcl._utils.eager import eager_check, is_finite
-from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.pytrees import PyTree, with_later_fields
 from jaxcl.errors import InputError
 from jaxcl.subspaces.moments import AnyMoment
 
@@ -75,7 +75,8 @@ class InputStatistics(struct.PyTreeNode):
         joint = self.of(
             layout, lookups, lambda path: tuple(sources.get(path) for sources, _ in pairs), make
         )
-        return joint.replace(marks=other.marks)
+        # If the weights have changed in between, the earlier ones are those that must be refused.
+        return joint.replace(marks=other.marks if self.marks is None else self.marks)
 
     def check_finite(self) -> None:
         """Raises for the first layer whose inputs had a NaN or an infinity."""
@@ -95,6 +96,7 @@ def add_moments(leaf: Leaf, first: AnyMoment, second: AnyMoment) -> AnyMoment:
     return jax.tree.map(jnp.add, first.replace(**unknown), second.replace(**unknown))
 
 
+@with_later_fields
 class Moments(InputStatistics):
     """The uncentred second moment XᵀX of each layer's inputs X, from `collect_moments`.
 
@@ -132,6 +134,7 @@ class Reservoir(NamedTuple):
         return Reservoir(rows[kept], priorities)
 
 
+@with_later_fields
 class Samples(InputStatistics):
     """A uniform sample of each layer's input rows, from `collect_samples`.
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import trace_batch
-from jaxcl._protection.collect.marks import Marks, mark_name, marks_of, views_of
+from jaxcl._protection.collect.marks import SAME_WEIGHTS, mark_name, mark_weights, marks_of
 from jaxcl._protection.extension.carrying import carried_over
 from jaxcl._protection.extension.matching import has_grown, match_parameters
 from jaxcl._protection.projection.null_rule import NullSpaces, protected_part
@@ -25,8 +25,9 @@ from jaxcl._tracing.traceable import traceable_model, with_parameter_arrays
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, selected
-from jaxcl._utils.sharding import place, sharding_of
+from jaxcl._utils.sharding import gathered, place, sharding_of
 from jaxcl.errors import InputError, NoRoomWarning
+from jaxcl.subspaces.basis import project_off
 
 Spaces = TypeVar("Spaces", bound=Subspaces | NullSpaces)
 
@@ -104,20 +105,30 @@ def extend_protection(
     params = with_parameter_arrays(params, replace_leaves(arrays, starts))
     # Merging a trained adapter into its layer changes the weights, but not the layers' inputs.
     factors = [old[path] for path in changes.output_factors & old.keys()]
-    was_trained = any(leaf.policy and leaf.role != Role.ZERO_FACTOR for leaf in factors)
-    marks = {} if was_trained else _moved_marks(protected.marks or {}, layout, old)
-    marks |= marks_of([leaf for leaf in layout.leaves if leaf.path in starts], starts)
+    if not any(leaf.policy and leaf.role != Role.ZERO_FACTOR for leaf in factors):
+        _check_same_weights(protected, old, values)
+    marks = mark_weights(model, replace_leaves(arrays, starts))
     return carried_over(spaces, layout, origins, marks=marks), params
 
 
-def _moved_marks(marks: Marks, layout: Layout, old: Mapping[str, Leaf]) -> Marks:
-    """Returns the marks of the parameters that have kept their shape, under their new paths."""
-    kept = [x for x in layout.leaves if x.path in old and old[x.path].shape == x.shape]
-    names = {
-        name: mark_name(dataclasses.replace(view, path=old[view.path].path))
-        for name, view in views_of(kept).items()
-    }
-    return {new: marks[name] for new, name in names.items() if name in marks}
+def _check_same_weights(
+    protected: Subspaces, old: Mapping[str, Leaf], values: Mapping[str, Array]
+) -> None:
+    """Raises if protected directions have moved. The optimizer may see only the adapters."""
+    for path, leaf in old.items() if protected.task_count else ():
+        mark = (protected.marks or {}).get(name := mark_name(leaf))
+        if mark is None or leaf.policy == Policy.FREE or leaf.shape != values[path].shape:
+            continue
+        change = marks_of([leaf], {leaf.path: values[path]})[name] - mark
+        if leaf.input_axes is not None:
+            change -= project_off(gathered(protected.layers[leaf.path]), change)
+        elif leaf.table_rows:
+            change *= protected.lookups[leaf.path][:, None]
+        if np.linalg.norm(change) > SAME_WEIGHTS * np.linalg.norm(mark):
+            raise InputError(
+                f"The parameters differ from those at which the old task was collected, as in "
+                f"{path!r}. Collect with these, or accept that with spaces.replace(marks=None)."
+            )
 
 
 @jax.jit

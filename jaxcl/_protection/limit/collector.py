@@ -13,6 +13,7 @@ from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.limit.curvature import Curvature, checksum, diagonal_paths, join_uses
 from jaxcl._protection.limit.fisher_sums import FisherSums, LayerSums, add_by_path, measure_batch
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, with_predictions
+from jaxcl._tracing.influence import follow_influence
 from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Policy
 from jaxcl._tracing.model import ApplyFn
@@ -58,8 +59,8 @@ def collect_curvature(
     outputs, divided by the number of predictions. Memory does not grow with the data.
 
     The rows of an embedding that the task reads are frozen, and so are tied embeddings, biases and
-    norm scales, and layers that did not exist when `previous` was collected. Parameters that reach
-    no output, such as a new head, are free.
+    norm scales, and adapters that did not exist when `previous` was collected. Parameters that
+    reach no output, such as a new head, are free.
 
     Args:
         key: The random key for the gradients, which are drawn from the model's own predictions.
@@ -90,7 +91,7 @@ def collect_curvature(
     if previous is not None:
         check_type("previous", previous, Curvature, "collect_curvature")
     check_choice("likelihood", likelihood, LIKELIHOODS)
-    apply_fn, params = traceable_model(apply_fn, params)
+    apply_fn, params = traceable_model(apply_fn, params, may_train=batch_norm == "batch")
     apply_fn, weights = with_predictions(apply_fn, likelihood), leaves_by_path(params)
     floats = {p: w for p, w in weights.items() if jnp.issubdtype(w.dtype, jnp.inexact)}
     measure = functools.partial(
@@ -107,7 +108,7 @@ def collect_curvature(
         new = measure(jax.random.fold_in(key, index), batch, params, inputs)
         return new if sums is None else sums.joined(new)
 
-    sums, _ = collect(
+    sums, model = collect(
         update,
         key,
         apply_fn,
@@ -137,7 +138,8 @@ def collect_curvature(
     left_out = {leaf.path for leaf in used if leaf.role == Role.NOT_COLLECTED}
     _check_all_present([*old.reference, *old.checksums], floats)
     # The earlier tasks' curvature says nothing about a parameter that was added after them.
-    late = blind.keys() - old.layout.by_path.keys()
+    added = blind.keys() - old.layout.by_path.keys()
+    late = follow_influence(model.program, list(weights), zeros=(), new=added).disruptive
     blind = {p: flags | dominated.get(p, False) | (p in late) for p, flags in blind.items()}
     return Curvature(
         layers=factors,

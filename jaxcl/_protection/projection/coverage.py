@@ -1,5 +1,6 @@
 """Freezes the layers of which a rule protects less than its options seem to promise."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -16,13 +17,15 @@ from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.basis import Complement, Subspace
 from jaxcl.subspaces.energy import robust_energy, typical_share
 from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR
-from jaxcl.subspaces.moments import UNSEEN_BY_ROUND_OFF, AnyMoment
+from jaxcl.subspaces.moments import UNSEEN_BY_ROUND_OFF, AnyMoment, Moment
 from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm
 
 # Rows are uneven if their mean energy is this many times their median.
 _UNEVEN = 4.0
 # The energy that may then be left out, in typical rows for each row, by a robust rule or another.
 _MUCH_LEFT_OUT = {True: 0.25, False: 0.5}
+# A column with this share of the largest one's energy is too near the float32 floor to be found.
+_LOST_COLUMN = 2 * GRAM_NOISE_FLOOR
 
 
 @jax.jit
@@ -58,9 +61,18 @@ def close_uncovered(
     exposed, short = {}, {}
     for path in filter(leaves.__contains__, layers):
         moment = layers[path]
-        exposed[path] = _is_exposed(leaves[path], subspaces.layers[path], moment, robust=robust)
+        is_robust = robust and moment.unit_sum is not None
+        limit = (
+            jnp.maximum(_MUCH_LEFT_OUT[True], 1 - energies[path])
+            if is_robust
+            else _MUCH_LEFT_OUT[False]
+        )
+        exposed[path] = _is_exposed(leaves[path], subspaces.layers[path], moment, limit)
         if robust and not moment.is_exact:
-            allowed = jnp.maximum(1 - robust_energy(moment, energies[path]), UNSEEN_BY_ROUND_OFF)
+            raised = functools.partial(robust_energy, energy=energies[path])
+            allowed = jnp.maximum(
+                1 - leaves[path].over_groups(raised)(gathered(moment)), UNSEEN_BY_ROUND_OFF
+            )
             short[path] = gathered(moment).unseen_share() > allowed + 1e-6
     subspaces = close_layers(
         subspaces,
@@ -71,31 +83,36 @@ def close_uncovered(
     return close_layers(
         subspaces,
         exposed,
-        "a few rows of their inputs hold nearly all the energy, or the others are too small to "
-        "square in float32. Collect with normalize=True, which gives every row the same weight.",
+        "the mean, a few rows or a few columns of their inputs hold nearly all the energy, so that "
+        "float32 loses the rest. Standardise the columns, or collect with normalize=True, which "
+        "gives every row the same weight.",
     )
 
 
 def _is_exposed(
-    leaf: Leaf, space: Subspace | Complement, moment: AnyMoment, *, robust: bool
+    leaf: Leaf, space: Subspace | Complement, moment: AnyMoment, limit: Array | float
 ) -> Array:
     """Compares the energy left out with what all rows would hold if each were the median one."""
     if moment.norms is None:
         return jnp.zeros(leaf.stack, bool)
-    typical, is_tiny = _norm_checks(moment)
+    typical, is_tiny = _norm_checks(gathered(moment))
     xp = array_module(space, typical)
     typical = xp.asarray(typical)
     is_uneven = (_UNEVEN * typical < 1) & xp.asarray(moment.norms).any(axis=-1)
     if xp is jnp or is_uneven.any():
         left_out = xp.add(*leaf.over_groups(_shares)(*gathered((space, moment))))
-        allowed = _MUCH_LEFT_OUT[robust and moment.unit_sum is not None] * typical
-        is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > allowed
+        is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > limit * typical
     return is_uneven | xp.asarray(is_tiny)
 
 
 @quick_jit
 def _norm_checks(moment: AnyMoment) -> tuple[Array, Array]:
-    """Returns the `typical_share`, and whether the typical row is too small to square."""
+    """Returns the `typical_share`, and whether the typical row or column is lost in float32."""
     assert moment.norms is not None
     is_tiny = moment.norms.any(axis=-1) & (typical_squared_norm(moment.norms) < UNDERFLOW)
+    if isinstance(moment, Moment):
+        columns = jnp.diagonal(moment.gram, axis1=-2, axis2=-1)
+        is_lost = (columns > 0) & (columns < _LOST_COLUMN * columns.max(axis=-1, keepdims=True))
+        are_most = 2 * is_lost.sum(axis=-1) >= jnp.maximum((columns > 0).sum(axis=-1), 1)
+        is_tiny |= are_most & (moment.count > 1)
     return typical_share(moment), is_tiny

@@ -123,18 +123,19 @@ def null_spaces(
     check_null_rule(energy, factor, max_rank)
     tasks, newest = jnp.ones((), jnp.int32), moments
     # Only the new task's rows are checked by their norms, so the sum does not keep them.
-    moments = moments.replace(
-        distinct={
-            p: m.replace(
-                norms=None, unit_sum=None, variation=variation_share(m) if robust else None
-            )
-            for p, m in moments.distinct.items()
-        }
-    )
+    distinct = {}
+    for path, moment in moments.distinct.items():
+        find_share = moments.layout.layers[path].over_groups(variation_share)
+        share = find_share(gathered(moment)) if robust else None
+        distinct[path] = moment.replace(norms=None, unit_sum=None, variation=share)
+    moments = moments.replace(distinct=distinct)
     if previous is not None:
         check_type("previous", previous, NullSpaces, "null_spaces")
         add = functools.partial(_add_task, earlier=previous.protected.task_count, robust=robust)
-        moments, tasks = previous.moments.joined(moments, add), previous.protected.task_count + 1
+        moments, tasks = (
+            previous.moments.joined(moments, add).replace(marks=newest.marks),
+            previous.protected.task_count + 1,
+        )
     moments.check_finite()
     energy = energy or DEFAULT_ENERGY
     split = functools.partial(split_spectrum, energy=energy, factor=factor, robust=robust)

@@ -20,7 +20,7 @@ from jaxcl._tracing.roles import Role
 from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import check_count, check_type, some_of
 from jaxcl._utils.eager import array_module, eager_check, is_finite, is_traced
-from jaxcl._utils.pytrees import PyTree
+from jaxcl._utils.pytrees import PyTree, with_later_fields
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import gathered, with_auto_axes
 from jaxcl.errors import NoRoomWarning, NotFiniteError
@@ -41,6 +41,7 @@ NO_ROOM_ADVICE = (
 )
 
 
+@with_later_fields
 class Subspaces(struct.PyTreeNode):
     """The input directions and embedding rows that old tasks use, for every layer of a model.
 
