@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -81,6 +82,15 @@ def pytest_sessionfinish():
 def _cache_outside_the_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cpu_precision(pytestconfig):
+    """Gives all products full precision, for a comparison with figures that a CPU recorded."""
+    # A CPU has it anyway, and under another setting would share no compiled code with other tests.
+    is_exact = jax.default_backend() == "cpu" and not pytestconfig.getoption("--emulate")
+    with contextlib.nullcontext() if is_exact else jax.default_matmul_precision("highest"):
         yield
 
 

@@ -90,7 +90,7 @@ def other_defaults(monkeypatch):
 
 
 @pytest.mark.parametrize("name", samples.RUNS)
-@pytest.mark.usefixtures("other_defaults")
+@pytest.mark.usefixtures("other_defaults", "cpu_precision")
 def test_a_run_predicts_as_it_did(stored, name):
     folder, expected = stored
     (workdir,) = folder.glob(f"runs/*-{name}-*/seed0")

@@ -12,6 +12,7 @@ RECORDED = json.loads(Path(__file__).with_name("short_runs.json").read_text(enco
 
 @pytest.mark.parametrize("name", RECORDED["mlp"])
 @pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.usefixtures("cpu_precision")
 def test_a_short_run_gives_the_recorded_numbers(name, network):
     recorded, now = dict(RECORDED[network][name]), short_run(name, network)
     assert now.pop("distances") == pytest.approx(recorded.pop("distances"), rel=1e-3)
