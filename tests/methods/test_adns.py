@@ -13,7 +13,7 @@ from jaxcl._networks.layers import cross_entropy
 from jaxcl.methods import Step, Task, Variables
 from jaxcl.methods.null_space.adns import falling_factor, shared_null_space
 from jaxcl.subspaces.basis import project_off
-from tests.common import KEY, normal, orthonormal, padded_subspace, projector
+from tests.common import KEY, normal, orthonormal, padded_subspace, projector, unrounded
 
 WIDTH, CLASSES, SIZE = 12, 3, 48
 RNG = np.random.default_rng(0)
@@ -142,7 +142,8 @@ def test_a_step_is_multiplied_by_the_shared_projector_over_the_root_of_its_size(
     variables, shared = Variables(PARAMS, None), null_projector(state)
     opt_state = method.step.optimizer(sgd).init(variables)
     moved = method.step.take_step(sgd, state.plan, variables, opt_state, Step(KEY, TASKS[2]))[1]
-    expected = -shared @ jax.grad(TASKS[2].loss)(PARAMS)["hidden"] / np.sqrt(np.trace(shared))
+    gradient = jax.grad(TASKS[2].loss)(PARAMS)["hidden"]
+    expected = -np.matmul(shared, gradient) / np.sqrt(np.trace(shared))
     assert np.abs(expected).max() > 1e-3
     np.testing.assert_allclose(moved.params["hidden"] - PARAMS["hidden"], expected, atol=1e-6)
 
@@ -150,13 +151,14 @@ def test_a_step_is_multiplied_by_the_shared_projector_over_the_root_of_its_size(
 @pytest.mark.parametrize("norm_layers", ["frozen", "ewc", "per_task"])
 def test_the_new_head_alone_is_trained_first_by_plain_sgd(norm_layers):
     options = {"head_epochs": 3, "head_learning_rate": 0.5, "head_batch_size": SIZE}
-    method, task = methods.adns(norm_layers=norm_layers, **options), TASKS[1]
+    method = methods.adns(norm_layers=norm_layers, **options)
+    task = make_task(1, unrounded(multi_head))
     first = method.before_task(KEY, method.init(PARAMS, TASKS[0]), PARAMS, TASKS[0])
     assert method.start_params(first, PARAMS) is PARAMS
 
     state = method.before_task(KEY, after(method, TASKS[:1]), PARAMS, task)
     start, heads = method.start_params(state, PARAMS), PARAMS["heads"].copy()
-    hidden = np.asarray(features(PARAMS, task.inputs[0]))
+    hidden = np.asarray(unrounded(features)(PARAMS, task.inputs[0]))
     for _ in range(3):
         errors = softmax(hidden @ heads[1], axis=1) - np.eye(CLASSES)[task.labels]
         heads[1] -= 0.5 * hidden.T @ errors / SIZE

@@ -12,7 +12,7 @@ from jaxcl._networks.architectures import AlexNet, PreActivationResNet
 from jaxcl.methods import Step, Task, Variables
 from jaxcl.methods.replay.buffer import Buffer, offer
 from tests import resumable
-from tests.common import KEY, WIDTH, init_params, make_task, mlp
+from tests.common import KEY, WIDTH, init_params, make_task, mlp, unrounded
 from tests.made_up import image_stream
 
 SCHEDULE = training.Schedule(epochs=3, batch_size=8, learning_rate=0.1)
@@ -195,7 +195,8 @@ def test_a_mixed_batch_gives_each_example_its_own_head():
 
 
 def test_hat_masks_weights_compensates_embeddings_and_counts_free_units():
-    method, params, task = methods.hat(max_slope=4.0), init_params(), make_task(0, resumable.BASIS)
+    method, params = methods.hat(max_slope=4.0), init_params()
+    task = make_task(0, resumable.BASIS, apply_fn=unrounded(mlp))
     rng = np.random.default_rng(0)
     old, own = rng.normal(size=(2, WIDTH)).astype(np.float32)
     state = method.before_task(KEY, method.init(params, task), params, task)
@@ -203,6 +204,7 @@ def test_hat_masks_weights_compensates_embeddings_and_counts_free_units():
     state = method.before_task(KEY, state, params, task).replace(extra={"hidden": jnp.array(own)})
     free, slope, batch = 1 - jax.nn.sigmoid(4 * old), 1 / 4, task.take(np.arange(8))
 
+    @unrounded
     def objective(params, embedding):
         gates = jax.nn.sigmoid(slope * embedding)
         logits = (jnp.tanh(batch.inputs @ params["hidden"]) * gates) @ params["head"]

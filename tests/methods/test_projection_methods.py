@@ -19,6 +19,7 @@ from tests.common import (
     orthonormal,
     projector,
     relative_change,
+    unrounded,
 )
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
@@ -63,7 +64,7 @@ def learn(method, tasks, optimizer=SGD, params=None):
 
 
 def outputs(method, state, params, index):
-    return linear_net(method.task_params(state, params, index), TASKS[index].inputs)
+    return unrounded(linear_net)(method.task_params(state, params, index), TASKS[index].inputs)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +185,7 @@ def test_each_task_may_have_its_own_head_and_a_bias(name):
     history = list(learn(method, tasks, params=params))
     for index, task in enumerate(tasks):
         then, now = (
-            task.apply_fn(method.task_params(*history[when], index), task.inputs)
+            unrounded(task.apply_fn)(method.task_params(*history[when], index), task.inputs)
             for when in (index, 2)
         )
         assert relative_change(now, then) < 2e-4

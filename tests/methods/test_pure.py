@@ -13,7 +13,7 @@ from jaxcl import methods, training
 from jaxcl.errors import NoRoomWarning
 from jaxcl.methods import Step, Variables
 from tests import resumable
-from tests.common import KEY, WIDTH, equations, init_params
+from tests.common import KEY, WIDTH, equations, init_params, projector
 from tests.compilations import compilations
 
 # Every task of the stream needs 4 directions of the first layer, and shares 3 with the next.
@@ -168,4 +168,4 @@ def test_candidates_in_half_precision_take_half_the_bytes_and_protect_as_exactly
     for task in state.memory.tasks[1:]:
         for path, choice in task.choices.items():
             scaled, basis = choice.scaled.array[0], state.memory.subspaces.layers[path].basis
-            np.testing.assert_allclose(basis @ (basis.T @ scaled), scaled, atol=1e-5)
+            np.testing.assert_allclose(projector(basis) @ np.asarray(scaled), scaled, atol=1e-5)

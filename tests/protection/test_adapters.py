@@ -12,7 +12,7 @@ from flax import nnx
 import jaxcl
 from jaxcl._utils.pytrees import leaves_by_path
 from jaxcl.testing import assert_outputs_unchanged
-from tests.common import KEY, normal, relative_change
+from tests.common import KEY, normal, relative_change, unrounded
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RNG, D, R = np.random.default_rng(0), 16, 2
@@ -189,13 +189,13 @@ def test_a_second_adapter_follows_a_second_task(rule):
 
     params, spaces, outputs = {"w": normal(RNG, D, D) / 4, "lora": []}, None, []
     for old, new in ((OLD, NEW), (NEW, THIRD)):
-        outputs.append((old, apply_fn(params, old)))
+        outputs.append((old, unrounded(apply_fn)(params, old)))
         spaces = protect_next(apply_fn, params, old, spaces)
         params["lora"] = [*params["lora"], (normal(RNG, D, R), np.zeros((R, D), np.float32))]
         spaces, params = jaxcl.extend_protection(spaces, apply_fn, params, new, trainable="lora/*")
         params, loss_left = train(apply_fn, params, getattr(spaces, "protected", spaces), new)
         assert loss_left < 0.9
-        assert all(relative_change(apply_fn(params, x), y) < 1e-4 for x, y in outputs)
+        assert all(relative_change(unrounded(apply_fn)(params, x), y) < 1e-4 for x, y in outputs)
 
 
 def test_extending_twice_changes_nothing():
@@ -309,7 +309,7 @@ def test_an_adapter_that_was_merged_is_renewed_only_if_it_saw_every_task():
         protect(base_fn, base), apply_fn, fresh, NEW, trainable="lora*"
     )
     trained, _ = train(apply_fn, start, spaces)
-    merged = {**base, "w": base["w"] + 2 * trained["lora_a"] @ trained["lora_b"]}
+    merged = {**base, "w": base["w"] + 2 * np.matmul(trained["lora_a"], trained["lora_b"])}
     with pytest.raises(ValueError, match="collected in all old tasks"):
         jaxcl.extend_protection(
             protect(base_fn, merged, NEW, spaces), apply_fn, fresh | merged, THIRD

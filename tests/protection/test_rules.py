@@ -67,7 +67,7 @@ def null(inputs, **options):
 
 def test_moments_do_not_depend_on_batching():
     collected = moments(FIRST[:1], FIRST[1:1], FIRST[1:40], FIRST[40:])
-    hidden = FIRST @ PARAMS["hidden"]
+    hidden = FIRST @ np.asarray(PARAMS["hidden"])
     np.testing.assert_allclose(collected.layers["hidden"].gram, FIRST.T @ FIRST, atol=1e-4)
     np.testing.assert_allclose(collected.layers["head"].gram, hidden.T @ hidden, atol=1e-4)
     assert collected.layers["head"].count == 64

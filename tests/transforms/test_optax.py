@@ -11,7 +11,7 @@ from flax.training.train_state import TrainState
 
 import jaxcl
 from jaxcl.testing import assert_orthogonal, assert_outputs_unchanged
-from tests.common import WIDTH, init_params, linear_net, normal, relative_change
+from tests.common import WIDTH, init_params, linear_net, normal, relative_change, unrounded
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -143,11 +143,12 @@ def test_an_nnx_optimizer_takes_new_subspaces(own_heads):
         for _ in range(20):
             step(model, optimizer, inputs, head)
         assert np.linalg.norm(model(inputs, head)) < 0.7 * np.linalg.norm(before)
-        history.append((inputs, head, model(inputs, head)))
+        history.append((inputs, head, unrounded(model)(inputs, head)))
         moments = jaxcl.collect_moments(lambda m, x, head=head: m(x, head), model, [inputs])
         spaces = jaxcl.principal_subspaces(moments, energy=1.0, previous=spaces, max_rank=12)
         jaxcl.replace_subspaces(optimizer, spaces)
-    assert all(relative_change(model(x, head), outputs) < 1e-4 for x, head, outputs in history)
+    for inputs, head, outputs in history:
+        assert relative_change(unrounded(model)(inputs, head), outputs) < 1e-4
     assert traces == ([0, 1, 2] if own_heads else [0])
 
 

@@ -87,7 +87,7 @@ class PoliciesTest(VariantsTest):
         transform = jaxcl.project_gradients(protect(biased_net, PARAMS, OLD))
         updates, _ = self.call(transform.update, PARAMS, transform.init(PARAMS))
         np.testing.assert_allclose(
-            updates["hidden"], projector(BASIS[:, 4:]) @ PARAMS["hidden"], atol=1e-5
+            updates["hidden"], projector(BASIS[:, 4:]) @ np.asarray(PARAMS["hidden"]), atol=1e-5
         )
         np.testing.assert_array_equal(updates["bias"], 0)
         np.testing.assert_array_equal(updates["new_head"], PARAMS["new_head"])
@@ -262,7 +262,7 @@ def test_an_earlier_tasks_optimizer_state_is_refused(spaces, transform):
     # The state decides, so a step that was compiled for the first serves later tasks too.
     for optimizer in (first, second):
         updates, _ = transform(optimizer.update)(PARAMS, second.init(PARAMS), PARAMS)
-        np.testing.assert_allclose(OLD[:, ::-1] @ updates["hidden"], 0, atol=1e-6)
+        np.testing.assert_allclose(OLD[:, ::-1] @ np.asarray(updates["hidden"]), 0, atol=1e-6)
 
 
 def test_with_max_rank_a_step_compiles_once():
@@ -277,7 +277,8 @@ def test_with_max_rank_a_step_compiles_once():
         inputs = low_rank_rows(np.random.default_rng(0), 64, BASIS[:, start : start + 4])
         spaces = protect(biased_net, PARAMS, inputs, previous=spaces, max_rank=12)
         optimizer = jaxcl.project_gradients(spaces)
-        np.testing.assert_allclose(inputs @ step(optimizer.init(PARAMS))[0]["hidden"], 0, atol=1e-5)
+        updates, _ = step(optimizer.init(PARAMS))
+        np.testing.assert_allclose(inputs @ np.asarray(updates["hidden"]), 0, atol=1e-5)
     assert len(traces) == 1
 
 

@@ -131,7 +131,7 @@ def test_owms_projector_stays_small_along_an_input_that_repeats_below_round_off(
     state = jax.lax.fori_loop(
         0, 20_000, lambda _, s: owm.update(params, s, params, inputs=inputs)[1], owm.init(params)
     )
-    assert np.abs(inputs @ state.inverses["w"]).max() < 1e-5
+    assert np.abs(inputs @ np.asarray(state.inverses["w"])).max() < 1e-5
 
 
 def test_owm_multiplies_by_the_inverse_of_the_batch_means_moment():
@@ -142,7 +142,7 @@ def test_owm_multiplies_by_the_inverse_of_the_batch_means_moment():
     state, update = owm.init(params), jax.jit(owm.update)
     for batch in batches:
         updates, state = update(params, state, params, inputs=batch)
-    inputs = {"hidden": batches, "head": np.tanh(batches @ params["hidden"])}
+    inputs = {"hidden": batches, "head": np.tanh(batches @ np.asarray(params["hidden"]))}
     for (path, rows), alpha in zip(inputs.items(), (0.5, 2.0), strict=True):
         means = rows.mean(axis=1, dtype=float)
         expected = np.linalg.solve(np.eye(WIDTH) + means.T @ means / alpha, params[path])
