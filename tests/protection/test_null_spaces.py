@@ -79,8 +79,9 @@ def test_a_singular_covariance_gives_its_whole_null_space_however_it_was_batched
 
 def test_each_rule_frees_what_it_says():
     values = np.array([900, 90, 8, 1.5, 0.4, 0.1])
-    old = np.zeros((6, WIDTH), np.float32)
-    old[:, :6] = np.diag(np.sqrt(values))
+    counts = np.ceil(values).astype(int)  # A few huge rows would freeze the layer.
+    old = np.zeros((counts.sum(), WIDTH), np.float32)
+    old[:, :6] = np.repeat(np.diag(np.sqrt(values / counts)), counts, axis=0)
     # The 58 inputs that are always zero are null outright, and are not taken for λ_min.
     assert [size(old, energy=energy, robust=False) - 58 for energy in (0.98, 0.995, 1.0)] == [
         4,

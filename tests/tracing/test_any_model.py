@@ -53,7 +53,10 @@ def test_old_outputs_stay_while_new_tasks_are_learnt(name, request):
 
         return jax.lax.scan(step, (params, opt_state), length=200)
 
-    add_batch = jax.jit(lambda params, inputs: jaxcl.update_moments(None, apply_fn, params, inputs))
+    batch_norm = "frozen" if name == "nnx conv and norm" else None
+    add_batch = jax.jit(
+        lambda params, x: jaxcl.update_moments(None, apply_fn, params, x, batch_norm=batch_norm)
+    )
     opt_state, history = optimizer.init(params), []
     for inputs in tasks:
         outputs = apply_fn(params, inputs)

@@ -164,7 +164,8 @@ def test_an_entry_of_a_stack_that_is_not_used_stays_free():
 )
 def test_layers_that_read_one_input_share_its_moment_and_its_basis(name, layers, inputs):
     moments, *_ = collected(name)
-    assert (len(moments.layers), len(jax.tree.leaves(moments))) == (layers, 3 * inputs)
+    arrays = jax.tree.leaves(moments.replace(marks=None))  # Each parameter has a mark of its own.
+    assert (len(moments.layers), len(arrays)) == (layers, 4 * inputs)
     assert (
         len(set(map(id, jaxcl.principal_subspaces(moments, previous=None).layers.values())))
         == inputs
