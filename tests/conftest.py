@@ -95,6 +95,13 @@ def cpu_precision(pytestconfig):
 
 
 @pytest.fixture
+def not_emulated(pytestconfig):
+    """For a test that compares what a subprocess computes with what this process does."""
+    if pytestconfig.getoption("--emulate"):
+        pytest.skip("Emulation does not reach a subprocess, which would round differently.")
+
+
+@pytest.fixture
 def upgraded_jax():
     """Turns on the implementations of remat and of custom derivatives that JAX has announced."""
     flags = {"jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"}

@@ -233,6 +233,7 @@ def test_failures_end_in_one_line_and_status_1(finished, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("scenario", ["split", "permute"])
+@pytest.mark.usefixtures("cpu_precision")
 def test_stored_runs_of_format_1_open(scenario):
     folder = ROOT / "tests" / "stored" / f"run_v1_{scenario}"
     model, expected = runs.load(folder), json.loads((folder / "logits.json").read_text())

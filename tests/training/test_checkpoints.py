@@ -73,6 +73,7 @@ def test_twelve_tasks_keep_their_order(tmp_path):
     assert_same_run(run("lrfr", tmp_path, count=12), run("lrfr", count=12))
 
 
+@pytest.mark.usefixtures("not_emulated")
 def test_a_run_survives_kill_9_and_has_its_folder_to_itself_until_then(tmp_path):
     command = [sys.executable, "-m", "tests.resumable", str(tmp_path), "lmsp"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as child:

@@ -108,7 +108,7 @@ def test_reading_another_field_of_the_same_shape_is_collected_anew(reader):
             options = {"input_mask": lambda x, n=name: x[n]}
         gram = jaxcl.collect_moments(*arguments, **options).layers["hidden"].gram
         samples = jaxcl.collect_samples(KEY, *arguments, **options).layers["hidden"]
-        for found in (gram, samples.T @ samples):
+        for found in (gram, np.matmul(samples.T, samples)):
             np.testing.assert_allclose(found, expected.T @ expected, atol=1e-4)
 
 

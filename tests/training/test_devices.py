@@ -178,7 +178,9 @@ def test_a_single_step_reuses_the_buffers_that_it_is_given():
 
 
 @pytest.mark.parametrize(("layout", "is_looped"), [(None, True), (("NCHW", "OIHW", "NCHW"), False)])
-def test_on_a_cpu_lax_convolutions_stay_out_of_loops(layout, is_looped):
+def test_on_a_cpu_lax_convolutions_stay_out_of_loops(layout, is_looped, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+
     def model(params, inputs):
         images = inputs.reshape(-1, 4, 2, 2)
         if layout:

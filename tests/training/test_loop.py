@@ -14,7 +14,7 @@ from jaxcl.methods import Method, MethodState, StepRule, Task
 from jaxcl.subspaces.basis import bucket
 from jaxcl.training import Schedule, TaskData, epochs, learn_tasks, stages
 from jaxcl.training.progress import EpochEnd
-from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal
+from tests.common import KEY, WIDTH, init_params, make_task, mlp, normal, orthonormal, unrounded
 
 BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
 TASKS = [make_task(i, BASIS[:, 2 * i : 2 * i + 4], teacher_seed=7) for i in range(3)]
@@ -154,7 +154,9 @@ def test_data_too_large_for_the_device_is_streamed_with_the_same_result(name, mo
         "lmsp": {"anchors": 3, "rank": 4, "samples": 16},
         "adam_nscl": {"moment_batch_size": 16},
     }
-    method, tasks = methods.METHODS[name](**options[name]), jax.device_get(TASKS[:2])
+    # A model that rounds would magnify the round-off by which the two runs differ.
+    method, model = methods.METHODS[name](**options[name]), unrounded(mlp)
+    tasks = [task.replace(apply_fn=model) for task in jax.device_get(TASKS[:2])]
     schedule = dataclasses.replace(SCHEDULE, evaluation_batch_size=16)
     expected, taken, take = run(method, tasks, schedule=schedule), [], Task.take
 

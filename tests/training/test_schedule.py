@@ -10,7 +10,7 @@ from jaxcl.training import Schedule, TaskData, learn_tasks
 from jaxcl.training.evaluation import evaluate
 from jaxcl.training.optimizers import OptimizerSettings, Rates, parameter_group
 from jaxcl.training.schedule import Plateau
-from tests.common import CLASSES, KEY, WIDTH, init_params, linear_net, make_task
+from tests.common import CLASSES, KEY, WIDTH, init_params, linear_net, make_task, unrounded
 
 TASK = make_task(0, np.eye(WIDTH, dtype=np.float32))
 
@@ -64,14 +64,16 @@ def test_a_schedule_takes_the_steps_of_its_optax_optimizer(settings, equivalent)
     schedule = Schedule(
         epochs=4, batch_size=TASK.size, learning_rate=0.02, milestones=(2,), **settings
     )
-    tasks, params = [lambda: TaskData(TASK, TASK)], init_params()
+    # The loop sums in a shuffled order, and a model that rounds would magnify the difference.
+    task, params = TASK.replace(apply_fn=unrounded(TASK.apply_fn)), init_params()
+    tasks = [lambda: TaskData(task, task)]
     outcome = learn_tasks(KEY, methods.finetune(), params, tasks, schedule=schedule)
 
     optimizer = equivalent(optax.piecewise_constant_schedule(0.02, {2: 0.5}))
 
     @jax.jit
     def step(params, state):
-        updates, state = optimizer.update(jax.grad(TASK.loss)(params), state, params)
+        updates, state = optimizer.update(jax.grad(task.loss)(params), state, params)
         return optax.apply_updates(params, updates), state
 
     state = optimizer.init(params)
