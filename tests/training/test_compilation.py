@@ -49,7 +49,8 @@ def test_an_epochs_steps_have_their_own_keys_and_examples_however_it_is_cut():
     assert steps(3, skip=2) == ([3, 1], keys[2:], rows[24:])
 
 
-def test_tasks_of_unequal_size_share_their_programs():
+def test_tasks_of_unequal_size_share_their_programs(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")  # Only a CPU pads its loops.
     held_out, counts = TASK.take(np.arange(8)), []
     method = methods.gpm(energy=0.9, samples=16, max_rank=WIDTH)
     schedule = training.Schedule(epochs=1, batch_size=4, learning_rate=0.01)
