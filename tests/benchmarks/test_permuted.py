@@ -1,11 +1,11 @@
 import functools
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
-import jaxcl
 from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.published.catalog import CATALOG
 from jaxcl._data.published.loading import load_dataset
@@ -40,10 +40,16 @@ def test_each_task_has_its_own_permutation_and_validation_is_held_out():
     def seen(task):
         """What the network gets: held-out images are permuted only when they are used."""
         params = stream_of(tasks=1, evaluate_on="test").params
-        samples = jaxcl.update_samples(
-            KEY, None, task.apply_fn, params, task.inputs, max_samples=None
-        )
-        return next(iter(samples.layers.values()))
+        inputs = []
+
+        def record(call, args, options, context):
+            if context.method_name == "__call__":
+                inputs.append(args[0])
+            return call(*args, **options)
+
+        with nn.intercept_methods(record):  # A collector refuses to draw the permutation.
+            task.apply_fn(params, task.inputs)
+        return inputs[0]
 
     (first, second), (held_out, _) = data("test"), data("validation")
     assert not np.allclose(first.train.inputs, second.train.inputs)

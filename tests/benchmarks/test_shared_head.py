@@ -35,7 +35,11 @@ def test_old_tasks_are_scored_among_all_classes_seen_so_far():
     assert not outcome.needs_task_id
 
 
-@pytest.mark.parametrize("method", [methods.gpm(), methods.kl_budget()], ids=["gpm", "kl_budget"])
+@pytest.mark.parametrize(
+    "method",
+    [methods.gpm(), methods.kl_budget(likelihood="gaussian", max_kl=0.1)],
+    ids=["gpm", "kl_budget"],
+)
 def test_no_method_tells_apart_tasks_that_have_the_same_inputs(method):
     inputs = np.tile(FEATURES[LABELS < 2], (2, 1))
     labels = np.concatenate([LABELS[LABELS < 2], LABELS[LABELS < 2] + 2])

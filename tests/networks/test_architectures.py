@@ -22,6 +22,7 @@ def test_every_layer_can_be_limited_to_some_examples(network):
             inputs,
             max_samples=None,
             max_examples=max_examples,
+            batch_norm="batch",
         ).layers
 
     whole, limited = jax.eval_shape(lambda: (sample(None), sample(2)))
