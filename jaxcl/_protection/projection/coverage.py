@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +23,11 @@ from jaxcl.subspaces.row_norms import UNDERFLOW, typical_squared_norm
 
 # Rows are uneven if their mean energy is this many times their median.
 _UNEVEN = 4.0
-# The energy that may then be left out, in typical rows for each row, by a robust rule or another.
-_MUCH_LEFT_OUT = {True: 0.25, False: 0.5}
+# The share of a typical row's energy that may then be left out.
+_MUCH_LEFT_OUT = 0.25
+# Those two for a published rule, which must stay as it is on the papers' networks. Some of their
+# layers are 25 times uneven.
+_PUBLISHED_LIMITS = 50.0, 0.5
 # A column with this share of the largest one's energy is too near the float32 floor to be found.
 _LOST_COLUMN = 2 * GRAM_NOISE_FLOOR
 
@@ -61,13 +65,10 @@ def close_uncovered(
     exposed, short = {}, {}
     for path in filter(leaves.__contains__, layers):
         moment = layers[path]
-        is_robust = robust and moment.unit_sum is not None
-        limit = (
-            jnp.maximum(_MUCH_LEFT_OUT[True], 1 - energies[path])
-            if is_robust
-            else _MUCH_LEFT_OUT[False]
-        )
-        exposed[path] = _is_exposed(leaves[path], subspaces.layers[path], moment, limit)
+        limits: tuple[float, Any] = _PUBLISHED_LIMITS
+        if robust and moment.unit_sum is not None:
+            limits = _UNEVEN, jnp.maximum(_MUCH_LEFT_OUT, 1 - energies[path])
+        exposed[path] = _is_exposed(leaves[path], subspaces.layers[path], moment, *limits)
         if robust and not moment.is_exact:
             raised = functools.partial(robust_energy, energy=energies[path])
             allowed = jnp.maximum(
@@ -90,7 +91,7 @@ def close_uncovered(
 
 
 def _is_exposed(
-    leaf: Leaf, space: Subspace | Complement, moment: AnyMoment, limit: Array | float
+    leaf: Leaf, space: Subspace | Complement, moment: AnyMoment, uneven: float, limit: Array | float
 ) -> Array:
     """Compares the energy left out with what all rows would hold if each were the median one."""
     if moment.norms is None:
@@ -98,7 +99,7 @@ def _is_exposed(
     typical, is_tiny = _norm_checks(gathered(moment))
     xp = array_module(space, typical)
     typical = xp.asarray(typical)
-    is_uneven = (_UNEVEN * typical < 1) & xp.asarray(moment.norms).any(axis=-1)
+    is_uneven = (uneven * typical < 1) & xp.asarray(moment.norms).any(axis=-1)
     if xp is jnp or is_uneven.any():
         left_out = xp.add(*leaf.over_groups(_shares)(*gathered((space, moment))))
         is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > limit * typical
