@@ -25,7 +25,7 @@ from jaxcl.runs.settings import get_config, scale_of
 from jaxcl.training import Schedule, learn_tasks
 from jaxcl.training.optimizers import Rates
 from jaxcl.training.problem import Problem
-from tests.common import KEY, run_epoch
+from tests.common import KEY, run_epoch, unrounded
 from tests.made_up import write_dataset
 
 NAMES = [name for name, each in BENCHMARKS.items() if each.builder is split_stream]
@@ -231,8 +231,13 @@ def test_lrfr_runs_twenty_five_tasks(data_dir):
     )
 
 
+class Unrounded(Tiny):
+    def __call__(self, *args, **options):
+        return unrounded(super().__call__)(*args, **options)
+
+
 def test_with_dropout_and_running_statistics_all_ways_to_step_agree_and_hold_them(data_dir):
-    params, tasks = stream("cifar100_10", data_dir, network=Tiny, tasks=2)
+    params, tasks = stream("cifar100_10", data_dir, network=Unrounded, tasks=2)
     method, schedule = methods.gpm(energy=0.9), Schedule(epochs=1, batch_size=10, learning_rate=0.1)
     first = learn_tasks(KEY, method, params, tasks[:1], schedule=schedule)
     fast, plain = (
@@ -268,7 +273,7 @@ def test_alexnets_matrices_have_the_published_sizes_and_all_layers_their_gradien
 
 
 def test_the_gradient_that_picks_regimes_is_that_of_the_whole_batch(data_dir):
-    params, tasks = stream("cifar100_10", data_dir, network=Tiny, tasks=2)
+    params, tasks = stream("cifar100_10", data_dir, network=Unrounded, tasks=2)
     task = tasks[0]().train
     probe, gradients = Probe(task, (2, 20)), jax.jit(jax.grad(task.loss))(params)
     assert len(jax.eval_shape(probe.samples, params).layers["params/conv/kernel"]) == 2 * 4

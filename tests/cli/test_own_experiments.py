@@ -191,6 +191,7 @@ def test_an_own_network_has_its_modes_and_its_statistics_are_frozen_with_it(netw
     assert len(losses) == 2
 
 
+@pytest.mark.usefixtures("cpu_precision")
 def test_a_stored_run_with_a_shared_head_and_an_own_network_opens():
     with pytest.warns(UserWarning, match="code of .* has changed"):
         model = runs.load(STORED, network=own_code.sequential)

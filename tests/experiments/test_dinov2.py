@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from experiments.dinov2 import comparison, loop, runs
 from experiments.dinov2.model import Dinov2, load_backbone
 from experiments.dinov2.tasks import load_tasks
+from tests.common import unrounded
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +94,7 @@ def data_dir(tmp_path_factory):
 
 def test_a_loaded_model_matches_a_numpy_reference(weights):
     images = np.random.default_rng(1).normal(size=(2, 6, 6, 3))
-    tokens = jax.jit(TINY.apply)({"params": load_backbone(weights, TINY, 6)}, images)
+    tokens = jax.jit(unrounded(TINY.apply))({"params": load_backbone(weights, TINY, 6)}, images)
     expected = [reference_tokens(load_file(weights), image) for image in images]
     np.testing.assert_allclose(tokens, expected, atol=1e-5)
 

@@ -8,6 +8,7 @@ from flax import nnx
 from scipy.special import expit, softmax
 
 from experiments.language.pretrained import load_model, load_tokenizer, with_lora
+from tests.common import unrounded
 from tests.experiments.tiny_language import GPT2, LLAMA, write_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -85,7 +86,7 @@ NESTED_ROPE = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "
 def test_a_loaded_model_gives_the_reference_logits(config, dtype, reference, tmp_path):
     tensors = write_checkpoint(tmp_path, config, dtype)
     expected = [reference(tensors, tokens) for tokens in TOKENS]
-    np.testing.assert_allclose(logits_of(load_model(tmp_path)), expected, atol=2e-5)
+    np.testing.assert_allclose(unrounded(logits_of)(load_model(tmp_path)), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
