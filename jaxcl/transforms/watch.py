@@ -30,8 +30,9 @@ _TOLERANCE = 2.0**-14
 _LEAST_WEIGHT = 1e-2
 # The projection leaks a millionth of a gradient, which SGD multiplies by a rate that is unknown.
 _GRADIENT_FACTOR, _MAX_ROUNDING = 16, 32
-# The share of a gradient that may pass a float32 projection by round-off alone.
-_ROUND_OFF = 4e-6
+# The share of a protected gradient that may pass the projection by round-off alone. An accelerator
+# rounds a layer's inputs, and so turns them out of their subspace.
+_ROUND_OFF = {"cpu": 4e-6, "gpu": 2.0**-10, "tpu": 2.0**-7}
 # About this many rows of a weight give its size, since a sum over all is slow on a CPU.
 _SAMPLED_ROWS = 16
 # Subspaces count as the same if they differ by less than this share of their directions.
@@ -173,8 +174,9 @@ class Watch(struct.PyTreeNode):
             error = jnp.abs(marked - jnp.sum(watch.expected * is_counted, axis=0))
             share = 10 * SAME_WEIGHTS if is_rounded else SAME_WEIGHTS
             differs = jnp.any((error > share * jnp.sqrt(variance)) & (variance > 0))
+            round_off = _ROUND_OFF.get(jax.default_backend(), _ROUND_OFF["gpu"])
             is_spent = {
-                path: jnp.sum(part.outside**2 - (_ROUND_OFF * part.inside) ** 2) < 0
+                path: jnp.sum(part.outside**2 - (round_off * part.inside) ** 2) < 0
                 for path, part in parts.items()
                 if path in weights and leaves[path].input_axes and not leaves[path].old_shape
             }
