@@ -32,7 +32,7 @@ _LEAST_WEIGHT = 1e-2
 _GRADIENT_FACTOR, _MAX_ROUNDING = 16, 32
 # The share of a protected gradient that may pass the projection by round-off alone. An accelerator
 # rounds a layer's inputs, and so turns them out of their subspace.
-_ROUND_OFF = {"cpu": 4e-6, "gpu": 2.0**-10, "tpu": 2.0**-7}
+_ROUND_OFF = {"cpu": 4e-6, "gpu": 2.0**-9, "tpu": 2.0**-6}
 # About this many rows of a weight give its size, since a sum over all is slow on a CPU.
 _SAMPLED_ROWS = 16
 # Subspaces count as the same if they differ by less than this share of their directions.

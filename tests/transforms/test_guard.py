@@ -267,4 +267,5 @@ def test_the_guard_calls_no_host_and_has_no_branch(platform):
 
 def test_adam_does_not_exploit_the_round_off_of_a_task_that_conflicts():
     params, _ = train(jaxcl.constrain(projection(), optax.adam(1e-2)), 5000, x=OLD)
-    assert relative_change(apply_fn(params, OLD), apply_fn(PARAMS, OLD)) < 1e-4
+    as_predicted = (jax.jit(apply_fn)(weights, OLD) for weights in (params, PARAMS))
+    assert relative_change(*as_predicted) < 1e-4
