@@ -103,7 +103,7 @@ def test_a_shared_space_that_releases_much_of_the_last_task_freezes_the_layer():
 def test_the_newest_task_is_kept_however_many_came_before():
     def task(columns):
         rows = normal(RNG, SIZE, WIDTH) * np.isin(np.arange(WIDTH), columns) / len(columns) ** 0.5
-        rows += 1e-3 * normal(RNG, SIZE, WIDTH)
+        rows += 3e-3 * normal(RNG, SIZE, WIDTH)
         return TASKS[0].replace(inputs=(rows, TASKS[0].inputs[1]))
 
     method = methods.adns(shared_fraction=1.0)
