@@ -155,7 +155,7 @@ def measure_kl(
         return sums
 
     (total, count), _ = collect(
-        add, new_params, predict, old_params, batches, input_mask=input_mask
+        add, new_params, predict, old_params, batches, input_mask=input_mask, any_mode=True
     )
     return float(total / count)
 

@@ -34,8 +34,9 @@ def typical_share(moment: AnyMoment) -> Array:
 def variation_share(moment: AnyMoment) -> Array:
     """Estimates the share of ‖X‖² that is neither the rows' mean nor the excess of a few huge rows.
 
-    That is (1 − c) · n · median ‖x‖² / ‖X‖², for the mean cosine c between two of the n rows. It is
-    1 for a moment that lacks these statistics, as one from an older file does.
+    That is (1 − c) · n · median ‖x‖² / ‖X‖², for the mean cosine c between two of the n rows, and
+    at most what a few dominant directions leave. It is 1 for a moment that lacks these statistics,
+    as one from an older file does.
     """
     if moment.variation is not None:
         return moment.variation

@@ -45,7 +45,7 @@ def _project_tree(
     free: Selector,
     frozen: Selector,
 ) -> PyTree:
-    """Projects the updates of layers, zeroes those of frozen parameters."""
+    """Projects the updates of layers, and zeroes those of frozen parameters."""
     declared = selected("free", free, updates) | selected("frozen", frozen, updates)
     traced, leaves = subspaces.layout.by_path, leaves_by_path(updates)
 

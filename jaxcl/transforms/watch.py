@@ -129,9 +129,8 @@ class Watch(struct.PyTreeNode):
         for fault in jax.tree.leaves(self.fault):  # NNX wraps it.
             if isinstance(fault, Array) and not is_traced(fault) and not fault.is_deleted():
                 arrivals = next(Watch._arrivals)
-                if (
-                    arrivals < 64 or arrivals % 61 == 0
-                ):  # A prime, so that all optimizers get turns.
+                # The stride is prime, so that all optimizers of a step get their turn.
+                if arrivals < 64 or arrivals % 61 == 0:
                     Fault.raise_any(jax.device_get(fault.addressable_data(0)))
 
     @classmethod

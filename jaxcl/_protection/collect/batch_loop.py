@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcl._protection.collect.mode import check_mode
 from jaxcl._tracing.batches import BatchConverter
 from jaxcl._tracing.model import ApplyFn, TracedModel, trace_model
 from jaxcl._tracing.padding import MaskFn
@@ -52,7 +53,8 @@ def collect(
     batches: Iterable[PyTree],
     *,
     input_mask: MaskFn | None,
-    check: Callable[[TracedModel, PyTree, PyTree], None] = lambda *_: None,
+    batch_norm: str | None = None,
+    any_mode: bool = False,
     max_examples: PerLayer[int] | None = None,
 ) -> tuple[T, TracedModel]:
     """Compiles `total = update(key, index, total, params, inputs)`, and runs it over the batches.
@@ -64,7 +66,8 @@ def collect(
         params: Its parameters, from there too.
         batches: The user's batches, as their loader gives them.
         input_mask: The collector's padding mask, which must leave some token.
-        check: `check(model, params, inputs)` may refuse the model on its first batch.
+        batch_norm: The collector's option of that name.
+        any_mode: Whether to accept dropout and any batch norm, as a mere measurement may.
         max_examples: The collector's limit on the examples of each batch.
 
     Returns:
@@ -91,7 +94,8 @@ def collect(
         if total is None:
             # Only outside `jit` can tracing tell a parameter that is closed over.
             model = _trace(apply_fn, params, batch, convert)
-            check(model, params, inputs)
+            if not any_mode:
+                check_mode(model, params, inputs, batch_norm=batch_norm)
         try:
             # Waiting keeps batches from piling up in JAX's queue.
             total = jax.block_until_ready(compiled(key, index, total, params, inputs))

@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxcl._protection.collect.accumulation import add_batch, update_samples
 from jaxcl._protection.collect.batch_loop import collect
-from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.collect.sharding import weight_shardings
 from jaxcl._protection.collect.statistics import Moments, Samples
 from jaxcl._tracing.adapters import mark_fresh_adapters
@@ -89,7 +88,7 @@ def collect_moments(
         params,
         batches,
         input_mask=input_mask,
-        check=functools.partial(check_mode, batch_norm=batch_norm),
+        batch_norm=batch_norm,
         max_examples=max_examples,
     )
     moments.check_finite()
@@ -150,7 +149,7 @@ def collect_samples(
         params,
         batches,
         input_mask=input_mask,
-        check=functools.partial(check_mode, batch_norm=batch_norm),
+        batch_norm=batch_norm,
         max_examples=max_examples,
     )
     samples.check_finite()

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import collect
-from jaxcl._protection.collect.mode import check_mode
 from jaxcl._protection.limit.curvature import Curvature, checksum, diagonal_paths, join_uses
 from jaxcl._protection.limit.fisher_sums import FisherSums, LayerSums, add_by_path, measure_batch
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, with_predictions
@@ -109,13 +108,7 @@ def collect_curvature(
         return new if sums is None else sums.joined(new)
 
     sums, model = collect(
-        update,
-        key,
-        apply_fn,
-        params,
-        batches,
-        input_mask=input_mask,
-        check=functools.partial(check_mode, batch_norm=batch_norm),
+        update, key, apply_fn, params, batches, input_mask=input_mask, batch_norm=batch_norm
     )
     traces, diagonals, blind = _estimate(sums)
     _check_estimates(traces | diagonals, blind)

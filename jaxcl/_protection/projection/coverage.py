@@ -64,17 +64,15 @@ def close_uncovered(
     leaves, layers = subspaces.layout.layers, moments.layers
     exposed, short = {}, {}
     for path in filter(leaves.__contains__, layers):
-        moment = layers[path]
+        moment = gathered(layers[path])
         limits: tuple[float, Any] = _PUBLISHED_LIMITS
         if robust and moment.unit_sum is not None:
             limits = _UNEVEN, jnp.maximum(_MUCH_LEFT_OUT, 1 - energies[path])
         exposed[path] = _is_exposed(leaves[path], subspaces.layers[path], moment, *limits)
         if robust and not moment.is_exact:
             raised = functools.partial(robust_energy, energy=energies[path])
-            allowed = jnp.maximum(
-                1 - leaves[path].over_groups(raised)(gathered(moment)), UNSEEN_BY_ROUND_OFF
-            )
-            short[path] = gathered(moment).unseen_share() > allowed + 1e-6
+            allowed = jnp.maximum(1 - leaves[path].over_groups(raised)(moment), UNSEEN_BY_ROUND_OFF)
+            short[path] = moment.unseen_share() > allowed + 1e-6
     subspaces = close_layers(
         subspaces,
         short,
@@ -96,12 +94,12 @@ def _is_exposed(
     """Compares the energy left out with what all rows would hold if each were the median one."""
     if moment.norms is None:
         return jnp.zeros(leaf.stack, bool)
-    typical, is_tiny = _norm_checks(gathered(moment))
+    typical, is_tiny = _norm_checks(moment)
     xp = array_module(space, typical)
     typical = xp.asarray(typical)
     is_uneven = (uneven * typical < 1) & xp.asarray(moment.norms).any(axis=-1)
     if xp is jnp or is_uneven.any():
-        left_out = xp.add(*leaf.over_groups(_shares)(*gathered((space, moment))))
+        left_out = xp.add(*leaf.over_groups(_shares)(gathered(space), moment))
         is_uneven &= xp.maximum(left_out, GRAM_NOISE_FLOOR) > limit * typical
     return is_uneven | xp.asarray(is_tiny)
 
