@@ -11,7 +11,9 @@ from jaxcl._protection.inspection.drift import Drift, drift
 from jaxcl._protection.inspection.summary import summary
 from jaxcl._protection.limit.collector import collect_curvature
 from jaxcl._protection.limit.curvature import Curvature
-from jaxcl._protection.limit.estimate import predicted_kl, project_params
+from jaxcl._protection.limit.estimate import predicted_kl
+from jaxcl._protection.limit.probe import Probe, collect_probe
+from jaxcl._protection.limit.repair import project_params
 from jaxcl._protection.projection.merging import merge
 from jaxcl._protection.projection.null_rule import NullSpaces, null_spaces
 from jaxcl._protection.projection.rules import (
@@ -25,7 +27,8 @@ from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.roles import Role
 from jaxcl.transforms.constraint import ConstrainState, constrain
 from jaxcl.transforms.gradient_projection import project_gradients
-from jaxcl.transforms.limit import LimitForgettingState, limit_forgetting
+from jaxcl.transforms.limit import limit_forgetting
+from jaxcl.transforms.limit_state import LimitForgettingState, MeasuredLimitState
 from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.replace import replace_subspaces
 from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceState
@@ -41,9 +44,11 @@ __all__ = [
     "Leaf",
     "LimitForgettingState",
     "LocalSpaces",
+    "MeasuredLimitState",
     "Moments",
     "NullSpaces",
     "Policy",
+    "Probe",
     "ProjectGradientsState",
     "ProjectToNullSpaceState",
     "Role",
@@ -51,6 +56,7 @@ __all__ = [
     "Subspaces",
     "collect_curvature",
     "collect_moments",
+    "collect_probe",
     "collect_samples",
     "constrain",
     "diagnose",

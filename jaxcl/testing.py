@@ -5,22 +5,23 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcl._protection.collect.batch_loop import collect
 from jaxcl._protection.inspection.diagnostics import diagnose
-from jaxcl._protection.limit.likelihoods import LIKELIHOODS, real_predictions, with_predictions
+from jaxcl._protection.limit.likelihoods import LIKELIHOODS
+from jaxcl._protection.limit.predictions import check_logits, read_predictions, with_predictions
 from jaxcl._protection.projection.null_rule import NullSpaces
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.model import ApplyFn
-from jaxcl._tracing.padding import MaskFn, follow_masks
-from jaxcl._tracing.program import trace_program
+from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.rewrites import at_full_precision
-from jaxcl._tracing.traceable import restore_static_leaves, traceable_model
+from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import check_choice
+from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector
+from jaxcl._utils.sharding import gathered
 from jaxcl.subspaces.basis import Complement, Subspace, as_subspace
 
 __all__ = [
@@ -122,42 +123,43 @@ def measure_kl(
     *,
     likelihood: str = "categorical",
     input_mask: MaskFn | None = None,
-) -> float:
+    per_input: bool = False,
+) -> Any:
     """Measures what `jaxcl.predicted_kl` estimates: the mean KL(old ‖ new) of the predictions.
 
     Args:
         apply_fn: The model in evaluation mode, as for `collect_curvature`.
         old_params: The parameters before the change.
-        new_params: Those after it. They may have another structure, as with added adapters.
+        new_params: Those after it. They may have added adapters or classes.
         batches: An iterable of inputs from an old task, best others than the curvature's.
         likelihood: How the outputs are read, as in `collect_curvature`.
         input_mask: Leaves out the predictions at padding, as in `collect_curvature`.
+        per_input: Whether to return each input's own mean, to find those that changed most.
 
     Returns:
-        The divergence in nats for each prediction, which is an example or a token.
+        The divergence in nats for each prediction, which is an example or a token. It is a float,
+        or with `per_input` an array (inputs,), which is zero for an input that is all padding.
+
+    Raises:
+        InputError: If the outputs are probabilities or hidden states, as `collect_curvature` does.
     """
     check_choice("likelihood", likelihood, LIKELIHOODS)
-    predict, kl = with_predictions(apply_fn, likelihood), LIKELIHOODS[likelihood].kl
+    predict = with_predictions(apply_fn, likelihood)
     # The two may be different NNX models, such as one with adapters and one without.
     predict_new, new_params = traceable_model(predict, new_params)
     predict, old_params = traceable_model(predict, old_params)
 
-    def add(new: PyTree, index: int, sums: jax.Array | None, old: PyTree, inputs: PyTree) -> Any:
-        program, _ = trace_program(predict, old, inputs)
-        given = input_mask and input_mask(restore_static_leaves(inputs))
-        masks = real_predictions(program, follow_masks(program, old, inputs, given))
-        predictions = at_full_precision(lambda: (predict(old, inputs), predict_new(new, inputs)))
-        for divergence, is_real in zip(map(kl, *predictions), masks, strict=True):
-            part = jnp.stack(
-                [jnp.sum(divergence, where=is_real), jnp.sum(is_real, dtype="float32")]
-            )
-            sums = part if sums is None else sums + part
-        return sums
+    def measure(new: PyTree, index: int, total: None, old: PyTree, inputs: PyTree) -> Any:
+        before = read_predictions(predict, old, inputs, input_mask)
+        after = at_full_precision(lambda: predict_new(new, inputs))
+        return replicated((*before.divergences(after, likelihood), before.are_probabilities[None]))
 
-    (total, count), _ = collect(
-        add, new_params, predict, old_params, batches, input_mask=input_mask, any_mode=True
-    )
-    return float(total / count)
+    results: list[Any] = []
+    options: Any = {"input_mask": input_mask, "any_mode": True, "kept": results}
+    collect(measure, new_params, predict, old_params, batches, **options)
+    totals, counts, flags = map(np.concatenate, zip(*gathered(results), strict=True))
+    check_logits(flags.all(), likelihood)
+    return totals / np.maximum(counts, 1) if per_input else float(totals.sum() / counts.sum())
 
 
 def assert_kl_within(

@@ -62,13 +62,20 @@ def projected(
 def block_curvature(key: Array, model: Model, old: np.ndarray, *, rank: int) -> jaxcl.Curvature:
     """Collects the curvature of the blocks' layers on batches of old text."""
     return jaxcl.collect_curvature(
-        key, _logits, model, list(old), rank=rank, layers=_BLOCKS, previous=None
+        key,
+        _logits,
+        model,
+        list(old),
+        rank=rank,
+        layers=_BLOCKS,
+        likelihood="categorical",
+        previous=None,
     )
 
 
 def limited(training: Training, curvature: jaxcl.Curvature, *, max_kl: float) -> Training:
     """Returns the training with a limit on its predicted KL divergence."""
-    limit = jaxcl.limit_forgetting(curvature, max_kl=max_kl)
+    limit = jaxcl.limit_forgetting(curvature, max_estimated_kl=max_kl)
     return training._replace(optimizer=optax.chain(training.optimizer, limit))
 
 

@@ -20,7 +20,7 @@ _TITLES = {
     "cifar100_quick": "AlexNet on CIFAR-100",
     "cifar100_20": "ResNet-18 on CIFAR-100",
 }
-_OPTIONS = ("max_kl", "growth", "every", "rank", "diagonal")
+_OPTIONS = ("max_kl", "damping", "rank")
 
 
 def _binding(record: Results) -> list[tuple[float, float]]:
@@ -32,7 +32,7 @@ def _binding(record: Results) -> list[tuple[float, float]]:
 def _option(record: Results, name: str) -> str | None:
     if (value := record["options"].get(name)) is None:
         return None
-    return ", ".join(value) if isinstance(value, list) else f"{value:g}"
+    return ", ".join(f"{part:g}" for part in (value if isinstance(value, list) else [value]))
 
 
 def sweep_table(records: Sequence[Results]) -> Table:

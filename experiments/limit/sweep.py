@@ -34,29 +34,29 @@ class Sweep(NamedTuple):
     scale: str = "full"
 
 
+_LIGHT, _DEFAULT = [0.01, 0.1], [0.15, 0.5]
+
 SWEEPS = {
     "pmnist": Sweep(
         {},
-        {"max_kl": 0.007, "growth": 1.0, "every": 200, "samples": 10_000, "batch_size": 2000},
-        (
-            {},
-            {"max_kl": 0.0025},
-            {"max_kl": 0.02},
-            {"max_kl": 0.03, "growth": 0.0},
-            {"rank": 64},
-            {"every": 50},
-        ),
+        {"max_kl": 0.03, "damping": _LIGHT, "every": 200, "samples": 10_000, "batch_size": 2000},
+        ({}, {"max_kl": 0.06}, {"max_kl": 0.1, "damping": _DEFAULT}, {"rank": 64}),
+    ),
+    "split_mnist": Sweep(
+        {},
+        {"max_kl": 0.05, "damping": _DEFAULT, "every": 10, "samples": 2000, "batch_size": 100},
+        ({}, {"max_kl": 0.025}, {"max_kl": 0.1}),
     ),
     # The protocol's own 250 validation images for each task would be too few to compare runs.
     "cifar100_quick": Sweep(
         {"tasks": 4, "validation_share": 0.2},
-        {"max_kl": 0.03, "growth": 1.0, "every": 20, "samples": 2000, "batch_size": 50},
-        ({}, {"max_kl": 0.1}, {"max_kl": 0.01}, {"max_kl": 0.08, "diagonal": ["*norm*"]}),
+        {"max_kl": 0.1, "damping": _LIGHT, "every": 20, "samples": 2000, "batch_size": 50},
+        ({}, {"max_kl": 0.04}, {"max_kl": 0.25}),
     ),
     "cifar100_20": Sweep(
         {"tasks": 2, "validation_share": 0.2},
-        {"max_kl": 0.05, "growth": 1.0, "every": 20, "samples": 2000, "batch_size": 50},
-        ({}, {"max_kl": 0.005}, {"max_kl": 0.0005}),
+        {"max_kl": 0.03, "damping": _LIGHT, "every": 20, "samples": 2000, "batch_size": 50},
+        ({}, {"max_kl": 0.01}, {"max_kl": 0.1}),
         scale="small",
     ),
 }

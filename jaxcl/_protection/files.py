@@ -13,7 +13,8 @@ from jax import Array
 
 from jaxcl._protection.collect.marks import matrix_shape, views_of
 from jaxcl._protection.collect.statistics import Moments
-from jaxcl._protection.limit.curvature import Curvature, diagonal_paths
+from jaxcl._protection.limit.adapters import Adapter
+from jaxcl._protection.limit.curvature import DAMPING, Curvature, checked_damping, diagonal_paths
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.roles import Role, fields_of_stored_reason
@@ -27,7 +28,7 @@ from jaxcl.subspaces.kronecker import Factor, Kronecker
 from jaxcl.subspaces.moments import Moment, Sketch
 from jaxcl.subspaces.row_norms import NORM_BINS
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 # (name, shape, dtype) -> the checked array. None in the shape stands for any size.
 _ReadArray = Callable[[str, tuple[int | None, ...], Any], Array]
@@ -37,12 +38,22 @@ def _stored_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jnp.promote_types(dtype, np.float32))  # A `.npy` file cannot hold bfloat16.
 
 
+def _leaf_entry(leaf: Leaf) -> dict[str, Any]:
+    return {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower(), "role": leaf.role.name}
+
+
 def _entries(value: Moments | Subspaces | Curvature) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the header's entries and the arrays that stand for a value."""
     if isinstance(value, Curvature):
         dtypes = {path: weight.dtype.name for path, weight in value.reference.items()}
         widened = {p: w.astype(_stored_dtype(w.dtype)) for p, w in value.reference.items()}
-        about = {"kind": "curvature", "dtypes": dtypes, "left_out": sorted(value.checksums)}
+        about: dict[str, Any] = {
+            "kind": "curvature",
+            "dtypes": dtypes,
+            "left_out": sorted(value.checksums),
+        }
+        about |= {"likelihood": value.likelihood, "damping": value.damping}
+        about["adapters"] = [[*map(_leaf_entry, x[:3]), x.scale] for x in value.adapters]
         return about, leaves_by_path(value.replace(reference=widened))
     arrays: dict[str, Any] = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
     arrays |= {f"marks/{name}": mark for name, mark in (value.marks or {}).items()}
@@ -68,10 +79,7 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -
     arrays = {name: np.asarray(gathered(array)) for name, array in arrays.items()}
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise InputError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
-    leaves = [
-        {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower(), "role": leaf.role.name}
-        for leaf in value.layout.leaves
-    ]
+    leaves = list(map(_leaf_entry, value.layout.leaves))
     header = {"format_version": FORMAT_VERSION, "leaves": leaves, **header}
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -168,6 +176,12 @@ def _read_leaf(stored: Mapping[str, Any]) -> Leaf:
 
 def _read_curvature(header: Mapping[str, Any], layout: Layout, array: _ReadArray) -> Curvature:
     leaves, diagonals = layout.by_path, diagonal_paths(layout)
+    adapters = tuple(
+        Adapter(_read_leaf(host), _read_leaf(down), _read_leaf(up), float(scale))
+        for host, down, up, scale in header.get("adapters", ())
+    )
+    layers = layout.layers | {adapter.host.path: adapter.host for adapter in adapters}
+    others = [*diagonals, *(leaf.path for x in adapters for leaf in (x.down, x.up))]
 
     def factor(name: str, stack: tuple[int, ...], size: int) -> Factor:
         vectors = array(f"{name}/vectors", (*stack, size, None), np.float32)
@@ -187,13 +201,18 @@ def _read_curvature(header: Mapping[str, Any], layout: Layout, array: _ReadArray
 
     projected = [leaf.path for leaf in layout.leaves if leaf.policy == Policy.PROJECTED]
     return Curvature(
-        layers={path: kronecker(leaf) for path, leaf in layout.layers.items()},
+        layers={path: kronecker(leaf) for path, leaf in layers.items()},
         diagonals={p: array(f"diagonals/{p}", leaves[p].shape, np.float32) for p in diagonals},
-        blind={p: array(f"blind/{p}", leaves[p].stack, bool) for p in (*layout.layers, *diagonals)},
+        blind={
+            p: array(f"blind/{p}", (leaves | layers)[p].stack, bool) for p in (*layers, *others)
+        },
         lookups={p: array(f"lookups/{p}", (leaves[p].table_rows,), bool) for p in layout.tables},
         reference={path: reference(path) for path in {*projected, *header["dtypes"]}},
         checksums={path: array(f"checksums/{path}", (), np.uint32) for path in header["left_out"]},
         depth=array("depth", (), np.int32),
         task_count=array("task_count", (), np.int32),
         layout=layout,
+        likelihood=header.get("likelihood"),
+        damping=checked_damping(header.get("damping", DAMPING)),
+        adapters=adapters,
     )

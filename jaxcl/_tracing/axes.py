@@ -12,13 +12,15 @@ from jaxcl._tracing.program import Operation
 class Part(NamedTuple):
     """A factor of an axis: `size` steps of length `stride` along `axis` of the tracked array.
 
-    A part of unknown origin has the axis None.
+    A part of unknown origin has the axis None. One that was sliced from a whole axis has the
+    `window` of indices that it covered then. Only padding masks are followed through slices.
     """
 
     axis: int | None
     size: int
     stride: int = 1
     flipped: bool = False
+    window: range | None = None
 
 
 # An axis lists the parts that were flattened into it, major to minor. An axis of size 1 has none.

@@ -9,17 +9,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._tracing.axes import COPYING
+from jaxcl._tracing.layout import Leaf
 from jaxcl._tracing.model import TracedModel
 from jaxcl._tracing.program import Operation, Program
 from jaxcl._tracing.rewrites import at_full_precision
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
+from jaxcl._utils.sharding import with_auto_axes
 
 State = TypeVar("State")
 Route = tuple[Operation, ...]
 
 # Primitives that neither scale the elements of a weight nor repeat them.
 _MOVING = COPYING | {"transpose", "reshape", "squeeze", "rev", "slice", "unstack"}
+# Around these, `stop_gradient` is a straight-through estimator, and the only derivative there is.
+_ROUNDING = ("round", "floor", "ceil", "sign", "argmax", "argmin")
 
 
 class OutputGradients(NamedTuple):
@@ -81,8 +85,12 @@ def _is_readable(program: Program, site: Site) -> bool:
 
 def _run(program: Program, arguments: Sequence[Any], offsets: Mapping[Route, Array]) -> list[Any]:
     """Evaluates a program, and adds each offset to the result of the operation at its route."""
+    rounds = any(map(program.find, _ROUNDING))
 
     def apply(operation: Operation, operands: Sequence[Any]) -> Sequence[Any]:
+        # A change of the weights reaches the outputs along a path that training ignores too.
+        if operation.name == "stop_gradient" and not rounds:
+            return operands
         here = {route[1:]: offset for route, offset in offsets.items() if route[0] is operation}
         if not here:
             return operation(*operands)
@@ -96,6 +104,36 @@ def _run(program: Program, arguments: Sequence[Any], offsets: Mapping[Route, Arr
         return [result + here[()].astype(result.dtype)]
 
     return program.run(arguments, apply)
+
+
+def gradient_energies(
+    keys: Array,
+    model: TracedModel,
+    params: PyTree,
+    inputs: PyTree,
+    cotangents: Callable[[Array, list[Array]], list[Array]],
+    paths: Collection[str],
+) -> dict[str, Array]:
+    """Returns the mean ‖G‖² of some layers' groups, with `cotangents(key, outputs)`."""
+    leaves, values = model.layout.layers, leaves_by_path(params)
+
+    def run(weights: dict[str, Array]) -> list[Array]:
+        return _run(model.program, jax.tree.leaves((replace_leaves(params, weights), inputs)), {})
+
+    def measure() -> dict[str, Array]:
+        outputs, pull_back = jax.vjp(run, {path: values[path] for path in paths})
+
+        def energies(key: Array) -> dict[str, Array]:
+            (gradients,) = pull_back(cotangents(key, outputs))
+            return {p: with_auto_axes(_energy(leaves[p]), g) for p, g in gradients.items()}
+
+        return jax.lax.map(energies, keys)
+
+    return {path: jnp.mean(draws, axis=0) for path, draws in at_full_precision(measure).items()}
+
+
+def _energy(leaf: Leaf) -> Callable[[Array], Array]:
+    return lambda array: jnp.sum(leaf.to_matrix(array).astype(jnp.float32) ** 2, axis=(-2, -1))
 
 
 def read_output_gradients(

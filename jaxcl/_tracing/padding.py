@@ -11,9 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcl._tracing.axes import Axes, Axis, flatten, moved, own_axes, unknown_axes
+from jaxcl._tracing.axes import Axes, Axis, Part, flatten, moved, own_axes, unknown_axes
 from jaxcl._tracing.program import Operand, Operation, Program
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.errors import InputError
@@ -47,13 +48,17 @@ class TokenMask:
         axes = [self.loops[call] for call in calls if call.loop]
         for origin, unknown in zip(origins, unknown_axes(shape), strict=True):
             axes.append(unknown if origin is None else known[origin])
-        parts, wanted = flatten(axes), flatten(own_axes(self.is_real.shape))
-        unflipped = [part._replace(flipped=False) for part in parts]
+        parts, is_real = flatten(axes), self.is_real
+        for part in parts:
+            if part.window and part.size == len(part.window):
+                is_real = jnp.take(is_real, np.array(part.window), axis=part.axis)
+        wanted = flatten(own_axes(is_real.shape))
+        unflipped = [part._replace(flipped=False, window=None) for part in parts]
         if any(unflipped.count(part) != 1 for part in wanted):
             return None
         places = [unflipped.index(part) for part in wanted]
         order = sorted(range(len(places)), key=places.__getitem__)
-        mask = self.is_real.squeeze().transpose(order)
+        mask = is_real.squeeze().transpose(order)
         mask = jax.lax.broadcast_in_dim(mask, [part.size for part in parts], sorted(places))
         mask = jnp.flip(mask, [place for place in places if parts[place].flipped])
         return mask.reshape(*operand.loop_shape, *shape)
@@ -138,6 +143,8 @@ def _follow(program: Program, arguments: Sequence[Axes], mask: TokenMask) -> lis
             candidates = [_follow_loop(operation, operands, mask)]
         elif operation.body:
             candidates = [_follow(operation.body, operands, mask)]
+        elif operation.name == "slice":
+            candidates = [[_sliced(operation, operands[0], mask.is_real.shape)]]
         else:
             moves = (moved(operation, position, axes) for position, axes in enumerate(operands))
             candidates = [results for results in moves if results is not None]
@@ -145,6 +152,21 @@ def _follow(program: Program, arguments: Sequence[Axes], mask: TokenMask) -> lis
             shape = _shape(operation.result_type(index))
             slots[slot] = _agree(shape, [results[index] for results in candidates])
     return [slots.get(slot) for slot in program.outputs]
+
+
+def _sliced(operation: Operation, axes: Axes, whole: Sequence[int]) -> Axes:
+    """Returns the axes after a slice, which narrows the window on a whole axis of the mask."""
+    starts, ends = operation.options["start_indices"], operation.options["limit_indices"]
+    steps = operation.options["strides"] or [1] * len(axes)
+    results = (moved(operation, 0, axes) or [axes])[0]
+    narrowed = list(results)
+    for index, (parts, *cut) in enumerate(zip(axes, starts, ends, steps, strict=True)):
+        match parts:
+            case (Part(int(axis), size, 1, False, window),) if results[index] != parts:
+                window = window or range(whole[axis])
+                if len(window) == size and len(kept := window[slice(*cut)]) > 1:
+                    narrowed[index] = (Part(axis, len(kept), window=kept),)
+    return tuple(narrowed)
 
 
 def _follow_loop(scan: Operation, operands: Sequence[Axes], mask: TokenMask) -> list[Axes | None]:

@@ -26,6 +26,8 @@ class Role(enum.StrEnum):
     INPUT_FACTOR = "is an adapter's input factor"
     OUTPUT_FACTOR = "is an adapter's output factor, which old inputs do not reach"
     MERGED_FACTOR = "is the output factor of an adapter that is added to a weight"
+    LIMITED_FACTOR = "is a factor of an adapter whose product is limited"
+    ADAPTED = "has an adapter, which trains in its place"
     DROPPED_FACTOR = "is an adapter's output factor that a later task's model lacked"
     NEW = "is new, and reaches no old output"
     NEW_BIAS = "is a new bias on old activations, and must stay zero"

@@ -34,6 +34,28 @@ def output_layers(model: TracedModel, *, through_sums: bool = True) -> set[str]:
     return reached & model.sites.keys()
 
 
+def hidden_outputs(program: Program) -> list[int]:
+    """Returns the positions of the outputs from whose last layers another output is computed."""
+    last: dict[int, set[Operation]] = {}
+    earlier: dict[int, set[Operation]] = {}
+    for operation in program.operations:
+        own, below = (
+            set[Operation]().union(*(known.get(slot, ()) for slot in operation.operands))
+            for known in (last, earlier)
+        )
+        if operation.name in PRODUCTS or (
+            operation.body and any(map(operation.body.find, PRODUCTS))
+        ):
+            own, below = {operation}, own | below
+        last.update(dict.fromkeys(operation.results, own))
+        earlier.update(dict.fromkeys(operation.results, below))
+    return [
+        index
+        for index, slot in enumerate(program.outputs)
+        if any(last[slot] <= earlier[other] for other in {*program.outputs} - {slot} if last[other])
+    ]
+
+
 def read_inputs(model: TracedModel) -> dict[str, set[Hashable]]:
     """Returns for each layer and table a key for each input that it reads.
 

@@ -14,10 +14,19 @@ Settings: TypeAlias = Mapping[str, Any]
 Presets: TypeAlias = Mapping[str, Mapping[str, Settings]]
 
 _ENERGY = {"energy": (0.95, 0.99, 0.99)}
+# Tasks that hardly conflict learn more with little damping.
+_LIGHT_DAMPING = (0.01, 0.1)
+
 _ON_MNIST: Settings = {
     "gpm": _ENERGY,
     "sgp": _ENERGY,
-    "kl_budget": {"max_kl": 0.007, "every": 200, "samples": 10_000, "batch_size": 2000},
+    "kl_budget": {
+        "max_kl": 0.03,
+        "damping": _LIGHT_DAMPING,
+        "every": 200,
+        "samples": 10_000,
+        "batch_size": 2000,
+    },
     "trgp": {**_ENERGY, "projection_threshold": 0.2},
 }
 
@@ -103,7 +112,7 @@ def _convolutional_presets(
 
 
 # From the validation data of `cifar100_quick`. The reduced ResNet takes it over untuned.
-_KL_ON_IMAGES = {"max_kl": 0.05, "every": 20, "batch_size": 50}
+_KL_ON_IMAGES = {"max_kl": 0.1, "damping": _LIGHT_DAMPING, "every": 20, "batch_size": 50}
 
 ALEXNET = _convolutional_presets(
     energy=0.97,

@@ -7,9 +7,10 @@ Kronecker-factored Approximate Curvature" (ICML 2015).
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, matmul
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, matmul
 from jaxcl.subspaces.moments import AnyMoment
 
 # Round-off leaves about this share of the trace outside eigenvectors that miss nothing.
@@ -36,6 +37,19 @@ class Factor(NamedTuple):
         """Whether all eigenvectors are kept."""
         return self.vectors.shape[-2] == self.vectors.shape[-1]
 
+    def damped(self, share: float) -> "Factor":
+        """Returns the matrix plus share · I / n. Its trace is then 1 + share."""
+        floor = share / self.vectors.shape[-2]
+        return Factor(self.vectors, self.values + floor, self.rest + floor)
+
+    def through(self, matrix: Array) -> tuple["Factor", Array]:
+        """Returns Mᵀ (the matrix) M for a narrow M (n, r), as a factor and its trace."""
+        along = matmul(self.vectors.T, matrix)
+        product = matmul(along.T, (self.values - self.rest)[:, None] * along)
+        values, vectors = eigh(product + self.rest * matmul(matrix.T, matrix))
+        trace = jnp.sum(values := jnp.maximum(values, 0))
+        return Factor(vectors, divide_or_zero(values, trace), jnp.zeros_like(trace)), trace
+
     def root(self) -> Array:
         """Returns R (n, rank) such that the matrix is R Rᵀ + rest I."""
         return self.vectors * jnp.sqrt(self.values - self.rest)
@@ -53,6 +67,20 @@ class Kronecker(NamedTuple):
     inputs: Factor
     outputs: Factor
     trace: Array
+
+    def damped(self, shares: tuple[float, float]) -> "Kronecker":
+        """Returns the matrix with these shares of the identity added to A and to B."""
+        return Kronecker(self.inputs.damped(shares[0]), self.outputs.damped(shares[1]), self.trace)
+
+    def grown(self, is_old: np.ndarray) -> "Kronecker":
+        """Adds an output wherever `is_old` is False, with the mean eigenvalue of the old ones."""
+        old, size, share = self.outputs, len(is_old), float(np.mean(is_old))
+        vectors = jnp.zeros((size, len(old.values)), jnp.float32).at[is_old].set(old.vectors)
+        values = share * old.values
+        if old.is_full:
+            vectors = jnp.hstack([vectors, np.eye(size, dtype=np.float32)[:, ~is_old]])
+            values = jnp.pad(values, (0, size - len(values)), constant_values=1 / size)
+        return Kronecker(self.inputs, Factor(vectors, values, share * old.rest), self.trace / share)
 
     def eigenvalues(self) -> Array:
         """Returns Λ. Its last row and last column are those of each factor's `rest`."""
@@ -87,23 +115,36 @@ def add_task(
     inputs: AnyMoment,
     outputs: AnyMoment,
     trace: Array,
+    floor: Array,
     *,
     rank: int | None,
 ) -> Kronecker:
     """Approximates the sum of an older Fisher matrix and a new task's by one Kronecker product.
 
     Each factor is the mean of the tasks' factors, weighted by their traces. So the result has the
-    trace of the sum, and both of its partial traces.
+    trace of the sum, and both of its partial traces. The new task's matrix has this `trace` before
+    `floor` is added to each eigenvalue of its mean δδᵀ.
     """
+    added = floor * outputs.width * divide_or_zero(inputs.trace, inputs.count)
+    trace += added
     total = trace + old.trace if old else trace
     share = jnp.where(total > 0, divide_or_zero(trace, total), 1)
     # What the inputs miss is really unused. What a few random gradients miss is only unknown.
     shrinkage = jnp.maximum(1 - outputs.count / (_ENOUGH_ROWS * outputs.width), 0)
+    shrinkage += (1 - shrinkage) * divide_or_zero(added, trace)
     return Kronecker(
         _mix(inputs, old.inputs if old else None, share, rank),
         _mix(outputs, old.outputs if old else None, share, rank, shrinkage=shrinkage),
         total,
     )
+
+
+def with_equal_outputs(inputs: AnyMoment, outputs: int, value: Array, *, rank: int) -> Kronecker:
+    """Returns the Fisher matrix of a layer whose mean δδᵀ is `value` times the identity."""
+    each = jnp.float32(1 / outputs)
+    uniform = Factor(jnp.eye(outputs, 1, dtype=jnp.float32), each[None], each)
+    trace = value * outputs * inputs.trace / inputs.count
+    return Kronecker(_mix(inputs, None, jnp.float32(1), rank), uniform, trace)
 
 
 class Coordinates(NamedTuple):

@@ -4,7 +4,8 @@ from jaxcl.transforms.constraint import ConstrainState, constrain
 from jaxcl.transforms.damping import damp_gradients
 from jaxcl.transforms.gradient_projection import project_gradients
 from jaxcl.transforms.inverse_moments import InverseMomentsState, scale_by_inverse_moments
-from jaxcl.transforms.limit import LimitForgettingState, limit_forgetting
+from jaxcl.transforms.limit import limit_forgetting
+from jaxcl.transforms.limit_state import LimitForgettingState, MeasuredLimitState
 from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.reference_gradients import (
     add_reference,
@@ -19,6 +20,7 @@ __all__ = [
     "ConstrainState",
     "InverseMomentsState",
     "LimitForgettingState",
+    "MeasuredLimitState",
     "ProjectGradientsState",
     "ProjectToNullSpaceState",
     "add_reference",

@@ -12,6 +12,7 @@ from jaxcl._tracing.layout import Policy
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.errors import InputError
 from jaxcl.transforms.gradient_projection import CALLED_DIRECTLY, Projection, is_narrow
+from jaxcl.transforms.guard import has_own_copy
 from jaxcl.transforms.state import ProjectionState
 
 
@@ -39,12 +40,8 @@ def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
 
 def init_constrained(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
     """Returns `optimizer.init(params)`, and raises if projecting its updates will not protect."""
-
-    def is_schedule_free(node: Any) -> bool:
-        return isinstance(node, optax.contrib.ScheduleFreeState)
-
     state = optimizer.init(params)
-    if any(map(is_schedule_free, jax.tree.leaves(state, is_leaf=is_schedule_free))):
+    if has_own_copy(state):
         raise InputError(
             "A schedule-free optimizer evaluates with its own copy of the weights, which cannot be "
             "protected. Use optax.contrib.schedule_free(jaxcl.constrain(...), ...) instead."

@@ -18,7 +18,16 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.selectors import Selector, matching_paths, selected
 from jaxcl.errors import InputError
 from jaxcl.transforms.fingerprints import checksums, fingerprints
-from jaxcl.transforms.guard import MESSAGES, Fault, check_current, poison, refuse_if
+from jaxcl.transforms.guard import (
+    MESSAGES,
+    Fault,
+    check_current,
+    check_no_copy_ahead,
+    check_sound,
+    poison,
+    recorded,
+    refuse_if,
+)
 from jaxcl.transforms.state import (
     ProjectGradientsState,
     ProjectionState,
@@ -156,6 +165,7 @@ def make_projection(
         residuals: Mapping[str, Array] | None = None,
         **_: Any,
     ) -> tuple[PyTree, Any]:
+        check_no_copy_ahead()
         current = state.subspaces if state_type else subspaces
         policies = resolve_policies(current.layout, updates, free=free, frozen=frozen)
         weights, residuals = leaves_by_path(params), residuals or {}
@@ -182,7 +192,7 @@ def make_projection(
         faults = {Fault.STALE: is_stale, Fault.INCOMPLETE: is_incomplete}
         # `MultiSteps` drops most states, and NaN weights would show no cause. So what the weights
         # show poisons only the steps after the one whose state records it.
-        poisons = [*faults.values(), state.watch.check_sound()]
+        poisons = [*faults.values(), check_sound(state.watch.fault)]
         projected = _project_tree(
             current, updates, state.is_frozen, policies, free=free, frozen=frozen
         )
@@ -195,7 +205,7 @@ def make_projection(
             steps = leaves_by_path(projected)
             spent = {p: jnp.where(flag, 0, steps[p]) for p, flag in found.is_spent.items()}
             projected = replace_leaves(projected, spent)
-        state = state.replace(watch=state.watch.recording(faults))
+        state = state.replace(watch=state.watch.replace(fault=recorded(state.watch.fault, faults)))
         return poison(projected, *poisons), state
 
     return Projection(init, update)

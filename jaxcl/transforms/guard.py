@@ -6,11 +6,15 @@ whether it has found a fault, to be given to `poison`. Otherwise it raises, or r
 
 import enum
 import functools
+import inspect
+import traceback
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxcl._protection.limit.curvature import Curvature
@@ -28,6 +32,7 @@ class Fault(enum.IntEnum):
     STALE = 7002
     OTHER_WEIGHTS = 7003
     MOVED = 7004
+    MISPLACED = 7005
 
     @classmethod
     def raise_any(cls, codes: Any) -> None:
@@ -62,7 +67,73 @@ MESSAGES = {
         "What must stay outside, as schedule_free and lookahead must, needs optimizer.init(params) "
         "for each task. So do weights that you have changed yourself."
     ),
+    Fault.MISPLACED: (
+        "The parameters keep moving against or beyond the updates of limit_forgetting, so it "
+        "protects nothing. Chain it last, as in optax.chain(optax.adam(1e-3), "
+        "jaxcl.limit_forgetting(...)). A schedule-free optimizer, which is evaluated from its own "
+        "copy of the weights, cannot be limited."
+    ),
 }
+_arrivals = [0]
+
+
+def expect_arrivals() -> None:
+    """Makes `raise_on_arrival` read each of the next states, as at the start of a task."""
+    _arrivals[0] = 0
+
+
+def raise_on_arrival(record: Any) -> None:
+    """Raises the fault that a compiled step has recorded, as its state arrives back in Python.
+
+    The step itself cannot raise without a call to the host. Reading the record waits for the
+    device, so after a task's first steps that is done only now and then.
+    """
+    for code in jax.tree.leaves(record):  # NNX wraps it.
+        if isinstance(code, Array) and not is_traced(code) and not code.is_deleted():
+            _arrivals[0] += 1
+            # The stride is prime, so that all optimizers of a step get their turn.
+            if _arrivals[0] <= 64 or _arrivals[0] % 61 == 1:
+                Fault.raise_any(jax.device_get(code.addressable_data(0)))
+
+
+def recorded(record: Array, faults: Mapping[Fault, Array | None]) -> Array:
+    """Returns the code of the first traced fault that was found, unless `record` is one already."""
+    for fault, is_found in faults.items():
+        if is_found is not None:
+            record = jnp.where((record < min(Fault).value) & is_found, np.int32(fault), record)
+    return record
+
+
+def check_sound(record: Array) -> Array | None:
+    """Raises if a step has recorded a fault. If traced, returns whether one has."""
+    if is_traced(record):
+        return record >= min(Fault).value
+    Fault.raise_any(np.asarray(record))
+    return None
+
+
+def has_own_copy(state: Any) -> bool:
+    """Returns whether an optimizer is evaluated from a copy of the weights in its state."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    return any(map(is_schedule_free, jax.tree.leaves(state, is_leaf=is_schedule_free)))
+
+
+def check_no_copy_ahead() -> None:
+    """Raises if an optimizer that `has_own_copy` comes earlier in an enclosing `optax.chain`.
+
+    Its updates look like any other's, and optax shows a transformation none of its neighbours. So
+    this reads the states that the chain has gathered so far, which happens once under `jit`.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_optax = frame.f_globals.get("__name__") == optax.chain.__module__
+        if is_optax and has_own_copy(frame.f_locals.get("new_state")):
+            raise InputError(
+                "A schedule-free optimizer is evaluated from its own copy of the weights, which "
+                "nothing after it in a chain can protect. Use an optimizer such as optax.adamw."
+            )
 
 
 def refuse_if(is_faulty: Any, message: str) -> Array | None:

@@ -1,9 +1,8 @@
 """Watches the weights, whose protected part UᵀW must not move, whatever follows a projection."""
 
-import itertools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +14,11 @@ from jaxcl._protection.collect.marks import SAME_WEIGHTS, as_matrix, mark_name, 
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Leaf
 from jaxcl._utils.compiling import quick_jit
-from jaxcl._utils.eager import is_traced
 from jaxcl._utils.sharding import with_auto_axes
 from jaxcl.subspaces.basis import Complement, project_off, project_onto
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.transforms.fingerprints import sampled_checksum
-from jaxcl.transforms.guard import Fault
+from jaxcl.transforms.guard import expect_arrivals, raise_on_arrival
 
 # The next two are shares of a weight's size. A step's rounding moves a reading by less than this.
 _ROUNDING = 2.0**-22
@@ -118,25 +116,15 @@ class Watch(struct.PyTreeNode):
     expected: Array
     checksum: Array
     fault: Array
-    _arrivals: ClassVar = itertools.count()
 
     def __post_init__(self) -> None:
-        """Raises the fault that a compiled step has found, as its state arrives back in Python.
-
-        The step itself cannot raise without a call to the host. Reading the fault waits for the
-        device, so after a task's first steps that is done only now and then.
-        """
-        for fault in jax.tree.leaves(self.fault):  # NNX wraps it.
-            if isinstance(fault, Array) and not is_traced(fault) and not fault.is_deleted():
-                arrivals = next(Watch._arrivals)
-                # The stride is prime, so that all optimizers of a step get their turn.
-                if arrivals < 64 or arrivals % 61 == 0:
-                    Fault.raise_any(jax.device_get(fault.addressable_data(0)))
+        """Raises the fault that a compiled step has found, as its state arrives back in Python."""
+        raise_on_arrival(self.fault)
 
     @classmethod
     def of(cls, subspaces: Subspaces) -> Self:
         """Returns a watch that takes its references in the next step."""
-        Watch._arrivals = itertools.count()
+        expect_arrivals()
         return cls(*_start(subspaces, find_probes(subspaces)))
 
     def observe(
@@ -183,21 +171,6 @@ class Watch(struct.PyTreeNode):
             return watch.replace(references=references, is_set=is_watched), found
 
         return with_auto_axes(observe, self, weights, gradients, is_protected)
-
-    def check_sound(self) -> Array | None:
-        """Raises if an earlier step has found a fault. If traced, returns whether one has."""
-        if is_traced(self.fault):
-            return self.fault != 0
-        Fault.raise_any(np.asarray(self.fault))
-        return None
-
-    def recording(self, faults: Mapping[Fault, Array | None]) -> Self:
-        """Records the first of the traced faults that has been found, unless it holds one."""
-        code = self.fault
-        for fault, is_found in faults.items():
-            if is_found is not None:
-                code = jnp.where((code == 0) & is_found, np.int32(fault), code)
-        return self.replace(fault=code)
 
     def has_probes(self, probes: Mapping[str, Array]) -> Array | bool:
         """Returns whether it protects the same subspaces, as another device may have found them."""

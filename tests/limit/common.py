@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 
 import jaxcl
 from tests.common import KEY, WIDTH, init_params, mlp, normal
@@ -17,7 +18,29 @@ PARAMS = init_params()
 
 @functools.cache
 def mlp_curvature(rank=None):
-    return jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], rank=rank, previous=None)
+    return jaxcl.collect_curvature(
+        KEY, mlp, PARAMS, [OLD], rank=rank, likelihood="categorical", previous=None
+    )
+
+
+def undamped(curvature):
+    return curvature.replace(damping=(0.0, 0.0))
+
+
+def trained(optimizer, params, loss, steps=200):
+    """The parameters and the optimizer's state after some steps on a loss without a batch."""
+
+    def step(_, carry):
+        updates, state = optimizer.update(jax.grad(loss)(carry[0]), carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return jax.lax.fori_loop(0, steps, step, (params, optimizer.init(params)))
+
+
+def curvature_of(apply_fn, params, batches, likelihood="categorical", previous=None, **options):
+    return jaxcl.collect_curvature(
+        KEY, apply_fn, params, batches, likelihood=likelihood, previous=previous, **options
+    )
 
 
 def moved(params, size, seed=1):
@@ -25,14 +48,16 @@ def moved(params, size, seed=1):
     return jax.tree.map(lambda leaf: leaf + size * normal(rng, *leaf.shape), params)
 
 
-def dense_factor(factor):
+def dense_factor(factor, damping=0.0):
     vectors, values, rest = (np.asarray(part, float) for part in factor)
-    return (vectors * (values - rest)) @ vectors.T + rest * np.eye(len(vectors))
+    identity = np.eye(len(vectors))
+    matrix = (vectors * (values - rest)) @ vectors.T + rest * identity
+    return matrix + damping * identity / len(identity)
 
 
-def dense_fisher(fisher):
+def dense_fisher(fisher, damping=(0.0, 0.0)):
     """The Fisher matrix of a weight (width, outputs) that is flattened row by row."""
-    return float(fisher.trace) * np.kron(dense_factor(fisher.inputs), dense_factor(fisher.outputs))
+    return float(fisher.trace) * np.kron(*map(dense_factor, fisher[:2], damping))
 
 
 def assert_matrices_close(actual, expected, rtol):

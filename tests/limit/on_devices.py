@@ -21,14 +21,27 @@ def limited_step(params, updates, inputs, out_sharding=None):
         return jax.numpy.dot(hidden, params["head"], out_sharding=out_sharding)
 
     curvature = jaxcl.collect_curvature(
-        KEY, model, params, [inputs], rank=3, diagonal="bias", previous=None
+        KEY,
+        model,
+        params,
+        [inputs],
+        rank=3,
+        diagonal="bias",
+        likelihood="categorical",
+        previous=None,
     )
-    limit = jaxcl.limit_forgetting(curvature, max_kl=0.01)
+    limit = jaxcl.limit_forgetting(curvature, max_estimated_kl=0.01)
     limited, _ = jax.jit(limit.update)(updates, limit.init(params), params)
     new = optax.apply_updates(params, limited)
     np.testing.assert_allclose(jaxcl.predicted_kl(curvature, new), 0.01, rtol=1e-3)
-    repaired = jaxcl.project_params(curvature, optax.apply_updates(params, updates), max_kl=0.01)
-    return new, repaired, jaxcl.testing.measure_kl(model, params, new, [inputs])
+    repaired = jaxcl.project_params(
+        curvature, optax.apply_updates(params, updates), max_estimated_kl=0.01
+    )
+    probe = jaxcl.collect_probe(model, params, [inputs])
+    limit = jaxcl.limit_forgetting(curvature, max_kl=0.001, probe=probe)
+    measured, _ = jax.jit(limit.update)(updates, limit.init(params), params, project=True)
+    searched = jaxcl.project_params(curvature, new, max_kl=0.001, probe=probe)
+    return new, repaired, measured, searched, jaxcl.testing.measure_kl(model, params, new, [inputs])
 
 
 if __name__ == "__main__":
@@ -42,5 +55,5 @@ if __name__ == "__main__":
             outputs = P("data") if kind == AxisType.Explicit else None
             results = limited_step(*placed, jax.device_put(OLD, P("data")), outputs)
         chex.assert_trees_all_close(jax.device_get(results), alone, atol=1e-4)
-        for tree in results[:2]:
+        for tree in results[:4]:
             assert all(x.sharding.is_equivalent_to(shardings[p], x.ndim) for p, x in tree.items())

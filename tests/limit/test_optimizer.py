@@ -18,7 +18,7 @@ import jaxcl
 from jaxcl._networks.layers import cross_entropy
 from jaxcl.testing import measure_kl
 from tests.common import KEY, WIDTH, equations, mlp
-from tests.limit.common import LABELS, NEW, OLD, PARAMS, mlp_curvature, moved
+from tests.limit.common import LABELS, NEW, OLD, PARAMS, mlp_curvature, moved, undamped
 
 MAX_KL = 0.01
 
@@ -28,7 +28,7 @@ def loss(params):
 
 
 def limit(**options):
-    return jaxcl.limit_forgetting(mlp_curvature(), max_kl=MAX_KL, **options)
+    return jaxcl.limit_forgetting(mlp_curvature(), max_estimated_kl=MAX_KL, **options)
 
 
 def train(optimizer, steps, *, wrap=jax.jit):
@@ -53,29 +53,26 @@ def predicted(params):
 def test_training_within_the_limit_learns_more_than_a_repair_or_a_way_back():
     plain = train(optax.adam(0.02), 100)[-1]
     limited = train(optax.chain(optax.adam(0.02), limit()), 100)[-1]
-    repaired = jaxcl.project_params(mlp_curvature(), plain, max_kl=MAX_KL)
+    repaired = jaxcl.project_params(mlp_curvature(), plain, max_estimated_kl=MAX_KL)
     way_back = optax.incremental_update(plain, PARAMS, (MAX_KL / predicted(plain)) ** 0.5)
     assert loss(limited) < loss(repaired) < loss(way_back) < loss(PARAMS)
 
 
 @pytest.mark.parametrize("max_kl", [1e-4, 1e-3])
-def test_a_small_limit_is_near_the_measured_divergence(max_kl):
+def test_a_small_limit_without_damping_is_near_the_measured_divergence(max_kl):
+    curvature = undamped(mlp_curvature())
     optimizer = optax.chain(
-        optax.adam(0.02), jaxcl.limit_forgetting(mlp_curvature(), max_kl=max_kl)
+        optax.adam(0.02), jaxcl.limit_forgetting(curvature, max_estimated_kl=max_kl)
     )
     assert max_kl / 1.5 < measure_kl(mlp, PARAMS, train(optimizer, 100)[-1], [OLD]) < 1.5 * max_kl
 
 
-def test_a_limit_that_the_estimate_exceeds_can_be_tightened_by_measuring():
-    # These weights move by twice their own norm, where terms beyond the second order matter.
-    params, max_kl = train(optax.chain(optax.adam(0.02), limit()), 100)[-1], MAX_KL
-    assert measure_kl(mlp, PARAMS, params, [OLD]) > 3 * MAX_KL
-    for _ in range(6):
-        if (measured := measure_kl(mlp, PARAMS, params, [OLD])) > MAX_KL:
-            max_kl *= 0.9 * MAX_KL / measured
-            params = jaxcl.project_params(mlp_curvature(), params, max_kl=max_kl)
-    assert measure_kl(mlp, PARAMS, params, [OLD]) <= MAX_KL
-    assert loss(params) < loss(PARAMS)
+def test_damping_holds_where_terms_beyond_the_second_order_would_matter():
+    def divergence(curvature):
+        last = jaxcl.limit_forgetting(curvature, max_estimated_kl=MAX_KL)
+        return measure_kl(mlp, PARAMS, train(optax.chain(optax.adam(0.02), last), 100)[-1], [OLD])
+
+    assert divergence(mlp_curvature()) < MAX_KL < divergence(undamped(mlp_curvature())) / 3
 
 
 @pytest.mark.parametrize("stateless", [False, True])
@@ -86,7 +83,9 @@ def test_an_update_leads_to_the_projected_parameters(stateless):
         limit(stateless=stateless),
     )
     limited, _ = transformation.update(updates, transformation.init(start), start, value=1.0)
-    wanted = jaxcl.project_params(mlp_curvature(), optax.tree.add(start, updates), max_kl=MAX_KL)
+    wanted = jaxcl.project_params(
+        mlp_curvature(), optax.tree.add(start, updates), max_estimated_kl=MAX_KL
+    )
     chex.assert_trees_all_close(optax.apply_updates(start, limited), wanted, atol=1e-5)
 
 
@@ -107,7 +106,9 @@ def test_every_third_step_is_projected_unless_a_step_says_otherwise():
         lambda: optax.apply_if_finite(optax.chain(optax.sgd(1.0, 0.9), limit()), 1),
         lambda: optax.chain(
             optax.adam(0.1),
-            optax.inject_hyperparams(jaxcl.limit_forgetting)(mlp_curvature(), max_kl=MAX_KL),
+            optax.inject_hyperparams(jaxcl.limit_forgetting)(
+                mlp_curvature(), max_estimated_kl=MAX_KL
+            ),
         ),
     ],
     ids=["inside MultiSteps", "after MultiSteps", "apply_if_finite", "inject_hyperparams"],
@@ -147,9 +148,17 @@ def test_an_nnx_optimizer_trains_the_weights_and_freezes_the_biases():
     )
     model.eval()
     curvature = jaxcl.collect_curvature(
-        KEY, lambda model, x: model(x), model, [OLD], previous=None, batch_norm="frozen"
+        KEY,
+        lambda model, x: model(x),
+        model,
+        [OLD],
+        likelihood="categorical",
+        previous=None,
+        batch_norm="frozen",
     )
-    chain = optax.chain(optax.adamw(0.1), jaxcl.limit_forgetting(curvature, max_kl=MAX_KL))
+    chain = optax.chain(
+        optax.adamw(0.1), jaxcl.limit_forgetting(curvature, max_estimated_kl=MAX_KL)
+    )
     optimizer = nnx.Optimizer(model, chain, wrt=nnx.Param)
 
     @nnx.jit
@@ -178,7 +187,31 @@ def test_updates_keep_a_low_precision():
 def test_a_limit_before_the_optimizer_is_noticed(optimizer):
     with pytest.raises(ValueError, match="Chain it last"):
         train(optax.chain(limit(), optimizer), 5, wrap=lambda step: step)
-    assert np.isnan(train(optax.chain(limit(), optimizer), 5)[-1]["head"]).all()
+    with pytest.raises(ValueError, match="Chain it last"):
+        train(optax.chain(limit(), optimizer), 5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optax.chain(optax.contrib.schedule_free_adamw(0.1), limit()),
+        lambda: optax.named_chain(("a", optax.contrib.schedule_free_sgd(0.1)), ("b", limit())),
+        lambda: optax.MultiSteps(optax.chain(optax.contrib.schedule_free_sgd(0.1), limit()), 2),
+        lambda: optax.contrib.schedule_free(optax.chain(optax.sgd(0.5), limit()), 0.5),
+    ],
+    ids=["chained", "named", "wrapped", "outside"],
+)
+def test_an_optimizer_with_its_own_copy_of_the_weights_is_refused(make):
+    with pytest.raises(ValueError, match="own copy of the weights"):
+        train(make(), 30)
+
+
+def test_what_follows_the_limit_may_shorten_its_steps_but_not_add_to_them():
+    clipped = train(optax.chain(optax.adam(0.1), limit(), optax.clip(0.01), optax.scale(0.5)), 30)
+    assert max(map(predicted, clipped)) < 1.001 * MAX_KL
+    for after in (optax.scale(2.0), optax.add_decayed_weights(-0.1)):
+        with pytest.raises(ValueError, match="Chain it last"):
+            train(optax.chain(optax.adam(0.01), limit(), after), 30)
 
 
 def test_going_back_to_older_parameters_is_no_mistake():
@@ -192,15 +225,24 @@ def test_going_back_to_older_parameters_is_no_mistake():
 
 def test_an_earlier_tasks_state_is_refused_and_a_later_ones_is_used():
     later = moved(PARAMS, 0.3)
-    curvature = jaxcl.collect_curvature(KEY, mlp, later, [OLD], rank=None, previous=mlp_curvature())
-    second = jaxcl.limit_forgetting(curvature, max_kl=MAX_KL)
+    curvature = jaxcl.collect_curvature(
+        KEY, mlp, later, [OLD], rank=None, likelihood="categorical", previous=mlp_curvature()
+    )
+    second = jaxcl.limit_forgetting(curvature, max_estimated_kl=MAX_KL)
     with pytest.raises(ValueError, match="again for each task"):
         second.update(PARAMS, limit().init(PARAMS), later)
-    assert np.isnan(jax.jit(second.update)(PARAMS, limit().init(PARAMS), later)[0]["head"]).all()
-    other = jaxcl.limit_forgetting(mlp_curvature(3), max_kl=MAX_KL)
-    alone = jaxcl.collect_curvature(KEY, mlp, later, [OLD], rank=3, previous=None)
+    with pytest.raises(ValueError, match="again for each task"):
+        jax.jit(second.update)(PARAMS, limit().init(PARAMS), later)
+    only_updates = jax.jit(lambda *arguments: second.update(*arguments)[0])
+    assert np.isnan(only_updates(PARAMS, limit().init(PARAMS), later)["head"]).all()
+    other = jaxcl.limit_forgetting(mlp_curvature(3), max_estimated_kl=MAX_KL)
+    alone = jaxcl.collect_curvature(
+        KEY, mlp, later, [OLD], rank=3, likelihood="categorical", previous=None
+    )
     with pytest.raises(ValueError, match="another curvature"):
-        jaxcl.limit_forgetting(alone, max_kl=MAX_KL).update(PARAMS, other.init(PARAMS), later)
+        jaxcl.limit_forgetting(alone, max_estimated_kl=MAX_KL).update(
+            PARAMS, other.init(PARAMS), later
+        )
     # So a step that was compiled for the first task also serves the second.
     updates, _ = jax.jit(limit().update)(PARAMS, second.init(later), later)
     new = optax.apply_updates(later, updates)
@@ -208,9 +250,11 @@ def test_an_earlier_tasks_state_is_refused_and_a_later_ones_is_used():
 
 
 def test_a_start_with_other_frozen_parameters_is_refused():
-    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD], layers="head", previous=None)
+    curvature = jaxcl.collect_curvature(
+        KEY, mlp, PARAMS, [OLD], layers="head", likelihood="categorical", previous=None
+    )
     with pytest.raises(ValueError, match=r"Frozen parameters, \['hidden'\], have changed"):
-        jaxcl.limit_forgetting(curvature, max_kl=MAX_KL).init(moved(PARAMS, 0.1))
+        jaxcl.limit_forgetting(curvature, max_estimated_kl=MAX_KL).init(moved(PARAMS, 0.1))
 
 
 def test_bad_arguments_are_named():
@@ -221,7 +265,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="counts no steps"):
         limit(every=2, stateless=True)
     with pytest.raises(TypeError, match="curvature must be Curvature"):
-        jaxcl.limit_forgetting(PARAMS, max_kl=MAX_KL)
+        jaxcl.limit_forgetting(PARAMS, max_estimated_kl=MAX_KL)
     with pytest.raises(ValueError, match="'adapter' was not there"):
         limit().init({**PARAMS, "adapter": PARAMS["head"]})
 
@@ -235,4 +279,5 @@ def test_sharded_weights_stay_sharded_and_give_the_same_result():
 
 def test_a_limit_before_accumulated_gradients_is_noticed():
     accumulating = optax.MultiSteps(optax.adam(0.01), 2).gradient_transformation()
-    assert np.isnan(train(optax.chain(limit(), accumulating), 12)[-1]["head"]).all()
+    with pytest.raises(ValueError, match="Chain it last"):
+        train(optax.chain(limit(), accumulating), 12)

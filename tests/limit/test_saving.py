@@ -32,7 +32,13 @@ def model(params, tokens):
 def collect():
     options = {"rank": 2, "layers": ["table", "stack", "head"], "diagonal": "bias"}
     return jaxcl.collect_curvature(
-        KEY, model, EVERY_KIND, [np.arange(40) % 5], previous=None, **options
+        KEY,
+        model,
+        EVERY_KIND,
+        [np.arange(40) % 5],
+        likelihood="categorical",
+        previous=None,
+        **options,
     )
 
 
@@ -46,7 +52,7 @@ def test_a_file_of_format_2_still_opens_and_limits():
     curvature = jaxcl.load(STORED)
     assert jaxcl.predicted_kl(curvature, EVERY_KIND) == 0
     new = {**moved(EVERY_KIND, 0.1), "hidden": EVERY_KIND["hidden"]}
-    kept = jaxcl.project_params(curvature, new, max_kl=0.01)
+    kept = jaxcl.project_params(curvature, new, max_estimated_kl=0.01)
     assert jaxcl.predicted_kl(curvature, kept) == pytest.approx(0.01, rel=1e-3)
     jaxcl.testing.assert_kl_within(model, EVERY_KIND, kept, [np.arange(5)], max_kl=0.01)
 

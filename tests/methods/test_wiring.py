@@ -57,10 +57,12 @@ def null(**rule):
 
 def limited(plan):
     # Two curvatures differ by the labels that their keys draw, so the chain takes the method's.
-    curvature = jaxcl.collect_curvature(KEY, mlp, PARAMS, [OLD.inputs], previous=None)
+    curvature = jaxcl.collect_curvature(
+        KEY, mlp, PARAMS, [OLD.inputs], likelihood="categorical", previous=None
+    )
     ours, theirs = (jaxcl.predicted_kl(c, init_params(1)) for c in (curvature, plan.curvature))
     np.testing.assert_allclose(theirs, ours, rtol=0.2)
-    return optax.chain(ADAMW, jaxcl.limit_forgetting(plan.curvature, max_kl=0.002))
+    return optax.chain(ADAMW, jaxcl.limit_forgetting(plan.curvature, max_estimated_kl=0.002))
 
 
 # Nothing is released, distilled or pruned, and the scalings start as identities.

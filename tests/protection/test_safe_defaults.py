@@ -218,7 +218,7 @@ COLLECTORS = {
     "moments": lambda f, p, **options: jaxcl.collect_moments(f, p, [OLD], **options),
     "samples": lambda f, p, **options: jaxcl.collect_samples(KEY, f, p, [OLD], **options),
     "curvature": lambda f, p, **options: jaxcl.collect_curvature(
-        KEY, f, p, [OLD], previous=None, **options
+        KEY, f, p, [OLD], likelihood="categorical", previous=None, **options
     ),
     "update_moments": lambda f, p, **options: jax.jit(
         lambda x: jaxcl.update_moments(None, f, p, x, **options)
@@ -289,10 +289,17 @@ def test_a_batch_norm_that_the_task_does_not_use_needs_no_declaration():
 
 
 def test_a_head_that_was_added_after_a_curvature_can_be_trained_again():
-    first = jaxcl.collect_curvature(KEY, apply_fn, PARAMS, [OLD], previous=None)
+    first = jaxcl.collect_curvature(
+        KEY, apply_fn, PARAMS, [OLD], likelihood="categorical", previous=None
+    )
     params = {**PARAMS, "later": PARAMS["head"]}
     both = jaxcl.collect_curvature(
-        KEY, lambda p, x: apply_fn({**p, "head": p["later"]}, x), params, [NEW], previous=first
+        KEY,
+        lambda p, x: apply_fn({**p, "head": p["later"]}, x),
+        params,
+        [NEW],
+        likelihood="categorical",
+        previous=first,
     )
     assert jaxcl.diagnose(both)["later"].room == 1
 

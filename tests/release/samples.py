@@ -72,6 +72,7 @@ def protections():
             rank=4,
             layers=layers,
             diagonal="bias",
+            likelihood="categorical",
             previous=None,
         ),
     }
@@ -79,7 +80,7 @@ def protections():
 
 def optimizer(protection):
     if isinstance(protection, jaxcl.Curvature):
-        return jaxcl.limit_forgetting(protection, max_kl=1e-6)
+        return jaxcl.limit_forgetting(protection, max_estimated_kl=1e-6)
     if isinstance(protection, jaxcl.Moments):
         return jaxcl.project_to_null_space(jaxcl.null_spaces(protection, max_rank=4, previous=None))
     return jaxcl.constrain(jaxcl.project_gradients(protection, frozen="merged"), optax.sgd(1.0))

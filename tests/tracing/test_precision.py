@@ -87,7 +87,9 @@ def test_no_product_of_a_collector_is_rounded(name, is_upgraded, request):
         return (
             jaxcl.collect_moments(apply_fn, params, [x]),
             jaxcl.collect_samples(KEY, apply_fn, params, [x]),
-            jaxcl.collect_curvature(KEY, apply_fn, params, [x], previous=None),
+            jaxcl.collect_curvature(
+                KEY, apply_fn, params, [x], likelihood="categorical", previous=None
+            ),
         )
 
     assert_nothing_is_rounded(collect, params, INPUTS)

@@ -108,7 +108,9 @@ def test_experts_have_the_curvature_of_separate_layers():
     rng = np.random.default_rng(1)
     old, x = weights(w=(2, 8, 4)), normal(rng, 4000, 8)
     new = {"w": old["w"] + normal(rng, 2, 8, 4) / 50}
-    curvature = jaxcl.collect_curvature(KEY, together, old, [x] * 32, previous=None)
+    curvature = jaxcl.collect_curvature(
+        KEY, together, old, [x] * 32, likelihood="categorical", previous=None
+    )
     apart = [dict(zip("01", params["w"], strict=True)) for params in (old, new)]
     measured = measure_kl(separate, *apart, [x])
     assert measure_kl(together, old, new, [x]) == pytest.approx(measured, rel=1e-2)
@@ -197,7 +199,9 @@ def test_the_curvature_is_that_of_plain_layers(name):
     )
     new = jax.tree.map(lambda w: w + w.T.reshape(w.shape) / 10, old)
     found, expected = (
-        jaxcl.collect_curvature(KEY, network(layer), old, batches, previous=None)
+        jaxcl.collect_curvature(
+            KEY, network(layer), old, batches, likelihood="categorical", previous=None
+        )
         for layer in (LAYERS[name], jnp.matmul)
     )
     assert found.layers.keys() == old.keys()

@@ -56,6 +56,7 @@ def collect(
     batch_norm: str | None = None,
     any_mode: bool = False,
     max_examples: PerLayer[int] | None = None,
+    kept: list[T] | None = None,
 ) -> tuple[T, TracedModel]:
     """Compiles `total = update(key, index, total, params, inputs)`, and runs it over the batches.
 
@@ -69,6 +70,7 @@ def collect(
         batch_norm: The collector's option of that name.
         any_mode: Whether to accept dropout and any batch norm, as a mere measurement may.
         max_examples: The collector's limit on the examples of each batch.
+        kept: A list that receives each batch's own result. `update` then never gets a total.
 
     Returns:
         The total, and the model as it was traced on the first batch.
@@ -98,11 +100,14 @@ def collect(
                 check_mode(model, params, inputs, batch_norm=batch_norm)
         try:
             # Waiting keeps batches from piling up in JAX's queue.
-            total = jax.block_until_ready(compiled(key, index, total, params, inputs))
+            before = total if kept is None else None
+            total = jax.block_until_ready(compiled(key, index, before, params, inputs))
         except Exception as error:
             if index == 1 and isinstance(batches, tuple | list) and len(batches) == 2:
                 error.add_note("If batches is one (x, y) pair, pass [x] instead.")
             raise
+        if kept is not None:
+            kept.append(total)
         if input_mask is not None and not has_tokens:
             limit = min(option_values(max_examples)) if max_examples else None
             masks = jax.tree.leaves(input_mask(restore_static_leaves(inputs)))

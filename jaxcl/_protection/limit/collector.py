@@ -9,15 +9,30 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.collect.batch_loop import collect
-from jaxcl._protection.limit.curvature import Curvature, checksum, diagonal_paths, join_uses
-from jaxcl._protection.limit.fisher_sums import FisherSums, LayerSums, add_by_path, measure_batch
-from jaxcl._protection.limit.likelihoods import LIKELIHOODS, with_predictions
+from jaxcl._protection.limit.curvature import (
+    DAMPING,
+    Curvature,
+    checked_damping,
+    checksum,
+    diagonal_paths,
+    join_uses,
+)
+from jaxcl._protection.limit.fisher_sums import (
+    FisherSums,
+    LayerSums,
+    add_by_path,
+    kfac_energy,
+    measure_batch,
+)
+from jaxcl._protection.limit.likelihoods import LIKELIHOODS, missing_curvature
+from jaxcl._protection.limit.predictions import check_logits, with_predictions
 from jaxcl._tracing.influence import follow_influence
 from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Policy
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn
 from jaxcl._tracing.roles import Role
+from jaxcl._tracing.topology import output_layers
 from jaxcl._tracing.traceable import traceable_model
 from jaxcl._utils.checks import check_choice, check_count, check_type, requires_previous, some_of
 from jaxcl._utils.compiling import quick_jit
@@ -26,13 +41,17 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector, selected
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError, NoRoomWarning
-from jaxcl.subspaces.kronecker import Factor, Kronecker, add_task
+from jaxcl.subspaces.kronecker import Kronecker, add_task
 from jaxcl.subspaces.linalg import divide_or_zero
 
 # A trace below this share of the largest comes from a factor of the model that is nearly zero.
 _BLIND = 1e-8
-# Beside an eigenvalue with this share of the trace, most others are below float32's noise.
-_DOMINANT = 1 - 1e-4
+# The norm of one gradient is noisy, so the first batch, which may be the only one, draws this many.
+# Their mean can still exceed K-FAC's by the second factor where K-FAC is right.
+_FIRST_DRAWS, _BY_CHANCE = 8, 1.5
+# Rows that were read once show how often new inputs read others (Good, 1953). If they are at least
+# this many, and this share of all reads, the sample has missed rows that the old task uses.
+_MANY_RARE_ROWS, _RARE_SHARE = 8, 1e-3
 
 
 @requires_previous
@@ -43,8 +62,9 @@ def collect_curvature(
     batches: Iterable[PyTree],
     *,
     previous: Curvature | None,
+    likelihood: str,
     rank: int | None = 64,
-    likelihood: str = "categorical",
+    damping: tuple[float, float] = DAMPING,
     input_mask: MaskFn | None = None,
     batch_norm: str | None = None,
     layers: Selector = None,
@@ -57,23 +77,30 @@ def collect_curvature(
     is the mean of xxᵀ over the layer's input rows. B is the sum of δδᵀ over the gradients at its
     outputs, divided by the number of predictions. Memory does not grow with the data.
 
-    The rows of an embedding that the task reads are frozen, and so are tied embeddings, biases and
-    norm scales, and adapters that did not exist when `previous` was collected. Parameters that
-    reach no output, such as a new head, are free.
+    Training moves wherever this estimate is too low, so it errs upwards in three ways. F is taken
+    at smoothed predictions, both factors are damped, and a layer is scaled up to the mean squared
+    norm of its gradients.
+
+    Biases, norm scales and tied embeddings are frozen, and so are the rows of an embedding that the
+    task reads, or all of them if the batches leave many rare ones unread. Parameters that reach no
+    output, such as a new head, are free. To add adapters or outputs, call `extend_protection`.
 
     Args:
         key: The random key for the gradients, which are drawn from the model's own predictions.
         apply_fn: The model in evaluation mode, as any differentiable JAX function
-            `apply_fn(params, inputs)`. It returns logits (..., classes), or a tree of them.
+            `apply_fn(params, inputs)`. It returns logits or means (..., classes), or a tree of
+            them from several heads. It must not return probabilities or hidden states.
         params: Its parameters, in the tree that the optimizer will see. They are copied, and become
             the reference from which changes are measured.
         batches: An iterable of `inputs` from the task to protect. Each is any pytree.
+        damping: (a, b). With both at trace 1, A becomes A + a I / n, and B likewise with b.
+            Less damping lets an unrelated task learn more, and a conflicting one exceed the limit.
         rank: How many eigenvectors each factor keeps. All other directions share the mean of their
             eigenvalues, and collecting holds at most 4 · `rank` columns of each. None keeps all.
         previous: The curvature of the earlier tasks, or None for the first task. The result models
             the sum of all tasks' divergences, measured from `params`.
         likelihood: "categorical" for the logits of a softmax, "bernoulli" for independent logits,
-            or "gaussian" for means with unit variance.
+            or "gaussian" for a regression's means, with unit variance.
         input_mask: Leaves out padding, as in `collect_moments`, from the predictions too.
         batch_norm: How you handle batch norm, as in `collect_moments`.
         layers: The only layers and embeddings to collect: globs on "/"-joined paths, or an
@@ -90,6 +117,7 @@ def collect_curvature(
     if previous is not None:
         check_type("previous", previous, Curvature, "collect_curvature")
     check_choice("likelihood", likelihood, LIKELIHOODS)
+    damping = checked_damping(damping)
     apply_fn, params = traceable_model(apply_fn, params, may_train=batch_norm == "batch")
     apply_fn, weights = with_predictions(apply_fn, likelihood), leaves_by_path(params)
     floats = {p: w for p, w in weights.items() if jnp.issubdtype(w.dtype, jnp.inexact)}
@@ -104,7 +132,9 @@ def collect_curvature(
         key: Array, index: int, sums: FisherSums | None, params: PyTree, inputs: PyTree
     ) -> FisherSums:
         batch = read_layer_inputs(apply_fn, params, inputs, input_mask=input_mask, layers=layers)
-        new = measure(jax.random.fold_in(key, index), batch, params, inputs)
+        # Later batches draw ever more rarely, since that doubles their cost.
+        draws = _FIRST_DRAWS if sums is None else index & (index - 1) == 0
+        new = measure(jax.random.fold_in(key, index), batch, params, inputs, draws=draws)
         return new if sums is None else sums.joined(new)
 
     sums, model = collect(
@@ -112,52 +142,54 @@ def collect_curvature(
     )
     traces, diagonals, blind = _estimate(sums)
     _check_estimates(traces | diagonals, blind)
-    if likelihood == "categorical":
-        _check_logits(sums.are_probabilities)
+    check_logits(sums.are_probabilities, likelihood)
 
     old = previous or Curvature({}, {}, {}, {}, {}, {}, sums.depth, jnp.int32(0), sums.layout)
+    old = old.settled(floats)
     layout = join_uses(old.layout, sums.layout)
     factors = {path: old.layers[path] for path in layout.layers if path in old.layers}
+    heads = output_layers(model, through_sums=False) if likelihood == "categorical" else set()
     for path in layout.layers.keys() & sums.layers.keys():
-        parts = gathered((factors.get(path), sums.layers[path], traces[path]))
+        floor = missing_curvature(layout.by_path[path].outputs, sums.depth) * (path in heads)
+        parts = gathered((factors.get(path), sums.layers[path], traces[path], floor))
         factors[path] = _add_layer(*parts, rank=rank)
-    dominated = {
-        p: _is_dominated(factors[p].inputs, a.count)
-        for p, (a, _) in sums.layers.items()
-        if p in factors
-    }
-    _warn_if_dominated(dominated)
     used = [leaf for leaf in layout.leaves if leaf.policy != Policy.FREE and leaf.path in floats]
     left_out = {leaf.path for leaf in used if leaf.role == Role.NOT_COLLECTED}
     _check_all_present([*old.reference, *old.checksums], floats)
     # The earlier tasks' curvature says nothing about a parameter that was added after them.
     added = blind.keys() - old.layout.by_path.keys()
     late = follow_influence(model.program, list(weights), zeros=(), new=added).disruptive
-    blind = {p: flags | dominated.get(p, False) | (p in late) for p, flags in blind.items()}
+    blind = {p: flags | (p in late) for p, flags in blind.items()}
     return Curvature(
         layers=factors,
         diagonals=add_by_path(diagonal_paths(layout), old.diagonals, diagonals),
         # A task whose curvature was missed stays unprotected by what later tasks show.
         blind=add_by_path([*factors, *diagonal_paths(layout)], old.blind, blind),
-        lookups=add_by_path(
-            layout.tables, old.lookups, {path: count > 0 for path, count in sums.lookups.items()}
-        ),
+        lookups=add_by_path(layout.tables, old.lookups, jax.tree.map(_used_rows, sums.lookups)),
         # A copy, in case the user's step donates the weights.
         reference={u.path: jnp.copy(floats[u.path]) for u in used if u.path not in left_out},
         checksums={path: checksum(floats[path]) for path in left_out},
         depth=jnp.maximum(old.depth, sums.depth),
         task_count=old.task_count + 1,
         layout=layout,
+        likelihood=likelihood if previous is None or old.likelihood == likelihood else None,
+        damping=damping,
     )
+
+
+def _used_rows(counts: Array) -> Array:
+    """Returns which rows of a table the task may read, given how often a sample of it did."""
+    rare = jnp.sum(counts == 1)
+    return (counts > 0) | (rare >= jnp.maximum(_MANY_RARE_ROWS, _RARE_SHARE * jnp.sum(counts)))
 
 
 @quick_jit
 def _estimate(sums: FisherSums) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
     """Returns the layers' traces, the diagonal Fisher matrices, and where either is blind."""
-    traces = {
-        path: divide_or_zero(a.trace, a.count) * b.trace / sums.predictions
-        for path, (a, b) in sums.layers.items()
-    }
+    traces = {path: kfac_energy(*parts) / sums.predictions for path, parts in sums.layers.items()}
+    for path in traces.keys() & sums.energies.keys():
+        ratio = divide_or_zero(*sums.energies[path])
+        traces[path] *= jnp.where(ratio > _BY_CHANCE, ratio, 1)
     # One more sample, of the mean, keeps an entry that is small by chance from being left free.
     diagonals = {
         path: (total + total.mean(-1 if total.ndim else (), keepdims=True) / sums.batches)
@@ -174,9 +206,9 @@ def _estimate(sums: FisherSums) -> tuple[dict[str, Array], dict[str, Array], dic
 
 @functools.partial(quick_jit, static_argnames="rank")
 def _add_layer(
-    old: Kronecker | None, moments: LayerSums, trace: Array, *, rank: int | None
+    old: Kronecker | None, moments: LayerSums, trace: Array, floor: Array, *, rank: int | None
 ) -> Kronecker:
-    add = functools.partial(add_task, rank=rank)
+    add = functools.partial(add_task, floor=floor, rank=rank)
     return (jax.vmap(add) if trace.ndim else add)(old, *moments, trace)
 
 
@@ -191,29 +223,6 @@ def _check_estimates(estimates: Mapping[str, Array], blind: Mapping[str, Array])
             f"The predictions show no curvature for {some_of(unseen)}, so the limit could not "
             "bound a change there, and those parameters are frozen. This happens next to a factor "
             "that is zero, as in a new adapter. jaxcl.summary shows what can still train."
-        )
-
-
-@eager_check
-def _check_logits(are_probabilities: Array) -> None:
-    if are_probabilities:
-        raise InputError(
-            "An output of apply_fn looks like probabilities. Read as logits, they would hide most "
-            "of the forgetting. Return the logits, before the softmax."
-        )
-
-
-@quick_jit
-def _is_dominated(inputs: Factor, rows: Array) -> Array:
-    return (inputs.values[..., 0] > _DOMINANT) & (rows > 1) & (inputs.vectors.shape[-2] > 1)
-
-
-@eager_check
-def _warn_if_dominated(layers: Mapping[str, Array]) -> None:
-    if paths := [path for path, flags in layers.items() if np.any(flags)]:
-        NoRoomWarning.emit(
-            f"The layers {some_of(paths)} are frozen, because one direction holds nearly all the "
-            "energy of their inputs, and float32 may have lost the others. Standardise the inputs."
         )
 
 

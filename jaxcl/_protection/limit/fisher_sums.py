@@ -1,6 +1,7 @@
 """The sums from which a task's Fisher matrix is estimated, and how one batch adds to them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
@@ -11,11 +12,16 @@ from flax import struct
 from jax import Array
 
 from jaxcl._protection.limit.curvature import diagonal_paths, join_uses
-from jaxcl._protection.limit.likelihoods import LIKELIHOODS, real_predictions
+from jaxcl._protection.limit.likelihoods import LIKELIHOODS
+from jaxcl._protection.limit.predictions import looks_like_probabilities, real_predictions
 from jaxcl._tracing.layer_inputs import LayerInputs
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import TracedModel
-from jaxcl._tracing.output_gradients import OutputGradients, read_output_gradients
+from jaxcl._tracing.output_gradients import (
+    OutputGradients,
+    gradient_energies,
+    read_output_gradients,
+)
 from jaxcl._tracing.roles import Role
 from jaxcl._tracing.sites import Site
 from jaxcl._utils.devices import replicated
@@ -37,16 +43,19 @@ class FisherSums(struct.PyTreeNode):
 
     Attributes:
         layers: {path: (Σ xxᵀ, Σ δδᵀ)}, of each layer's inputs and of its outputs' gradients.
+        energies: {path: (Σ ‖G‖², what K-FAC predicts for that)}, for the gradients G of the layers
+            that read several rows of one example.
         squares: {path: Σ g²}, of each batch's gradient, for the diagonal Fisher matrices.
         lookups: {path: (rows,)}, how often each row of an embedding was read.
         predictions: The number of predictions, which are examples or tokens.
         batches: The number of batches.
-        are_probabilities: Whether an output has always looked like the result of a softmax.
+        are_probabilities: Whether an output has always looked like probabilities.
         depth: The number of times that the task applies a layer.
         layout: The policy of every parameter.
     """
 
     layers: dict[str, LayerSums]
+    energies: dict[str, tuple[Array, Array]]
     squares: dict[str, Array]
     lookups: dict[str, Array]
     predictions: Array
@@ -60,6 +69,9 @@ class FisherSums(struct.PyTreeNode):
         layout = join_uses(self.layout, other.layout)
         return self.replace(
             layers=add_by_path(layout.layers, self.layers, other.layers),
+            energies=add_by_path(
+                (self.energies | other.energies).keys(), self.energies, other.energies
+            ),
             squares=add_by_path(diagonal_paths(layout), self.squares, other.squares),
             lookups=add_by_path(layout.tables, self.lookups, other.lookups),
             predictions=self.predictions + other.predictions,
@@ -140,8 +152,9 @@ def _layer_moments(
     return inputs, outputs.replace(count=jnp.minimum(inputs.count, leaf.width))
 
 
-def _looks_like_probabilities(outputs: Array) -> Array:
-    return jnp.all(outputs >= 0) & jnp.all(jnp.abs(jnp.sum(outputs, axis=-1) - 1) < 1e-2)
+def kfac_energy(inputs: AnyMoment, outputs: AnyMoment) -> Array:
+    """Returns the mean of ‖G‖² for a layer's gradient G, if its rows are independent."""
+    return divide_or_zero(inputs.trace, inputs.count) * outputs.trace
 
 
 def measure_batch(
@@ -153,30 +166,45 @@ def measure_batch(
     likelihood: str,
     rank: int | None,
     diagonal: Collection[str],
+    draws: int | Array,
 ) -> FisherSums:
-    """Returns the sums of one batch, which was read from a model `with_predictions`."""
+    """Returns the sums of one batch, which was read from a model `with_predictions`.
+
+    `draws` is the number of gradients that it adds to `energies`. If traced, it is 0 or 1.
+    """
     model = _with_forms(batch.model, diagonal)
     batch, layout = dataclasses.replace(batch, model=model), model.layout
     _check_memory(layout, rank)
     masks, diagonal = real_predictions(model.program, batch.masks), diagonal_paths(layout)
 
-    def scores(outputs: list[Array]) -> list[Array]:
+    def scores(key: Array, outputs: list[Array]) -> list[Array]:
         def score(key: Array, output: Array, is_real: Array) -> Array:
             signs = jax.random.rademacher(key, output.shape, jnp.float32)
             return jnp.where(is_real[..., None], LIKELIHOODS[likelihood].score(output, signs), 0)
 
         return list(map(score, jax.random.split(key, len(outputs)), outputs, masks))
 
-    outputs, gradients = read_output_gradients(model, params, inputs, scores, others=diagonal)
+    outputs, gradients = read_output_gradients(
+        model, params, inputs, functools.partial(scores, key), others=diagonal
+    )
+    layers = {p: _layer_moments(leaf, batch, gradients, rank) for p, leaf in layout.layers.items()}
+    # K-FAC takes the rows of one example to be independent, which pooled tokens are far from.
+    examples = min((len(x) for x in jax.tree.leaves(inputs) if jnp.size(x) > 1), default=1)
+    pooled = [p for p in layers if batch.row_count(p) > examples and p not in gradients.weights]
+    keys = jax.random.split(key, draws if isinstance(draws, int) else 1)
+    # The factor L allows for the uses of a shared layer already.
+    uses = {p: max(_depth(model.sites[p]) // layout.by_path[p].groups, 1) for p in pooled}
+    expected = {path: uses[path] * kfac_energy(*layers[path]) for path in pooled}
+    measure = functools.partial(gradient_energies, keys, model, params, inputs, scores, pooled)
+    found = jax.lax.cond(draws > 0, measure, lambda: expected) if pooled else {}
     sums = FisherSums(
-        layers={
-            p: _layer_moments(leaf, batch, gradients, rank) for p, leaf in layout.layers.items()
-        },
+        layers=layers,
+        energies={path: (draws * found[path], draws * expected[path]) for path in pooled},
         squares={},
         lookups=batch.lookups(),
         predictions=sum((jnp.sum(mask, dtype=jnp.float32) for mask in masks), jnp.float32(0)),
         batches=jnp.float32(1),
-        are_probabilities=jnp.any(jnp.stack(list(map(_looks_like_probabilities, outputs)))),
+        are_probabilities=looks_like_probabilities(outputs, masks),
         depth=jnp.int32(sum(map(_depth, model.sites.values())) + len(diagonal)),
         layout=layout,
     )

@@ -1,16 +1,20 @@
-"""Reads a model's outputs as predictive distributions, and finds which of them are padding."""
+"""The distributions as which a model's outputs can be read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._tracing.model import ApplyFn
-from jaxcl._tracing.padding import TokenMask
-from jaxcl._tracing.program import Operand, Program
-from jaxcl.errors import InputError
+# The Fisher matrix is taken at predictions with this share spread evenly. A class that is
+# improbable on old inputs would otherwise have no curvature, and its logit could overtake the rest.
+_SMOOTHING = 0.1
+# Among thousands of classes, that share is too little. So the rise of any one logit by d costs at
+# least half of this times d², which stops it at 4.5 under a limit of 0.1.
+_LEAST_CURVATURE = 0.01
+# A logit below this has been masked out of the softmax.
+MASKED = -1e6
 
 
 class Likelihood(NamedTuple):
@@ -18,9 +22,10 @@ class Likelihood(NamedTuple):
 
     Attributes:
         score: `(outputs, signs) -> gradient`. For random signs ±1, it has the mean and covariance
-            of the log-likelihood's gradient under labels drawn from the predictions. Labels would
-            be noisier, because a confident model rarely draws one that has a gradient.
-        kl: `(old, new) -> KL(old ‖ new)`, without the last axis.
+            of the log-likelihood's gradient under labels drawn from the smoothed predictions.
+            Labels would be noisier, because a confident model rarely draws one that has a gradient.
+        kl: `(old, new) -> KL(old ‖ new)`, without the last axis. `new` may have further classes at
+            its end. They count only in a softmax, by the probability that they take.
     """
 
     score: Callable[[Array, Array], Array]
@@ -28,69 +33,39 @@ class Likelihood(NamedTuple):
 
 
 def _categorical_score(logits: Array, signs: Array) -> Array:
-    roots = jnp.exp(jax.nn.log_softmax(logits) / 2)
+    uniform = jax.nn.softmax(jnp.where(logits > MASKED, 0.0, MASKED))
+    roots = jnp.sqrt((1 - _SMOOTHING) * jax.nn.softmax(logits) + _SMOOTHING * uniform)
     return roots * (signs - roots * jnp.sum(roots * signs, axis=-1, keepdims=True))
 
 
+def missing_curvature(classes: int, depth: Array) -> Array:
+    """Returns what each logit of a softmax lacks of the least curvature, before the factor L."""
+    return jnp.maximum(_LEAST_CURVATURE / depth - _SMOOTHING / classes, 0).astype(jnp.float32)
+
+
 def _categorical_kl(old: Array, new: Array) -> Array:
-    old, new = jax.nn.log_softmax(old), jax.nn.log_softmax(new)
+    old, new = jax.nn.log_softmax(old), jax.nn.log_softmax(new)[..., : old.shape[-1]]
     # A masked class has the logit −∞, and adds nothing.
     return jnp.sum(jnp.where(jnp.isneginf(old), 0, jnp.exp(old) * (old - new)), axis=-1)
 
 
 def _bernoulli_score(logits: Array, signs: Array) -> Array:
-    return signs * jnp.sqrt(jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits))
+    smoothed = (1 - _SMOOTHING) * jax.nn.sigmoid(logits) + _SMOOTHING / 2
+    return signs * jnp.sqrt(smoothed * (1 - smoothed))
 
 
 def _bernoulli_kl(old: Array, new: Array) -> Array:
+    new = new[..., : old.shape[-1]]
     pairs = (jnp.stack([logits, jnp.zeros_like(logits)], axis=-1) for logits in (old, new))
     return jnp.sum(_categorical_kl(*pairs), axis=-1)
+
+
+def _gaussian_kl(old: Array, new: Array) -> Array:
+    return jnp.sum((new[..., : old.shape[-1]] - old) ** 2, axis=-1) / 2
 
 
 LIKELIHOODS: Mapping[str, Likelihood] = {
     "categorical": Likelihood(_categorical_score, _categorical_kl),
     "bernoulli": Likelihood(_bernoulli_score, _bernoulli_kl),
-    "gaussian": Likelihood(
-        lambda means, signs: signs, lambda old, new: jnp.sum((new - old) ** 2, axis=-1) / 2
-    ),
+    "gaussian": Likelihood(lambda means, signs: signs, _gaussian_kl),
 }
-
-
-def with_predictions(apply_fn: ApplyFn, likelihood: str) -> ApplyFn:
-    """Returns the model with a list of float32 arrays (..., classes) as its outputs."""
-
-    def prediction(output: Array) -> Array:
-        output = jnp.atleast_1d(output)
-        if not jnp.issubdtype(output.dtype, jnp.floating):
-            raise TypeError(
-                f"apply_fn must return only logits or means, but one output is {output.dtype}."
-            )
-        if likelihood != "categorical":
-            output = output[:, None] if output.ndim == 1 else output
-        elif output.ndim == 1 or output.shape[-1] == 1:
-            raise InputError(
-                "Categorical logits have the shape (..., classes), with a batch axis and at least "
-                f"two classes, but an output has the shape {output.shape}. For a single logit pass "
-                "likelihood='bernoulli', and for regression 'gaussian'."
-            )
-        # Masks are tracked up to the operands of operations, so each output needs a last one.
-        return jnp.copy(output.astype(jnp.float32))
-
-    return lambda params, inputs: list(map(prediction, jax.tree.leaves(apply_fn(params, inputs))))
-
-
-def real_predictions(program: Program, masks: Sequence[TokenMask]) -> list[Array]:
-    """Returns a mask of the predictions that are not padding, for each output of the program.
-
-    The program must be traced from `with_predictions`. Where a mask is lost, all predictions count.
-    """
-    producers = {slot: step for step in program.operations for slot in step.results}
-    found = []
-    for last in (producers[slot] for slot in program.outputs):
-        shape = last.result_type().shape[:-1]
-        is_real = jnp.ones(shape, bool)
-        for mask in masks:
-            spread = mask.spread(Operand((last,), 0), range(len(shape)), shape)
-            is_real &= True if spread is None else spread
-        found.append(is_real)
-    return found

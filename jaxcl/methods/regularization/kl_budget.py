@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,11 +11,11 @@ from jax import Array
 
 from jaxcl._protection.extension.carrying import grow_tables
 from jaxcl._protection.limit.collector import collect_curvature
-from jaxcl._protection.limit.curvature import Curvature
+from jaxcl._protection.limit.curvature import DAMPING, Curvature, checked_damping
 from jaxcl._protection.limit.estimate import predicted_kl
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS
 from jaxcl._utils.checks import check_choice, check_count, check_interval
-from jaxcl._utils.eager import array_module, eager_check
+from jaxcl._utils.eager import eager_check
 from jaxcl._utils.pytrees import PyTree
 from jaxcl._utils.shuffling import permutation
 from jaxcl.errors import InputError
@@ -28,8 +27,6 @@ from jaxcl.transforms.limit import limit_forgetting
 
 # Rounding the parameters may leave a projected step this far above the limit.
 _ROUNDING = 1.05
-# A logit below this has been masked out of the softmax.
-_MASKED = -1e6
 
 
 class Budget(struct.PyTreeNode):
@@ -58,9 +55,10 @@ class Budget(struct.PyTreeNode):
 
 def kl_budget(
     *,
-    max_kl: float = 0.01,
+    max_kl: float = 0.03,
     growth: float = 1.0,
     rank: int | None = None,
+    damping: tuple[float, float] = DAMPING,
     every: int = 10,
     samples: int = 2000,
     batch_size: int = 100,
@@ -77,6 +75,7 @@ def kl_budget(
         growth: The limit on the sum of t old tasks' divergences is `max_kl` · t^`growth`. At 1 each
             has `max_kl` on average, and at 0 they share it.
         rank: How many eigenvectors each Kronecker factor keeps, or None for all.
+        damping: What is added to the two factors of each layer, as in `collect_curvature`.
         every: The most steps between two projections. The last step of each pass over a task's
             examples always projects, so a loop of your own must end with a whole pass.
         samples: The number of examples from which a task's curvature is measured.
@@ -87,6 +86,7 @@ def kl_budget(
     check_interval("max_kl", max_kl, "(0, inf)")
     check_interval("growth", growth, "[0, 1]")
     check_choice("likelihood", likelihood, LIKELIHOODS)
+    damping = checked_damping(damping)
     for name, count in {"every": every, "samples": samples, "batch_size": batch_size}.items():
         check_count(name, count)
     if rank is not None:
@@ -104,10 +104,7 @@ def kl_budget(
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         if state.plan is None:
             return state
-        curvature = grow_tables(state.plan.curvature, params)
-        if likelihood == "categorical":
-            _check_no_new_classes(state.memory, params, task)
-        return state.replace(plan=budget(curvature, task))
+        return state.replace(plan=budget(grow_tables(state.plan.curvature, params), task))
 
     def before_step(plan: Budget | None, variables: Variables, step: Step) -> tuple[PyTree, Step]:
         return plan and plan.advanced(step.batch.size, every=every), step
@@ -127,12 +124,12 @@ def kl_budget(
             (task.take(indices).inputs for indices in batches),
             previous=previous,
             rank=rank,
+            damping=damping,
             likelihood=likelihood,
             batch_norm=ANY_BATCH_NORM,
             diagonal=diagonal,
         )
-        plan = budget(_with_all_lookups(curvature, params, task), task)
-        return MethodState(_largest_label(state.memory, task), plan)
+        return MethodState(plan=budget(_with_all_lookups(curvature, params, task), task))
 
     def report(state: MethodState) -> Report:
         return Report(0, state.plan.curvature.nbytes if state.plan else 0, {})
@@ -156,7 +153,7 @@ def _limited(
 ) -> optax.GradientTransformation:
     if plan is None:
         return optimizer
-    limit = limit_forgetting(plan.curvature, max_kl=plan.max_kl, stateless=True)
+    limit = limit_forgetting(plan.curvature, max_estimated_kl=plan.max_kl, stateless=True)
     update = functools.partial(limit.update, project=plan.steps == 0)
     return optax.chain(optimizer, optax.GradientTransformationExtraArgs(limit.init, update))
 
@@ -178,30 +175,6 @@ def _check_labels(labels: Array) -> None:
             "The labels are neither classes nor probabilities, but kl_budget reads the outputs as "
             "the logits of a softmax, and would miss some changes. Pass likelihood='gaussian' for "
             "regression, or 'bernoulli' for independent labels."
-        )
-
-
-def _largest_label(before: Array | None, task: Task) -> Array | None:
-    """Returns the largest class of all tasks so far, if each example has one integer label."""
-    if task.labels.ndim != 1 or not jnp.issubdtype(task.labels.dtype, jnp.integer):
-        return before
-    xp = array_module(before, task.labels)
-    largest = xp.maximum(xp.max(xp.asarray(task.labels)), 0 if before is None else before)
-    return jax.device_put(largest.astype(np.int32))
-
-
-@eager_check
-def _check_no_new_classes(largest: Array | None, params: PyTree, task: Task) -> None:
-    """Raises if a task brings new classes that compete with the old ones in one softmax."""
-    if largest is None or _largest_label(largest, task) == largest:
-        return
-    batch = task.take(np.arange(min(task.size, 2)))
-    logits = np.asarray(jax.jit(batch.apply_fn)(params, batch.inputs))
-    if logits[..., : int(largest) + 1].max() > _MASKED:
-        raise InputError(
-            "This task brings new classes to the old tasks' head. Their probability on old inputs "
-            "was near zero, so the KL divergence of a softmax does not keep their logits from "
-            "overtaking the old ones. Pass likelihood='gaussian', and a max_kl of about 0.1."
         )
 
 
