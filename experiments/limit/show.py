@@ -1,25 +1,13 @@
-"""Turns the sweeps of the limit on forgetting into tables, and into a plot of its accuracy."""
+"""Turns the runs of the limit on forgetting into tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from experiments.language.comparisons import COMPARISONS
-from experiments.language.runs import read_results
-from experiments.limit.sweep import read_records
+from experiments.limit import calibration
+from experiments.limit.sweep import SWEEPS, read_records
 from experiments.store import Results
 from jaxcl.reporting.cells import Cell, Mean, Table
-from jaxcl.reporting.figures import style_axes
 
-# {a series' name: its (predicted, measured) divergences}
-Series = Mapping[str, Sequence[tuple[float, float]]]
-
-_TITLES = {
-    "pmnist": "MLP on Permuted MNIST",
-    "cifar100_quick": "AlexNet on CIFAR-100",
-    "cifar100_20": "ResNet-18 on CIFAR-100",
-}
 _OPTIONS = ("max_kl", "damping", "rank")
 
 
@@ -55,42 +43,13 @@ def sweep_table(records: Sequence[Results]) -> Table:
     return Table(header, list(map(row, ordered))).without_empty_columns()
 
 
-def sweep_series(records: Sequence[Results]) -> Series:
-    """Groups the tasks of a sweep by the form of their curvature."""
-    series: dict[str, list[tuple[float, float]]] = {}
-    for record in records:
-        options = record["options"]
-        name = f"rank {options['rank']}" if options.get("rank") else "full rank"
-        name += ", diagonal" if options.get("diagonal") else ""
-        series.setdefault(name, []).extend(_binding(record))
-    return series
-
-
-def calibration_figure(models: Mapping[str, Series]) -> Figure:
-    """Plots the measured against the predicted KL divergence, in one panel for each model."""
-    figure = Figure(figsize=(3.7 * len(models), 3.7), layout="constrained")
-    panels = figure.subplots(1, len(models), squeeze=False)[0]
-    for axes, (title, series) in zip(panels, models.items(), strict=True):
-        values = [value for points in series.values() for point in points for value in point]
-        low, high = min(values) / 2, max(values) * 2
-        bounds = [low / 3, high / 3], [3 * low, 3 * high]
-        axes.fill_between([low, high], *bounds, color="0.92", label="within a factor of 3")
-        axes.plot([low, high], [low, high], color="0.5", linewidth=1)
-        for name, points in series.items():
-            axes.loglog(*zip(*points, strict=True), "o", markersize=4, label=name)
-        axes.set(title=title, xlabel="Predicted KL (nats)", xlim=(low, high), ylim=(low, high))
-        axes.legend(frameon=False, fontsize="small", loc="upper left")
-        style_axes(axes)
-    panels[0].set_ylabel("Measured KL (nats)")
-    return figure
-
-
-def shown(results: Path) -> dict[str, Table | Figure]:
-    """Returns the manual's tables and its figure, from the folder of all stored results."""
-    sweeps = {name: read_records(results / "limit", name) for name in _TITLES}
-    models = {_TITLES[name]: sweep_series(records) for name, records in sweeps.items()}
-    runs = read_results(COMPARISONS["distilgpt2"], results / "language" / "distilgpt2")["Limit"]
-    label = f"rank {runs[0]['run']['protection']['rank']}"
-    models["distilgpt2"] = {label: [(run["predicted_kl"], run["test"]["old_kl"]) for run in runs]}
-    tables = {f"limit/{name}": sweep_table(records) for name, records in sweeps.items()}
-    return {**tables, "limit/figure": calibration_figure(models)}
+def shown(results: Path) -> dict[str, Table]:
+    """Returns the manual's tables, from the folder of all stored results."""
+    folder = results / "limit"
+    records = calibration.read_records(folder)
+    return {
+        **{f"limit/{name}": sweep_table(read_records(folder, name)) for name in SWEEPS},
+        "limit/calibration": calibration.calibration_table(records),
+        "limit/context": calibration.context_table(records),
+        "limit/penalty": calibration.penalty_table(records),
+    }

@@ -25,9 +25,9 @@ _MAX_TRIALS = 8
 _LEAST_TELLING = 1e-3
 # The divergence can rise faster than its estimate, so the bound grows by only a root of the room.
 _GROWTH_POWER, _MAX_GROWTH = 0.5, 3.0
-# Measurements become rarer while they miss what was expected by less than the first share of the
-# limit, and more frequent above the second. A miss is forgotten at the third rate.
-_CALM, _ROUGH, _MEMORY = 0.13, 0.24, 0.8
+# Measurements become rarer while they miss what was expected by less than this share of the limit,
+# and otherwise more frequent. Each one keeps the second share of an earlier miss.
+_CALM, _MEMORY = 0.13, 0.8
 # Below this share of the limit, a bound that holds training back is raised at once.
 _WELL_USED = 0.7
 
@@ -88,8 +88,8 @@ def measured_step(
     miss = divide_or_zero(jnp.abs(first - expected), jnp.sqrt(jnp.maximum(first, expected)))
     surprise = jnp.maximum(jnp.fmin(miss, 1) * (expected > 0), _MEMORY * control.surprise)
     elapsed = control.interval - control.wait
-    stretch = jnp.select([surprise > _ROUGH, surprise < _CALM], [0.25, 2], 1)
-    interval = (elapsed * stretch).astype(jnp.int32).clip(1, max_interval)
+    stretch = jnp.clip((_CALM / surprise) ** 2, 0.25, 2)
+    interval = jnp.round(elapsed * stretch).astype(jnp.int32).clip(1, max_interval)
     return shortened(scale), Control(
         kl=divergences.reshape(control.kl.shape),
         slack=jnp.where(is_telling, scale**2 * slack * growth, control.slack),

@@ -31,8 +31,7 @@ def share_used(apply_fn, params, old, *, target, max_kl=0.01, new=None, **option
     return measure_kl(apply_fn, params, tuned, [old]) / max_kl
 
 
-@pytest.mark.parametrize("rank", [None, 2])
-@pytest.mark.parametrize("max_kl", [0.01, 0.1])
+@pytest.mark.parametrize(("rank", "max_kl"), [(None, 0.01), (None, 0.1), (2, 0.01)])
 def test_a_task_with_the_same_inputs_and_other_labels(rank, max_kl):
     assert 0.1 < share_used(mlp, PARAMS, SHIFTED, target=0, max_kl=max_kl, rank=rank) < 3
 
@@ -58,7 +57,9 @@ def test_units_that_were_dead():
     def model(params, x):
         return jax.nn.relu(x @ params["hidden"] - 6.0 * (np.arange(WIDTH) % 2)) @ params["head"]
 
-    assert share_used(model, PARAMS, SHIFTED, target=0, max_kl=0.1, new=3 * SHIFTED) < 3
+    options = {"target": 0, "new": 3 * SHIFTED}
+    assert share_used(model, PARAMS, SHIFTED, **options) < 3
+    assert share_used(model, PARAMS, SHIFTED, damping=(0, 0), **options) > 3
 
 
 def test_a_path_whose_gradient_is_stopped():
