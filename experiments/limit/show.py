@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments.limit import calibration
+from experiments.limit import calibration, overhead
 from experiments.limit.sweep import SWEEPS, read_records
-from experiments.store import Results
+from experiments.store import Results, read_json
 from jaxcl.reporting.cells import Cell, Mean, Table
 
 _OPTIONS = ("max_kl", "damping", "rank")
@@ -51,5 +51,6 @@ def shown(results: Path) -> dict[str, Table]:
         **{f"limit/{name}": sweep_table(read_records(folder, name)) for name in SWEEPS},
         "limit/calibration": calibration.calibration_table(records),
         "limit/context": calibration.context_table(records),
+        "limit/overhead": overhead.overhead_table(read_json(folder / "overhead.json")),
         "limit/penalty": calibration.penalty_table(records),
     }

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxcl
 from experiments.store import Results, StoredRun, read_json, write_json
+from jaxcl._scenarios.shared_head import SharedClassifier
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods import Task
 from jaxcl.metrics import average_accuracy, backward_transfer
@@ -87,6 +88,8 @@ def _continue_from(first: PyTree, run: Run, options: Mapping[str, Any]) -> Resul
         before, data = progress, make_data()
         progress = Trainer(method, run.schedule).learn(run.key, before, move_to_device(data))
         params, plan = progress.params, before.state.plan
+        if isinstance(model := data.evaluation.apply_fn, SharedClassifier):
+            seen = [task.replace(apply_fn=model) for task in seen]  # The new classes compete too.
         measured = sum(_measured_kl(before.params, params, task, batch_size) for task in seen)
         predicted = float(jaxcl.predicted_kl(plan.curvature, params))
         divergences.append(

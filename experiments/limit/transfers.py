@@ -183,7 +183,7 @@ def convolutional(folders: Folders, *, is_residual: bool) -> Transfer:
     def logits(params: PyTree, images: Array, task: int) -> Any:
         return network.apply({**variables, "params": params}, images, task, mutable=True)[0]
 
-    return _classifier(logits, variables["params"], tasks, steps=200, batch_norm="batch")
+    return _classifier(logits, variables["params"], tasks, steps=150, batch_norm="batch")
 
 
 class _Transformer(nn.Module):
