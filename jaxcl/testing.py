@@ -22,6 +22,7 @@ from jaxcl._utils.devices import replicated
 from jaxcl._utils.pytrees import PyTree, leaves_by_path
 from jaxcl._utils.selectors import Selector
 from jaxcl._utils.sharding import gathered
+from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Complement, Subspace, as_subspace
 
 __all__ = [
@@ -152,13 +153,16 @@ def measure_kl(
     def measure(new: PyTree, index: int, total: None, old: PyTree, inputs: PyTree) -> Any:
         before = read_predictions(predict, old, inputs, input_mask)
         after = at_full_precision(lambda: predict_new(new, inputs))
-        return replicated((*before.divergences(after, likelihood), before.are_probabilities[None]))
+        totals, counts = before.divergences(after, likelihood)
+        if per_input and (len(totals),) not in {np.shape(x)[:1] for x in jax.tree.leaves(inputs)}:
+            raise InputError("per_input needs outputs whose first axis is that of the batch.")
+        return replicated((totals, counts, before.evidence[None]))
 
     results: list[Any] = []
     options: Any = {"input_mask": input_mask, "any_mode": True, "kept": results}
     collect(measure, new_params, predict, old_params, batches, **options)
-    totals, counts, flags = map(np.concatenate, zip(*gathered(results), strict=True))
-    check_logits(flags.all(), likelihood)
+    totals, counts, evidence = map(np.concatenate, zip(*gathered(results), strict=True))
+    check_logits(evidence.sum(axis=0), likelihood)
     return totals / np.maximum(counts, 1) if per_input else float(totals.sum() / counts.sum())
 
 

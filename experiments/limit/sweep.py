@@ -41,18 +41,18 @@ SWEEPS = {
     "pmnist": Sweep(
         {},
         {"max_kl": 0.03, "damping": _LIGHT, "every": 200, "samples": 10_000, "batch_size": 2000},
-        ({}, {"max_kl": 0.06}, {"max_kl": 0.1, "damping": _DEFAULT}, {"rank": 64}),
+        ({}, {"max_kl": 0.06}, {"max_kl": 0.1, "damping": _DEFAULT}, {"rank": 64}, {"max_kl": 0.04}),
     ),
     "split_mnist": Sweep(
         {},
-        {"max_kl": 0.05, "damping": _DEFAULT, "every": 10, "samples": 2000, "batch_size": 100},
-        ({}, {"max_kl": 0.025}, {"max_kl": 0.1}),
+        {"max_kl": 0.03, "damping": _DEFAULT, "every": 10, "samples": 2000, "batch_size": 100},
+        ({"max_kl": 0.05}, {"max_kl": 0.025}, {"max_kl": 0.1}, {}, {"max_kl": 0.035}),
     ),
     # The protocol's own 250 validation images for each task would be too few to compare runs.
     "cifar100_quick": Sweep(
-        {"tasks": 4, "validation_share": 0.2},
+        {"validation_share": 0.2},
         {"max_kl": 0.1, "damping": _LIGHT, "every": 20, "samples": 2000, "batch_size": 50},
-        ({}, {"max_kl": 0.04}, {"max_kl": 0.25}),
+        ({"max_kl": 0.06}, {}),
     ),
     "cifar100_20": Sweep(
         {"tasks": 2, "validation_share": 0.2},

@@ -1,7 +1,8 @@
 """Finds how a model's layers are connected: which read the same input, and which give outputs."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import jax.numpy as jnp
 
@@ -34,26 +35,38 @@ def output_layers(model: TracedModel, *, through_sums: bool = True) -> set[str]:
     return reached & model.sites.keys()
 
 
+# The products whose results make up a value, and the products that come before those.
+_Layers = tuple[frozenset[Operation], frozenset[Operation]]
+
+
 def hidden_outputs(program: Program) -> list[int]:
     """Returns the positions of the outputs from whose last layers another output is computed."""
-    last: dict[int, set[Operation]] = {}
-    earlier: dict[int, set[Operation]] = {}
-    for operation in program.operations:
-        own, below = (
-            set[Operation]().union(*(known.get(slot, ()) for slot in operation.operands))
-            for known in (last, earlier)
-        )
-        if operation.name in PRODUCTS or (
-            operation.body and any(map(operation.body.find, PRODUCTS))
-        ):
-            own, below = {operation}, own | below
-        last.update(dict.fromkeys(operation.results, own))
-        earlier.update(dict.fromkeys(operation.results, below))
+    outputs = _layers_behind(program, [])
     return [
         index
-        for index, slot in enumerate(program.outputs)
-        if any(last[slot] <= earlier[other] for other in {*program.outputs} - {slot} if last[other])
+        for index, (own, _) in enumerate(outputs)
+        if any(last and own <= earlier for last, earlier in outputs[:index] + outputs[index + 1 :])
     ]
+
+
+def _layers_behind(program: Program, arguments: Sequence[_Layers]) -> list[_Layers]:
+    nothing: _Layers = frozenset(), frozenset()
+    known = dict(enumerate(arguments))
+    for operation in program.operations:
+        operands = [known.get(slot, nothing) for slot in operation.operands]
+        last, earlier = (
+            frozenset().union(*parts) for parts in zip(nothing, *operands, strict=True)
+        )
+        joint = (
+            (frozenset([operation]), last | earlier)
+            if operation.name in PRODUCTS
+            else (last, earlier)
+        )
+        results = (
+            _layers_behind(operation.body, operands) if operation.body else itertools.repeat(joint)
+        )
+        known.update(zip(operation.results, results, strict=False))
+    return [known.get(slot, nothing) for slot in program.outputs]
 
 
 def read_inputs(model: TracedModel) -> dict[str, set[Hashable]]:

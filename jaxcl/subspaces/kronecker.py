@@ -73,7 +73,7 @@ class Kronecker(NamedTuple):
         return Kronecker(self.inputs.damped(shares[0]), self.outputs.damped(shares[1]), self.trace)
 
     def grown(self, is_old: np.ndarray) -> "Kronecker":
-        """Adds an output wherever `is_old` is False, with the mean eigenvalue of the old ones."""
+        """Adds an output wherever `is_old` is False, with the mean eigenvalue, or else `rest`."""
         old, size, share = self.outputs, len(is_old), float(np.mean(is_old))
         vectors = jnp.zeros((size, len(old.values)), jnp.float32).at[is_old].set(old.vectors)
         values = share * old.values

@@ -69,7 +69,9 @@ def measured_step(
         count, scale, divergences, first = carry
         # Near the reference, the divergence is quadratic in the change.
         factor = jnp.clip(jnp.sqrt(_TARGET / limit.share_used(divergences)), 0.1, 0.98**count)
-        scale = jnp.where(count == 0, 1, scale * factor * (count < _MAX_TRIALS - 1))
+        scale = jnp.where(count == 0, 1, scale * factor * (count < _MAX_TRIALS - 1)).astype(
+            scale.dtype
+        )
         new = optax.apply_updates({path: weights[path] for path in updates}, shortened(scale))
         divergences = limit.measure({**weights, **new})
         return count + 1, scale, divergences, jnp.where(count, first, limit.share_used(divergences))

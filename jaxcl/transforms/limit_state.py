@@ -88,7 +88,7 @@ class Control(NamedTuple):
         ratio: The last measurement's share of its limit, for each unit of that bound.
         surprise: How far recent measurements were from what `ratio` foretold, as such a share.
         interval: The number of steps from the last measurement to the next.
-        wait: How many of those are left.
+        wait: How many of those are left, or below zero how long the measurement is overdue.
     """
 
     kl: Array

@@ -37,7 +37,7 @@ def test_old_tasks_are_scored_among_all_classes_seen_so_far():
 
 @pytest.mark.parametrize(
     "method",
-    [methods.gpm(), methods.kl_budget(likelihood="gaussian", max_kl=0.1)],
+    [methods.gpm(), methods.kl_budget()],
     ids=["gpm", "kl_budget"],
 )
 def test_no_method_tells_apart_tasks_that_have_the_same_inputs(method):
@@ -163,5 +163,5 @@ def test_a_limit_is_refused_at_once(options, cause):
 
 
 @pytest.mark.parametrize("name", ["split_mnist", "split_cifar10", "own_classes"])
-def test_kl_budget_limits_the_logits_where_new_classes_share_a_head(name):
-    assert get_config(name, "kl_budget").method.likelihood == "gaussian"
+def test_kl_budget_keeps_its_likelihood_where_new_classes_share_a_head(name):
+    assert get_config(name, "kl_budget").method.likelihood == "categorical"

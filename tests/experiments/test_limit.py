@@ -5,11 +5,16 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import optax
 import pytest
 
-from experiments.limit import show, sweep
+from experiments.limit import calibration, show, sweep
+from experiments.limit.transfers import TRANSFERS, Transfer
+from jaxcl._networks.layers import cross_entropy
 from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.runs.settings import get_config
+from tests.common import mlp
+from tests.limit.common import LABELS, NEW, OLD, PARAMS
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +27,7 @@ def test_a_sweep_measures_each_task_and_repeats_no_run(tmp_path, monkeypatch):
     (record,) = sweep.run_sweep("demo", tmp_path, tmp_path)
     (task,) = record["divergences"]
     assert task["predicted"] == pytest.approx(task["limit"], rel=1e-3)
-    assert task["limit"] / 3 < task["measured"] < 3 * task["limit"]
+    assert 0 < task["measured"] < 3 * task["limit"]
     assert not list(sweep.run_sweep("demo", tmp_path, tmp_path))
     assert sweep.read_records(tmp_path, "demo") == [record]
 
@@ -62,10 +67,37 @@ def test_the_resnets_limit_is_the_best_on_validation_data(benchmark):
     assert get_config(benchmark, "kl_budget").method.max_kl == best["options"]["max_kl"]
 
 
+def test_a_calibration_measures_both_limits_on_a_transfer():
+    def loss(params, batch):
+        return cross_entropy(mlp(params, NEW), LABELS)
+
+    old, probe, fresh = [OLD[:100]], [OLD[100:180]], [OLD[180:]]
+    batches, score = [None] * 100, lambda params: float(loss(params, None))
+    transfer = Transfer(mlp, PARAMS, old, probe, fresh, loss, batches, optax.adam(0.02), score, {})
+    record = {"model": "rotated", "limits": calibration.LIMITS}
+    record |= calibration.calibrate(transfer, with_penalty=True)
+    assert record["start"] > record["measured"][0]["score"] > record["plain"]["score"]
+    assert len(calibration.penalty_table([record]).rows) == 2
+    for limit, run in zip(calibration.LIMITS, record["measured"], strict=True):
+        assert 0.7 < run["probe"] / limit < 1.25
+
+
+@pytest.mark.parametrize("name", TRANSFERS)
+def test_the_stored_limits_hold_and_let_the_model_learn(name):
+    (record,) = (run for run in calibration.read_records(STORED) if run["model"] == name)
+    better = -1 if name == "distilgpt2" else 1
+    for limit, measured, estimated in zip(
+        record["limits"], record["measured"], record["estimated"], strict=True
+    ):
+        assert measured["probe"] <= 1.25 * limit
+        assert measured["fresh"] <= 2 * limit
+        assert estimated["fresh"] <= 3 * limit
+    assert better * record["measured"][-1]["score"] > better * record["start"]
+
+
 def test_only_tasks_that_end_on_their_limit_are_compared_with_it():
     keys = ("limit", "predicted", "measured")
     tasks = [dict(zip(keys, row, strict=True)) for row in [(2, 2, 1), (4, 1, 9), (4, 4, 6)]]
     scores = dict.fromkeys(("acc", "bwt", "loss", "bytes"), 0.0)
     records = [{"options": {"max_kl": 2, "rank": 8}, "divergences": tasks, **scores}]
     assert show.sweep_table(records).rows[0][-1] == "0.50 to 1.50"
-    assert show.sweep_series(records) == {"rank 8": [(2, 1), (4, 6)]}

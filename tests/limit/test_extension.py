@@ -131,6 +131,9 @@ def test_a_later_task_adds_to_a_curvature_with_adapters(is_merged):
     final = limited(both, params, lambda p: cross_entropy(model(p, OLD), 0 * LABELS.repeat(8)))
     assert 0.002 < measure_kl(model, params, final, [OLD]) < 0.06
     assert not any(np.array_equal(final[path], params[path]) for path in params)
+    if not is_merged:
+        with pytest.raises(ValueError, match="different models"):
+            jaxcl.limit_forgetting(both, max_kl=0.1, probe=jaxcl.collect_probe(mlp, PARAMS, [OLD]))
 
 
 def test_an_extended_curvature_is_saved_whole(tmp_path):
@@ -207,7 +210,10 @@ def test_a_change_that_the_curvature_cannot_follow_is_refused():
 
     with pytest.raises(ValueError, match="shares an output"):
         extended(two_heads, {**PARAMS, "new": PARAMS["head"]})
-    with pytest.raises(ValueError, match="must also add to that layer's result"):
+    with pytest.raises(ValueError, match="shares an output"):
+        extended(lambda p, x: (two_heads(p, x), mlp(p, x)), {**PARAMS, "new": PARAMS["head"]})
+    extended(two_heads, {**PARAMS, "new": PARAMS["head"]}, "bernoulli")
+    with pytest.raises(ValueError, match="must also add to that layer's whole result"):
         extended(elsewhere)
     with pytest.raises(ValueError, match="differ from those"):
         extended(params={**ADAPTED, "head": 2 * PARAMS["head"]})

@@ -182,6 +182,16 @@ def test_an_nnx_optimizer_that_sees_a_part_of_the_model():
     assert 0.7 * MAX_KL < measure_kl(call, before, model, [HELD_OUT]) < 1.25 * MAX_KL
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_64_bit_mode(dtype):
+    with jax.enable_x64():
+        params = optax.tree.cast(PARAMS, dtype)
+        own = jaxcl.collect_probe(mlp, params, [HELD_OUT])
+        last = limit(curvature_of(mlp, params, [OLD]), probe=own)
+        tuned, _ = trained(optax.chain(optax.sgd(0.3), last), params, loss, 50)
+        assert 0.7 < share_used(tuned) < 1.25
+
+
 def test_a_step_that_is_told_to_project_is_measured():
     transformation = limit(every=100)
     updates, _ = transformation.update(PARAMS, transformation.init(PARAMS), PARAMS, project=True)

@@ -55,6 +55,27 @@ def test_probabilities_are_not_logits(read, squash, likelihood):
         read(lambda p, x: squash(mlp(p, x)), OLD, likelihood)
 
 
+def test_small_batches_add_up_to_a_refusal():
+    with pytest.raises(ValueError, match="looks like probabilities"):
+        curvature_of(
+            lambda p, x: jax.nn.sigmoid(mlp(p, x)[:, 0]), PARAMS, np.split(OLD, 32), "bernoulli"
+        )
+
+
+def test_a_loops_hidden_states_are_not_predictions():
+    def recurrent(params, x):
+        def step(hidden, row):
+            hidden = jnp.tanh(hidden + row @ params["hidden"])
+            return hidden, (hidden @ params["head"], hidden)
+
+        return jax.lax.scan(step, x[:, 0], x.swapaxes(0, 1))[1]
+
+    with pytest.raises(ValueError, match="are hidden states"):
+        measure_kl(recurrent, PARAMS, NEW, [SEQUENCES])
+    with pytest.raises(ValueError, match="first axis is that of the batch"):
+        measure_kl(lambda p, x: recurrent(p, x)[0], PARAMS, NEW, [SEQUENCES], per_input=True)
+
+
 def test_log_probabilities_are_logits():
     normalized = measure_kl(lambda p, x: jax.nn.log_softmax(mlp(p, x)), PARAMS, NEW, [OLD])
     assert normalized == pytest.approx(measure_kl(mlp, PARAMS, NEW, [OLD]), rel=1e-4)
@@ -124,6 +145,8 @@ def test_a_mask_that_does_not_reach_the_tokens_predictions_is_refused(read):
 
     with pytest.raises(ValueError, match="cannot be followed"):
         read(shifted, PADDED, "categorical", input_mask=is_real)
+    with pytest.raises(ValueError, match="is that of the tokens"):
+        read(lambda p, x: mlp(p, x)[..., 0], PADDED, "bernoulli", input_mask=is_real)
     read(lambda p, x: mlp(p, x.sum(1)), PADDED, "categorical", input_mask=is_real)
 
 

@@ -65,6 +65,13 @@ def test_a_file_with_an_array_of_another_shape_is_refused(tmp_path, name):
         jaxcl.load(tmp_path / "bad.npz")
 
 
+def test_a_curvature_of_format_2_takes_a_probe_that_states_its_likelihood():
+    probe = jaxcl.collect_probe(model, EVERY_KIND, [np.arange(5)], likelihood="categorical")
+    new = {**moved(EVERY_KIND, 0.3), "hidden": EVERY_KIND["hidden"]}
+    kept = jaxcl.project_params(jaxcl.load(STORED), new, max_kl=0.001, probe=probe)
+    assert 0.0009 < jaxcl.testing.measure_kl(model, EVERY_KIND, kept, [np.arange(5)]) <= 0.001
+
+
 def test_the_summary_accounts_for_every_parameter():
     curvature = jaxcl.load(STORED)
     curvature = curvature.replace(blind=curvature.blind | {"stack": np.array([True, False])})

@@ -39,6 +39,9 @@ def test_a_saved_protection_and_its_optimizer_state_give_the_same_step(stored, n
     folder, expected = stored
     protection = jaxcl.load(folder / f"{name}.npz")
     assert protection.layout == protections()[name].layout
+    if name == "curvature" and protection.likelihood is None:  # Such a file was used undamped.
+        assert protection.damping == protections()[name].damping
+        protection = protection.replace(damping=(0.0, 0.0))
     target = samples.optimizer(protection).init(samples.start(protection))
     state = serialization.from_bytes(target, (folder / f"{name}.msgpack").read_bytes())
     assert samples.describe(protection, state) == {

@@ -291,6 +291,9 @@ def test_schedule_free_is_exact_around_the_constraint_and_refused_inside_it(spac
     projection = jaxcl.project_gradients(spaces)
     with pytest.raises(ValueError, match="its own copy of the weights"):
         jaxcl.constrain(projection, optax.contrib.schedule_free_adamw(0.01)).init(PARAMS)
+    ahead = optax.chain(optax.contrib.schedule_free_adamw(0.01), projection)
+    with pytest.raises(ValueError, match="its own copy of the weights"):
+        ahead.update(PARAMS, ahead.init(PARAMS), PARAMS)
     optimizer = optax.contrib.schedule_free(jaxcl.constrain(projection, optax.rmsprop(0.01)), 0.01)
     params, state, update = PARAMS, optimizer.init(PARAMS), jax.jit(optimizer.update)
     for _ in range(5):

@@ -23,7 +23,7 @@ _NO_BASIS = (
     "An adapter must read the same input as a layer that was collected in all old tasks and is not "
     "frozen, and its biases must be zero. It must reach the outputs only as x A B, and not also "
     "through a norm of the weight, as DoRA does. To extend a curvature, it must also add to that "
-    "layer's result, and the inputs must be a real batch."
+    "layer's whole result, and the inputs must be a real batch."
 )
 
 

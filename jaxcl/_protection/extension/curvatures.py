@@ -62,6 +62,8 @@ def extend_curvature(
     hosts = {adapter.host.path for adapter in adapters}
     factors = {leaf.path for adapter in adapters for leaf in (adapter.down, adapter.up)}
 
+    is_softmax = curvature.likelihood not in ("bernoulli", "gaussian")
+
     def with_policy(leaf: Leaf) -> Leaf:
         if leaf.path in hosts or (leaf.path not in trained and leaf.policy != Policy.FREE):
             return leaf.frozen(Role.ADAPTED if leaf.path in hosts else Role.NOT_TRAINABLE)
@@ -72,11 +74,12 @@ def extend_curvature(
         if leaf.role == Role.TIED and leaf.old_shape:
             return uses[leaf.path]
         # Only outside a softmax do new outputs leave the old predictions as they are.
-        is_apart = leaf.input_axes and curvature.likelihood in ("bernoulli", "gaussian")
+        is_apart = leaf.input_axes and not is_softmax
         return leaf if is_apart else dataclasses.replace(leaf, old_shape=None)
 
     layout = Layout(tuple(map(with_policy, new_leaves(model, old, changes, trained))))
-    _check_no_joined_head(model, layout)
+    if is_softmax:
+        _check_no_joined_head(model, layout)
     fishers = {
         path: _grown(curvature.layers[old[path].path], old[path], uses[path].shape)
         if old[path].path in curvature.layers
@@ -133,13 +136,15 @@ def _check_same_weights(
 
 
 def _check_no_joined_head(model: TracedModel, layout: Layout) -> None:
-    heads = {path: layout.by_path[path].policy for path in output_layers(model)}
-    new = [path for path, policy in heads.items() if policy == Policy.FREE]
-    if len(model.program.outputs) == 1 and 0 < len(new) < len(heads):
-        raise InputError(
-            f"The new head {some_of(new)} shares an output with the old ones, so its logits could "
-            "overtake theirs. Widen the old head's matrix instead, or return the two apart."
-        )
+    for slot in model.program.outputs:
+        program = dataclasses.replace(model.program, outputs=(slot,))
+        heads = output_layers(dataclasses.replace(model, program=program))
+        new = [path for path in heads if layout.by_path[path].policy == Policy.FREE]
+        if 0 < len(new) < len(heads):
+            raise InputError(
+                f"The new head {some_of(new)} shares an output with an old one, so its logits "
+                "could overtake the others. Widen the old head's matrix, or return the two apart."
+            )
 
 
 def _grown(fisher: Kronecker, old: Leaf, shape: tuple[int, ...]) -> Kronecker:

@@ -142,7 +142,7 @@ def collect_curvature(
     )
     traces, diagonals, blind = _estimate(sums)
     _check_estimates(traces | diagonals, blind)
-    check_logits(sums.are_probabilities, likelihood)
+    check_logits(sums.evidence, likelihood)
 
     old = previous or Curvature({}, {}, {}, {}, {}, {}, sums.depth, jnp.int32(0), sums.layout)
     old = old.settled(floats)

@@ -55,7 +55,8 @@ class Curvature(struct.PyTreeNode):
     task_count: Array
     layout: Layout = struct.field(pytree_node=False)
     likelihood: str | None = struct.field(pytree_node=False, default=None)
-    damping: tuple[float, float] = struct.field(pytree_node=False, default=DAMPING)
+    # The default is for a checkpoint from before damping, whose task must end as it began.
+    damping: tuple[float, float] = struct.field(pytree_node=False, default=(0.0, 0.0))
     adapters: tuple[Adapter, ...] = struct.field(pytree_node=False, default=())
 
     @property
@@ -94,7 +95,7 @@ class Curvature(struct.PyTreeNode):
             leaves[host.path], fisher = host, layers[host.path]
             del leaves[down.path], leaves[up.path]
             if down.path in weights and up.path in weights:
-                leaves |= {down.path: down, up.path: up}
+                leaves |= {leaf.path: leaf.in_role(Role.LIMITED_FACTOR) for leaf in (down, up)}
                 layers[down.path] = adapter.fisher_of_down(fisher, weights[up.path])
                 layers[up.path] = adapter.fisher_of_up(fisher, weights[down.path])
         reference = {path: value for path, value in self.reference.items() if path in leaves}

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcl._protection.limit.curvature import diagonal_paths, join_uses
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS
-from jaxcl._protection.limit.predictions import looks_like_probabilities, real_predictions
+from jaxcl._protection.limit.predictions import evidence_of_probabilities, real_predictions
 from jaxcl._tracing.layer_inputs import LayerInputs
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.model import TracedModel
@@ -49,7 +49,7 @@ class FisherSums(struct.PyTreeNode):
         lookups: {path: (rows,)}, how often each row of an embedding was read.
         predictions: The number of predictions, which are examples or tokens.
         batches: The number of batches.
-        are_probabilities: Whether an output has always looked like probabilities.
+        evidence: The `evidence_of_probabilities` of the outputs.
         depth: The number of times that the task applies a layer.
         layout: The policy of every parameter.
     """
@@ -60,7 +60,7 @@ class FisherSums(struct.PyTreeNode):
     lookups: dict[str, Array]
     predictions: Array
     batches: Array
-    are_probabilities: Array
+    evidence: Array
     depth: Array
     layout: Layout = struct.field(pytree_node=False)
 
@@ -76,7 +76,7 @@ class FisherSums(struct.PyTreeNode):
             lookups=add_by_path(layout.tables, self.lookups, other.lookups),
             predictions=self.predictions + other.predictions,
             batches=self.batches + other.batches,
-            are_probabilities=self.are_probabilities & other.are_probabilities,
+            evidence=self.evidence + other.evidence,
             depth=jnp.maximum(self.depth, other.depth),
             layout=layout,
         )
@@ -204,7 +204,7 @@ def measure_batch(
         lookups=batch.lookups(),
         predictions=sum((jnp.sum(mask, dtype=jnp.float32) for mask in masks), jnp.float32(0)),
         batches=jnp.float32(1),
-        are_probabilities=looks_like_probabilities(outputs, masks),
+        evidence=evidence_of_probabilities(outputs, masks),
         depth=jnp.int32(sum(map(_depth, model.sites.values())) + len(diagonal)),
         layout=layout,
     )

@@ -33,7 +33,7 @@ class Likelihood(NamedTuple):
 
 
 def _categorical_score(logits: Array, signs: Array) -> Array:
-    uniform = jax.nn.softmax(jnp.where(logits > MASKED, 0.0, MASKED))
+    uniform = jax.nn.softmax(jnp.where(logits > MASKED, 0, MASKED).astype(logits.dtype))
     roots = jnp.sqrt((1 - _SMOOTHING) * jax.nn.softmax(logits) + _SMOOTHING * uniform)
     return roots * (signs - roots * jnp.sum(roots * signs, axis=-1, keepdims=True))
 

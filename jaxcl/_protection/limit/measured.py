@@ -11,6 +11,7 @@ from jax import Array
 from jaxcl._protection.limit.curvature import Curvature
 from jaxcl._protection.limit.probe import Probe
 from jaxcl._tracing.layout import Layout, Policy
+from jaxcl._tracing.roles import Role
 from jaxcl._utils.checks import check_interval, check_type, option_values, some_of
 from jaxcl._utils.eager import eager_check, is_traced
 from jaxcl.errors import InputError
@@ -89,11 +90,14 @@ def _matched(probe: Probe, curvature: Curvature) -> Probe:
     unseen = [
         x.up.path for x in curvature.adapters if x.host.path in used and x.up.path not in used
     ]
+    # After a later task, only their role tells an adapter's factors from a new head.
+    factors = [x.path for x in curvature.layout.leaves if x.role == Role.LIMITED_FACTOR]
+    unseen += [path for path in factors if path not in probe.layout.by_path]
     if paths := [path for path in used if known.get(path) != used[path]] + unseen:
         raise InputError(
             f"The probe and the curvature are of different models, as {some_of(paths)} show. "
-            "Collect the probe after any extend_protection, with the model that will be trained "
-            "and an apply_fn that returns only old tasks' outputs."
+            "Collect the probe after any extend_protection, with the model that will be trained. "
+            "Its apply_fn must return all classes of an old task's head, and no new head."
         )
     if (likelihood := probe.likelihood or curvature.likelihood) is None:
         raise InputError(
@@ -108,5 +112,6 @@ def _check_room(divergences: Array, max_kl: Array) -> None:
     if not jnp.all(divergences < max_kl):
         raise InputError(
             f"At the curvature's own parameters, the probes already measure {divergences}, and "
-            f"max_kl is {max_kl}. Collect them with those parameters, or raise max_kl."
+            f"max_kl is {max_kl}. Collect them with those parameters, raise max_kl, or end the "
+            "last task with jaxcl.project_params at a lower limit."
         )

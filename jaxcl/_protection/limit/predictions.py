@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcl._protection.limit.likelihoods import LIKELIHOODS, MASKED
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._tracing.padding import MaskFn, TokenMask, follow_masks
-from jaxcl._tracing.program import Operand, Program, trace_program
+from jaxcl._tracing.program import Operand, Operation, Program, trace_program
 from jaxcl._tracing.rewrites import at_full_precision
 from jaxcl._tracing.topology import hidden_outputs
 from jaxcl._tracing.traceable import restore_static_leaves
@@ -31,12 +32,12 @@ class Predictions(NamedTuple):
     Attributes:
         outputs: Each head's logits or means (examples, ..., classes).
         masks: For each head, (examples, ...), which predictions are not padding.
-        are_probabilities: Whether an output looks like the result of a softmax or a sigmoid.
+        evidence: (heads,), their `evidence_of_probabilities`.
     """
 
     outputs: list[Array]
     masks: list[Array]
-    are_probabilities: Array
+    evidence: Array
 
     def divergences(self, later: Sequence[Array], likelihood: str) -> tuple[Array, Array]:
         """Returns each example's summed KL(these ‖ later), and its number of predictions."""
@@ -56,7 +57,7 @@ def read_predictions(
     given = input_mask and input_mask(restore_static_leaves(inputs))
     masks = real_predictions(program, follow_masks(program, params, inputs, given))
     outputs = at_full_precision(lambda: predict(params, inputs))
-    return Predictions(outputs, masks, looks_like_probabilities(outputs, masks))
+    return Predictions(outputs, masks, evidence_of_probabilities(outputs, masks))
 
 
 def with_predictions(apply_fn: ApplyFn, likelihood: str | None) -> ApplyFn:
@@ -105,42 +106,47 @@ def real_predictions(program: Program, masks: Sequence[TokenMask]) -> list[Array
     found = []
     for last, (*shape, _) in zip(lasts, shapes, strict=True):
         spread = [mask.spread(Operand((last,), 0), range(len(shape)), shape) for mask in masks]
-        _check_mask_kept(shape, masks, spread)
+        if all(mask is None for mask in spread):
+            _check_no_mask_lost(last, masks)
         known = [jnp.ones(shape, bool), *(mask for mask in spread if mask is not None)]
         found.append(jnp.all(jnp.stack(known), axis=0))
     return found
 
 
-def _check_mask_kept(
-    shape: Sequence[int], masks: Sequence[TokenMask], spread: Sequence[Array | None]
-) -> None:
-    """Raises if there is about one prediction for each token, but no mask reaches them."""
-    tokens = [mask.is_real.size for mask in masks if mask.is_real.size > len(mask.is_real)]
-    is_per_token = any(2 * math.prod(shape) > count for count in tokens)
-    if is_per_token and all(mask is None for mask in spread):
-        raise InputError(
-            f"input_mask cannot be followed to the predictions, of shape {tuple(shape)}, so "
-            "padding would dilute their divergence. Slices keep a mask, but joining or padding "
-            "sequences does not. Do that before the batch is passed to apply_fn."
-        )
+def _check_no_mask_lost(last: Operation, masks: Sequence[TokenMask]) -> None:
+    """Raises if an output that no mask reaches seems to have a prediction for each token."""
+    shape = last.result_type().shape
+    for mask in (mask for mask in masks if mask.is_real.size > len(mask.is_real)):
+        if mask.spread(Operand((last,), 0), range(len(shape)), shape) is not None:
+            raise InputError(
+                f"The last axis of an output of shape {shape} is that of the tokens, but would be "
+                "read as classes, and padding would count. Return output[..., None]."
+            )
+        if 2 * math.prod(shape[:-1]) > mask.is_real.size:
+            raise InputError(
+                f"input_mask cannot be followed to an output of shape {shape}, so padding would "
+                "dilute its divergence. Fixed slices keep a mask, but joining or padding sequences "
+                "does not, so do that before apply_fn. If the predictions are for another input, "
+                "such as a decoder's, give that input a mask too."
+            )
 
 
-def looks_like_probabilities(outputs: Sequence[Array], masks: Sequence[Array]) -> Array:
-    """Returns whether any output seems to have been through a softmax or a sigmoid."""
+def evidence_of_probabilities(outputs: Sequence[Array], masks: Sequence[Array]) -> Array:
+    """Counts each output's values in (0, 1], or gives −∞ if it has others. Batches add up."""
 
-    def looks_so(output: Array, is_real: Array) -> Array:
+    def count(output: Array, is_real: Array) -> Array:
         values = jnp.where(is_real[..., None] & (output > MASKED), output, 0)
         sums_to_one = jnp.all(jnp.abs(jnp.sum(values, axis=-1) - 1) < 1e-2, where=is_real)
-        is_telling = sums_to_one | (jnp.sum(values > 0) >= _ENOUGH_OUTPUTS)
-        return is_telling & jnp.all((values >= 0) & (values <= 1))
+        inside = jnp.sum(values > 0, dtype=jnp.float32) * jnp.where(sums_to_one, _ENOUGH_OUTPUTS, 1)
+        return jnp.where(jnp.all((values >= 0) & (values <= 1)), inside, -jnp.inf)
 
-    return jnp.any(jnp.stack(list(map(looks_so, outputs, masks))))
+    return jnp.stack(list(map(count, outputs, masks)))
 
 
 @eager_check
-def check_logits(are_probabilities: ArrayLike, likelihood: str | None) -> None:
-    """Raises if outputs that are read as logits have looked like probabilities in every batch."""
-    if are_probabilities and likelihood != "gaussian":
+def check_logits(evidence: ArrayLike, likelihood: str | None) -> None:
+    """Raises if the evidence of all batches shows that probabilities are read as logits."""
+    if likelihood != "gaussian" and np.max(evidence) >= _ENOUGH_OUTPUTS:
         raise InputError(
             "An output of apply_fn looks like probabilities, since it lies between 0 and 1. Read "
             "as logits, they would hide most of the forgetting. Return the logits, before the "

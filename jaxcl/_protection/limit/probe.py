@@ -32,7 +32,8 @@ from jaxcl.errors import InputError
 class Probe(struct.PyTreeNode):
     """Old inputs and the model's predictions on them. It comes from `collect_probe`.
 
-    It holds your data, so jaxcl never puts it in a file or in an optimizer's state.
+    It holds your data, so jaxcl never puts it in a file or in an optimizer's state. JAX's
+    persistent compilation cache would store it with a step that holds it as a constant.
 
     Attributes:
         stacks: For each shape of batch, the inputs and their predictions, stacked over the batches.
@@ -65,8 +66,8 @@ class Probe(struct.PyTreeNode):
 
     def check_logits(self) -> None:
         """Raises if its outputs look like probabilities, where its likelihood expects logits."""
-        flags = [jnp.all(old.are_probabilities) for _, old in self.stacks]
-        check_logits(jnp.all(jnp.stack(flags)), self.likelihood)
+        evidence = jnp.concatenate([old.evidence for _, old in self.stacks])
+        check_logits(evidence.sum(axis=0), self.likelihood)
 
 
 def collect_probe(

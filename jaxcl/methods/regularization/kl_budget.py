@@ -104,7 +104,8 @@ def kl_budget(
     def before_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         if state.plan is None:
             return state
-        return state.replace(plan=budget(grow_tables(state.plan.curvature, params), task))
+        curvature = grow_tables(state.plan.curvature, params).replace(damping=damping)
+        return state.replace(plan=budget(curvature, task))
 
     def before_step(plan: Budget | None, variables: Variables, step: Step) -> tuple[PyTree, Step]:
         return plan and plan.advanced(step.batch.size, every=every), step
