@@ -32,7 +32,6 @@ class Sweep(NamedTuple):
     protocol: Mapping[str, Any]
     shared: Mapping[str, Any]
     settings: Sequence[Mapping[str, Any]]
-    scale: str = "full"
 
 
 _LIGHT, _DEFAULT = [0.01, 0.1], [0.15, 0.5]
@@ -41,7 +40,13 @@ SWEEPS = {
     "pmnist": Sweep(
         {},
         {"max_kl": 0.03, "damping": _LIGHT, "every": 200, "samples": 10_000, "batch_size": 2000},
-        ({}, {"max_kl": 0.06}, {"max_kl": 0.1, "damping": _DEFAULT}, {"rank": 64}, {"max_kl": 0.04}),
+        (
+            {},
+            {"max_kl": 0.06},
+            {"max_kl": 0.1, "damping": _DEFAULT},
+            {"rank": 64},
+            {"max_kl": 0.04},
+        ),
     ),
     "split_mnist": Sweep(
         {},
@@ -54,12 +59,6 @@ SWEEPS = {
         {"max_kl": 0.1, "damping": _LIGHT, "every": 20, "samples": 2000, "batch_size": 50},
         ({"max_kl": 0.06}, {}),
     ),
-    "cifar100_20": Sweep(
-        {"tasks": 2, "validation_share": 0.2},
-        {"max_kl": 0.03, "damping": _LIGHT, "every": 20, "samples": 2000, "batch_size": 50},
-        ({}, {"max_kl": 0.01}, {"max_kl": 0.1}),
-        scale="small",
-    ),
 }
 
 
@@ -70,7 +69,7 @@ def _measured_kl(old: PyTree, new: PyTree, task: Task, batch_size: int) -> float
 
 def _learn_first_task(benchmark: str, data_dir: Path) -> tuple[PyTree, Run]:
     sweep = SWEEPS[benchmark]
-    config = get_config(benchmark, "finetune", scale=sweep.scale)
+    config = get_config(benchmark, "finetune")
     config.protocol.update({**sweep.protocol, "evaluate_on": "validation"})
     run = prepare_run(benchmark, "finetune", config, seed=SEED, data_dir=data_dir)
     start, data = Progress(run.stream.params), move_to_device(run.stream.tasks[0]())
@@ -129,7 +128,7 @@ def run_sweep(benchmark: str, folder: Path, data_dir: Path) -> Iterator[Results]
     """Trains the runs that `folder` lacks, and yields each after adding it there."""
     sweep = SWEEPS[benchmark]
     start = functools.cache(lambda: _learn_first_task(benchmark, data_dir))
-    common = {"scale": sweep.scale, "protocol": sweep.protocol, "seed": SEED}
+    common = {"protocol": sweep.protocol, "seed": SEED}
     for options in ({**sweep.shared, **own} for own in sweep.settings):
         stored = _ListedRun(folder / f"{benchmark}.json", {"options": options, **common})
         if not stored.read():

@@ -231,7 +231,7 @@ def pooled_transformer(folders: Folders) -> Transfer:
     return _classifier(logits, params, tasks, steps=400, input_mask=lambda words: words > 0)
 
 
-def distilgpt2(folders: Folders, *, steps: int = 40) -> Transfer:
+def distilgpt2(folders: Folders, *, steps: int = 30) -> Transfer:
     """distilgpt2, which learns Python in its blocks and keeps its predictions on WikiText-2."""
     graph, params = nnx.split(load_model(folders.checkpoint))
     encode = load_tokenizer(folders.checkpoint)

@@ -24,7 +24,8 @@ _MAX_TRIALS = 8
 # Below this share of the limit, a measurement may be round-off, and says nothing about the bound.
 _LEAST_TELLING = 1e-3
 # The divergence can rise faster than its estimate, so the bound grows by only a root of the room.
-_GROWTH_POWER, _MAX_GROWTH = 0.5, 3.0
+# After a surprise it grows slower still, since each excess takes back some of what was learnt.
+_MAX_GROWTH, _CAUTION = 3.0, 20
 # Measurements become rarer while they miss what was expected by less than this share of the limit,
 # and otherwise more frequent. Each one keeps the second share of an earlier miss.
 _CALM, _MEMORY = 0.13, 0.8
@@ -83,12 +84,12 @@ def measured_step(
     _, scale, divergences, first = jax.lax.while_loop(goes_on, trial, start)
 
     used, slack = limit.share_used(divergences), estimate(curvature, changes) / limit.max_kl.min()
-    growth = jnp.minimum((_TARGET / used) ** _GROWTH_POWER, _MAX_GROWTH)
     is_telling = ((used > _LEAST_TELLING) | (slack > 0.99 * control.slack)) & (scale * slack > 0)
     # Under the root, a miss far below the limit counts too. It may be the foot of a steep rise.
     expected = control.ratio * slack
     miss = divide_or_zero(jnp.abs(first - expected), jnp.sqrt(jnp.maximum(first, expected)))
     surprise = jnp.maximum(jnp.fmin(miss, 1) * (expected > 0), _MEMORY * control.surprise)
+    growth = jnp.minimum(jnp.sqrt(_TARGET / used), _MAX_GROWTH) ** (1 / (1 + _CAUTION * surprise))
     elapsed = control.interval - control.wait
     stretch = jnp.clip((_CALM / surprise) ** 2, 0.25, 2)
     interval = jnp.round(elapsed * stretch).astype(jnp.int32).clip(1, max_interval)
