@@ -17,9 +17,7 @@ def rows(benchmark: str) -> Mapping[str, Row]:
         protocol = {"without": "svhn"} if benchmark == "five_datasets" else {}
         chosen = {name: Row(name, protocol=protocol) for name in ("trgp", "lmsp", "kl_budget")}
         return {**chosen, "lmsp-large": Row("lmsp", "large", protocol=protocol)}
-    chosen = {name: Row(name) for name in ("adam_nscl", "lrfr", "kl_budget")}
-    # The limit of the other image benchmarks, which shows that a limit does not carry over.
-    return {**chosen, "kl_budget-loose": Row("kl_budget", settings={"max_kl": 0.05})}
+    return {name: Row(name) for name in ("adam_nscl", "lrfr", "kl_budget")}
 
 
 def show(results: Rows) -> Shown:

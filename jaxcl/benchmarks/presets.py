@@ -21,7 +21,7 @@ _ON_MNIST: Settings = {
     "gpm": _ENERGY,
     "sgp": _ENERGY,
     "kl_budget": {
-        "max_kl": 0.03,
+        "max_kl": 0.04,
         "damping": _LIGHT_DAMPING,
         "every": 200,
         "samples": 10_000,
@@ -63,12 +63,10 @@ MNIST: Presets = {
 def class_incremental(presets: Presets) -> Presets:
     """Returns the presets for tasks that bring new classes to a shared head.
 
-    A new class has a probability near zero on old inputs, so the categorical Fisher matrix does not
-    see its logit grow. The Gaussian one limits every logit. The limit is from Split MNIST's
-    validation data.
+    They conflict with the old tasks, so `kl_budget` needs its default damping. Its default limit is
+    from Split MNIST's validation data.
     """
-    limit = {"likelihood": "gaussian", "max_kl": 0.1}
-    return {preset: {**settings, "kl_budget": limit} for preset, settings in presets.items()}
+    return {preset: {**settings, "kl_budget": {}} for preset, settings in presets.items()}
 
 
 def _unit_group(layer: str, norm: str, *, has_kernel: bool = True) -> tuple[str, ...]:
@@ -180,9 +178,8 @@ def pre_activation_resnet(
             _unit_group(f"{block}/conv1", f"{block}/norm2"),
         )
     )
-    # This network's real divergence is about seven times the estimate, on the validation data of
-    # `cifar100_20`. AlexNet's limit would forget fifteen points in one task.
-    limit = {**_KL_ON_IMAGES, "max_kl": 0.005}
+    # This network's real divergence is higher than AlexNet's, so it keeps the default limit.
+    limit = {"every": 20, "batch_size": 50}
     # A shared head is one more layer to protect.
     others = _convolutional_presets(
         samples=_RESNET_SAMPLES + (100,) * shared_head, units=units, kl_budget=limit

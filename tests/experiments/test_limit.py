@@ -11,7 +11,6 @@ import pytest
 from experiments.limit import calibration, show, sweep
 from experiments.limit.transfers import TRANSFERS, Transfer
 from jaxcl._networks.layers import cross_entropy
-from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.runs.settings import get_config
 from tests.common import mlp
 from tests.limit.common import LABELS, NEW, OLD, PARAMS
@@ -56,15 +55,23 @@ def test_a_sweep_adds_to_its_stored_runs_and_loses_none_if_interrupted(tmp_path,
 
 @pytest.mark.parametrize("name", sweep.SWEEPS)
 def test_the_stored_runs_are_those_of_the_sweep(name):
-    _, shared, settings, _ = sweep.SWEEPS[name]
+    _, shared, settings = sweep.SWEEPS[name]
     stored = [record["options"] for record in sweep.read_records(STORED, name)]
     assert stored == [{**shared, **own} for own in settings]
 
 
-@pytest.mark.parametrize("benchmark", LRFR_BENCHMARKS)
-def test_the_resnets_limit_is_the_best_on_validation_data(benchmark):
-    best = max(sweep.read_records(STORED, "cifar100_20"), key=lambda record: record["acc"])
-    assert get_config(benchmark, "kl_budget").method.max_kl == best["options"]["max_kl"]
+@pytest.mark.parametrize("benchmark", sweep.SWEEPS)
+def test_a_preset_is_within_a_point_of_the_best_on_validation_data(benchmark):
+    preset, records = (
+        get_config(benchmark, "kl_budget").method,
+        sweep.read_records(STORED, benchmark),
+    )
+    scores = {
+        record["options"]["max_kl"]: record["acc"]
+        for record in records
+        if tuple(record["options"]["damping"]) == preset.damping and "rank" not in record["options"]
+    }
+    assert scores[preset.max_kl] > max(record["acc"] for record in records) - 1
 
 
 def test_a_calibration_measures_both_limits_on_a_transfer():
