@@ -110,7 +110,7 @@ def _convolutional_presets(
 
 
 # From the validation data of `cifar100_quick`. The reduced ResNet takes it over untuned.
-_KL_ON_IMAGES = {"max_kl": 0.1, "damping": _LIGHT_DAMPING, "every": 20, "batch_size": 50}
+_KL_ON_IMAGES = {"max_kl": 0.06, "damping": _LIGHT_DAMPING, "every": 20, "batch_size": 50}
 
 ALEXNET = _convolutional_presets(
     energy=0.97,

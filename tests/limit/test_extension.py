@@ -1,6 +1,7 @@
 """`extend_protection` on a curvature: adapters, grown heads and grown vocabularies."""
 
 import itertools
+from pathlib import Path
 
 import chex
 import jax
@@ -140,6 +141,13 @@ def test_an_extended_curvature_is_saved_whole(tmp_path):
     jaxcl.save(tmp_path / "curvature.npz", curvature := extended())
     chex.assert_trees_all_equal(jaxcl.load(tmp_path / "curvature.npz"), curvature, strict=True)
     assert "has an adapter" in jaxcl.summary(curvature)
+
+
+def test_a_file_of_format_5_with_adapters_still_opens():
+    """This file is never written again."""
+    curvature = jaxcl.load(Path(__file__).parents[1] / "stored" / "curvature_adapters_v5.npz")
+    new = {**moved(ADAPTED, 0.1), "hidden": ADAPTED["hidden"]}
+    assert jaxcl.predicted_kl(curvature, new) == pytest.approx(0.23426, rel=1e-3)
 
 
 GROWN = {**PARAMS, "head": np.pad(PARAMS["head"], ((0, 0), (0, 2)))}

@@ -18,6 +18,7 @@ from flax import serialization
 import jaxcl
 from docs.examples import orbax_resume
 from jaxcl import cli, methods, runs, training
+from jaxcl._protection.limit import likelihoods
 from jaxcl.runs.identity import completed, default_workdir, schedule_of
 from jaxcl.runs.results import read_results
 from jaxcl.testing import assert_outputs_unchanged
@@ -153,10 +154,16 @@ def test_a_stored_run_with_a_curvature_learns_on(stored):
     assert model.state.plan.curvature.task_count == 3
 
 
-def test_a_checkpoint_from_within_a_task_resumes(stored, tmp_path):
+def test_a_checkpoint_from_within_a_task_resumes(stored, tmp_path, monkeypatch):
     folder = shutil.copytree(stored[0] / "checkpoints", tmp_path / "checkpoints")
     progress = []
     outcome = resumable.run("kl_budget", folder, on_note=lambda _, now: progress.append(now))
     assert resumable.is_within(progress[0], task=3)
+    if jaxcl.load(stored[0] / "curvature.npz").likelihood is None:
+        # The interrupted task ends under the plain estimate with which it began.
+        plain = methods.kl_budget(max_kl=0.002, damping=(0, 0), every=4, batch_size=32)
+        monkeypatch.setitem(resumable.RUNS, "kl_budget", (plain, resumable.SGD))
+        monkeypatch.setattr(likelihoods, "_SMOOTHING", 0.0)
+        monkeypatch.setattr(likelihoods, "_LEAST_CURVATURE", 0.0)
     unbroken = resumable.run("kl_budget")
     np.testing.assert_allclose(outcome.params["hidden"], unbroken.params["hidden"], atol=1e-3)
