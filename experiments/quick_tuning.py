@@ -1,6 +1,6 @@
 """Tunes GPM, TRGP, CUBER and LMSP for `cifar100_quick`, in four runs each on validation data.
 
-`kl_budget` has four runs of the same protocol in `experiments.limit`, which also measures its KL.
+`kl_budget` has its own runs in `experiments.limit`, which also measures its KL.
 """
 
 from collections.abc import Mapping
