@@ -187,7 +187,7 @@ def test_every_kind_of_layer_predicts_a_small_change(name):
     new = jaxcl.project_params(curvature, moved(model.params, 1e-3), max_estimated_kl=1e3)
     measured = measure_kl(model.apply_fn, model.params, new, batches, likelihood="gaussian")
     # The effects of random changes are independent, so they do not need the factor L.
-    assert 0.6 < jaxcl.predicted_kl(curvature, new) / curvature.depth / measured < 1.6
+    assert 0.6 < jaxcl.predicted_kl(undamped(curvature), new) / curvature.depth / measured < 1.6
 
 
 @pytest.mark.parametrize(

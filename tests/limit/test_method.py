@@ -34,11 +34,11 @@ def learn(method):
 @pytest.mark.parametrize("growth", [0.0, 1.0])
 def test_every_task_ends_on_its_limit_in_constant_memory(growth):
     # An epoch has six steps, so only the rule for the end of a pass can make the last one project.
-    method = methods.kl_budget(max_kl=0.02, growth=growth, every=7)
+    method = methods.kl_budget(max_kl=0.005, damping=(0, 0), growth=growth, every=7)
     outcome, ends = learn(method)
     for old_tasks, (state, params) in enumerate(ends[1:], start=1):
         predicted = jaxcl.predicted_kl(state.plan.curvature, params)
-        assert predicted == pytest.approx(0.02 * old_tasks**growth, rel=1e-3)
+        assert predicted == pytest.approx(0.005 * old_tasks**growth, rel=1e-3)
         assert method.report(state)[:2] == method.report(outcome.state)[:2]
     plain = learn(methods.finetune())[0]
     assert outcome.accuracy[-1][0] > plain.accuracy[-1][0] + 15

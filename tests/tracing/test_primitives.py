@@ -109,7 +109,7 @@ def test_experts_have_the_curvature_of_separate_layers():
     old, x = weights(w=(2, 8, 4)), normal(rng, 4000, 8)
     new = {"w": old["w"] + normal(rng, 2, 8, 4) / 50}
     curvature = jaxcl.collect_curvature(
-        KEY, together, old, [x] * 32, likelihood="categorical", previous=None
+        KEY, together, old, [x] * 32, likelihood="categorical", damping=(0, 0), previous=None
     )
     apart = [dict(zip("01", params["w"], strict=True)) for params in (old, new)]
     measured = measure_kl(separate, *apart, [x])
