@@ -79,7 +79,7 @@ def test_a_calibration_measures_both_limits_on_a_transfer():
         return cross_entropy(mlp(params, NEW), LABELS)
 
     old, probe, fresh = [OLD[:100]], [OLD[100:180]], [OLD[180:]]
-    batches, score = [None] * 100, lambda params: float(loss(params, None))
+    batches, score = [None] * 300, lambda params: float(loss(params, None))
     transfer = Transfer(mlp, PARAMS, old, probe, fresh, loss, batches, optax.adam(0.02), score, {})
     record = {"model": "rotated", "limits": calibration.LIMITS}
     record |= calibration.calibrate(transfer, with_penalty=True)
