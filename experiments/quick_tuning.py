@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import with_column
-from experiments.limit.sweep import SEED, SWEEPS
+from experiments.limit.sweep import SEED
 from experiments.rows import Row
 from jaxcl.reporting.tables import Rows, results_table
 
-_PROTOCOL = {**SWEEPS["cifar100_quick"].protocol, "evaluate_on": "validation"}
+_PROTOCOL = {"tasks": 4, "validation_share": 0.2, "evaluate_on": "validation"}
 _Q_RATES = (1.0, 4.0)
 # One run cannot tell apart settings whose ACC differs by fewer points than this.
 _TIE = 0.5
