@@ -98,9 +98,9 @@ def collect(
             model = _trace(apply_fn, params, batch, convert)
             if not any_mode:
                 check_mode(model, params, inputs, batch_norm=batch_norm)
+        before = total if kept is None else None
         try:
             # Waiting keeps batches from piling up in JAX's queue.
-            before = total if kept is None else None
             total = jax.block_until_ready(compiled(key, index, before, params, inputs))
         except Exception as error:
             if index == 1 and isinstance(batches, tuple | list) and len(batches) == 2:

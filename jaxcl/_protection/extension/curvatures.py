@@ -87,22 +87,18 @@ def extend_curvature(
         for path in (*layout.layers, *sorted(hosts))
     }
 
-    def padded(array: Array, shape: tuple[int, ...], value: Array | bool) -> Array:
-        margins = [(0, new - size) for new, size in zip(shape, array.shape, strict=True)]
-        return jnp.pad(array, margins, constant_values=value)
-
     diagonals = {path: curvature.diagonals[old[path].path] for path in diagonal_paths(layout)}
     lookups = {}
     for path, leaf in layout.tables.items():
         all_rows = jnp.ones(old[path].shape[leaf.lookup_axis or 0], bool)
         read = curvature.lookups.get(old[path].path, all_rows)
-        lookups[path] = padded(read, (leaf.table_rows,), False)
+        lookups[path] = _padded(read, (leaf.table_rows,), False)
     used = [leaf.path for leaf in layout.leaves if leaf.policy != Policy.FREE]
     left_out = {path for path in old if old[path].path in curvature.checksums}
     no, blind = jnp.asarray(False), {p: curvature.blind.get(x.path) for p, x in old.items()}
     return curvature.replace(
         layers=fishers,
-        diagonals={p: padded(x, uses[p].shape, jnp.mean(x)) for p, x in diagonals.items()},
+        diagonals={p: _padded(x, uses[p].shape, jnp.mean(x)) for p, x in diagonals.items()},
         blind={p: no if blind.get(p) is None else blind[p] for p in (*fishers, *diagonals)}
         | dict.fromkeys(factors, no),
         lookups=lookups,
@@ -147,12 +143,18 @@ def _check_no_joined_head(model: TracedModel, layout: Layout) -> None:
             )
 
 
+def _padded(array: Array, shape: tuple[int, ...], value: Array | float) -> Array:
+    margins = [(0, new - size) for new, size in zip(shape, array.shape, strict=True)]
+    return jnp.pad(array, margins, constant_values=value)
+
+
 def _grown(fisher: Kronecker, old: Leaf, shape: tuple[int, ...]) -> Kronecker:
     """Returns a layer's Fisher matrix for more outputs."""
     if old.shape == shape:
         return fisher
-    margins = [(0, new - size) for new, size in zip(shape, old.shape, strict=True)]
-    is_old = dataclasses.replace(old, shape=shape).to_matrix(jnp.pad(jnp.ones(old.shape), margins))
+    is_old = dataclasses.replace(old, shape=shape).to_matrix(
+        _padded(jnp.ones(old.shape), shape, 0.0)
+    )
     columns = np.asarray(is_old).reshape(-1, is_old.shape[-1])[0] > 0
     return old.over_groups(functools.partial(Kronecker.grown, is_old=columns))(fisher)
 
