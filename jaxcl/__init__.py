@@ -1,6 +1,6 @@
 """Continual learning without forgetting for JAX."""
 
-from jaxcl import errors, methods, metrics, subspaces, testing, transforms
+from jaxcl import errors, head, methods, metrics, subspaces, testing, transforms
 from jaxcl._protection.collect.accumulation import update_moments, update_samples
 from jaxcl._protection.collect.collectors import collect_moments, collect_samples
 from jaxcl._protection.collect.statistics import Moments, Samples
@@ -64,6 +64,7 @@ __all__ = [
     "empty_subspaces",
     "errors",
     "extend_protection",
+    "head",
     "limit_forgetting",
     "load",
     "local_subspaces",

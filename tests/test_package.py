@@ -6,11 +6,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the bottom up, as in BUILD.md. A module belongs to the longest name that it starts with.
 PARTS = [
-    *("errors", "_utils", "metrics", "subspaces", "_tracing"),
+    *("errors", "_utils", "metrics", "pretrained", "subspaces", "head", "_tracing"),
     *(f"_protection.{part}" for part in ("overrides", "collect", "projection", "limit")),
     *(f"_protection.{part}" for part in ("extension", "inspection", "files", "__init__")),
     *("transforms", "testing", "methods", "__init__", "training", "_data", "_networks"),
-    *("_scenarios", "benchmarks", "runs", "reporting", "cli", "__main__"),
+    *("_scenarios", "benchmarks", "runs", "reporting", "classifier", "cli", "__main__"),
 ]
 
 
@@ -40,4 +40,5 @@ def test_importing_jaxcl_loads_no_data_plotting_or_checkpoint_library():
     script = "import sys, jaxcl; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
     assert "optax" in loaded
+    assert not {"huggingface_hub", "safetensors", "tokenizers"} & set(loaded)
     assert not {"matplotlib", "orbax", "tensorflow", "PIL", "tqdm", "ml_collections"} & set(loaded)

@@ -1,10 +1,7 @@
 """The data set that every reader returns, and the checks that the readers share."""
 
-import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -81,19 +78,6 @@ class Spec(NamedTuple):
     classes: int
     counts: tuple[int, int]
     is_resized: bool = False
-
-
-@contextlib.contextmanager
-def reading(path: Path | str) -> Iterator[None]:
-    """Turns any error in the block into a one-line `InputError` that names the file."""
-    try:
-        yield
-    except (ImportError, MemoryError):
-        raise
-    # On a damaged file, pickle, SciPy, Pillow and TFDS each raise almost anything.
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
 def checked_images(images: np.ndarray, spec: Spec) -> np.ndarray:

@@ -44,6 +44,11 @@ def _check_values(name: str, labels: np.ndarray) -> None:
         )
 
 
+def is_perhaps_missing(text: str) -> bool:
+    """Returns whether some program writes a missing value as this text."""
+    return text.strip().casefold() in _PERHAPS_MISSING
+
+
 def _check_texts(name: str, texts: list[str], known: Collection[Label]) -> None:
     """Raises for a missing value that has become text, and warns of text that may be one."""
     for text in dict.fromkeys(texts):
@@ -52,7 +57,7 @@ def _check_texts(name: str, texts: list[str], known: Collection[Label]) -> None:
                 f"{name}[{texts.index(text)}] is {text!r}: a missing label, as NumPy or pandas "
                 "writes it. Remove or label those examples or, if it is a class, rename it."
             )
-        if text.strip().casefold() in _PERHAPS_MISSING:
+        if is_perhaps_missing(text):
             DataWarning.emit(
                 f"{name}[{texts.index(text)}] is {text!r}, which is read as a class. If it marks "
                 "a missing label, remove those examples."

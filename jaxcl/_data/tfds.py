@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._data.dataset import Dataset, Spec, checked_examples, reading
+from jaxcl._data.dataset import Dataset, Spec, checked_examples
 from jaxcl._data.forms import resize
 from jaxcl._data.image_files import typical_size
+from jaxcl._utils.files import reading
 from jaxcl.errors import InputError
 
 

@@ -30,18 +30,37 @@ class Archive(Mapping[str, np.ndarray]):
         return name in self._members
 
     def __getitem__(self, name: str) -> np.ndarray:
-        member, npy = self._members[name], np.lib.format
-        with self._zip.open(member) as file:
-            is_v1 = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
-            shape, _, dtype = read_header(file)
-            if dtype.hasobject:
-                raise InputError(
-                    f"{name} holds pickled Python objects; save it as numbers, or with .astype(str)"
-                )
-            nbytes = math.prod(shape) * dtype.itemsize
-            if nbytes != member.file_size - file.tell():
-                raise InputError(f"{name} claims the shape {shape}, but its data has another size")
-            check_fits(name, nbytes)
+        with self._zip.open(self._members[name]) as file:
+            shape, _, dtype = self._read_header(name, file)
+            check_fits(name, math.prod(shape) * dtype.itemsize)
             file.seek(0)
-            return npy.read_array(file, allow_pickle=False)
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Returns an array's shape, from its header alone."""
+        with self._zip.open(self._members[name]) as file:
+            return self._read_header(name, file)[0]
+
+    def rows(self, name: str) -> Iterator[np.ndarray]:
+        """Yields an array's rows, and holds only one at a time unless it is in Fortran's order."""
+        with self._zip.open(self._members[name]) as file:
+            (count, *row), is_fortran, dtype = self._read_header(name, file)
+            if is_fortran:
+                yield from self[name]
+                return
+            for _ in range(count):
+                data = file.read(math.prod(row) * dtype.itemsize)
+                yield np.frombuffer(data, dtype).reshape(row)[()]
+
+    def _read_header(self, name: str, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+        npy = np.lib.format
+        is_v1 = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            raise InputError(
+                f"{name} holds pickled Python objects; save it as numbers, or with .astype(str)"
+            )
+        if math.prod(shape) * dtype.itemsize != self._members[name].file_size - file.tell():
+            raise InputError(f"{name} claims the shape {shape}, but its data has another size")
+        return shape, is_fortran, dtype

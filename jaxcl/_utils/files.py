@@ -1,4 +1,4 @@
-"""Refuses remote paths, and writes files so that an interrupted write leaves the old one intact."""
+"""Refuses remote paths, names a file that cannot be read, and replaces files atomically."""
 
 import contextlib
 import os
@@ -21,6 +21,19 @@ def local_path(name: str, path: str | os.PathLike[str]) -> Path:
             "local folder and copy it."
         )
     return Path(path)
+
+
+@contextlib.contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Turns any error in the block into a one-line `InputError` that names the file."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    # On a damaged file, pickle, SciPy, Pillow and TFDS each raise almost anything.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Defines the flags of each subcommand."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
@@ -64,15 +65,41 @@ def run_flags() -> flags.FlagValues:
     return values
 
 
+def _define_inputs(values: flags.FlagValues, *, has_labels: bool) -> None:
+    """Defines the flags that say how a classifier of `jaxcl learn` reads its data."""
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    string("backbone", None, "The pretrained model: a name on the Hugging Face Hub, or a folder.")
+    if has_labels:
+        string("label_column", None, "A table's column of labels, if not the last one's or label.")
+    string("text_column", None, "A table's column of text, if not the last one's or text.")
+    summary = "A table's columns of numbers, as in a,b,c, if not the last one's or all."
+    flags.DEFINE_list("feature_columns", None, summary, values)
+
+
+def evaluate_flags() -> flags.FlagValues:
+    """Returns the flags of `jaxcl evaluate`."""
+    _define_inputs(values := common_flags(), has_labels=True)
+    return values
+
+
+def learn_flags() -> flags.FlagValues:
+    """Returns the flags of `jaxcl learn`."""
+    summary = "The side in pixels to which images are resized, if not the backbone's own."
+    flags.DEFINE_integer("image_size", None, summary, flag_values=(values := evaluate_flags()))
+    return values
+
+
 def predict_flags() -> flags.FlagValues:
     """Returns the flags of `jaxcl predict`."""
     values = common_flags()
     string = functools.partial(flags.DEFINE_string, flag_values=values)
-    flags.DEFINE_integer("task", None, "The inputs' task, from 1, if known.", flag_values=values)
+    string("output", None, "The .csv file to write, if not the standard output.")
     string("array", None, "The array to read from an .npz file that has several.")
+    flags.DEFINE_multi_string("text", None, "A text to label. It may be repeated.", values)
+    _define_inputs(values, has_labels=False)
+    flags.DEFINE_integer("task", None, "For a run: the inputs' task, from 1.", flag_values=values)
     string("method", None, "MODULE:FACTORY again, if the run had your own method.")
     string("network", None, "MODULE:FACTORY again, if the run had your own network.")
-    string("output", None, "The .csv file to write, if not the standard output.")
     return values
 
 
@@ -102,6 +129,15 @@ def warn_of_repeats(values: flags.FlagValues) -> None:
     for name, flag in ((name, values[name]) for name in values):
         if flag.present > 1 and name == flag.name and not isinstance(flag, flags.MultiFlag):
             JaxclWarning.emit(f"--{name} is given more than once, and only the last counts.")
+
+
+def parse_words(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> list[str]:
+    """Parses the flags, and returns the other words, which must fit a usage like "cp A B..."."""
+    _, *words = values(["jaxcl", *arguments])
+    warn_of_repeats(values)
+    if len(words) < (needed := usage.count(" ")) or (len(words) > needed and usage[-1] != "."):
+        raise InputError(f"The command is `jaxcl {usage}`.")
+    return words
 
 
 def expand(name: str, path: str) -> Path:

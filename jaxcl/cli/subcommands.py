@@ -20,8 +20,9 @@ import jaxcl
 from jaxcl._utils.checks import check_choice
 from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
+from jaxcl.cli import classifiers
 from jaxcl.cli.arguments import Request, parse_common, parse_report, parse_run
-from jaxcl.cli.flag_sets import describe_flags, predict_flags, report_flags
+from jaxcl.cli.flag_sets import describe_flags, learn_flags, predict_flags, report_flags
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.cli.predictions import predict
 from jaxcl.cli.progress import Stopped, finish_with_progress
@@ -38,11 +39,21 @@ from jaxcl.training.processes import agreed, is_first_process
 _USAGE = """\
 Continual learning without forgetting.
 
-  jaxcl run                  A short demo: LMSP beside plain fine-tuning.
-  jaxcl run FLAGS            Train a method on a benchmark or your data. Run it again to resume.
-  jaxcl predict RUN FILE...  Label images, folders of them or arrays with a finished run, as CSV.
-  jaxcl report DIR...        Compare the runs in folders, here and in a file.
-  jaxcl list                 Show the benchmarks, the methods and their settings.
+  jaxcl learn MODEL DATA...     Make a classifier of photos, texts or vectors, or add to it.
+  jaxcl predict MODEL FILE...   Label files with a classifier or a finished run, as CSV.
+  jaxcl evaluate MODEL DATA...  Show a classifier's accuracy, recalls and confusions.
+  jaxcl classes MODEL           List its classes.
+  jaxcl merge MODEL OTHER...    Add other classifiers to it.
+  jaxcl remove MODEL CLASS...   Remove classes from it.
+  jaxcl rename MODEL OLD NEW    Rename a class, or join two.
+
+  jaxcl run                     A short demo: LMSP beside plain fine-tuning.
+  jaxcl run FLAGS               Train a method on a benchmark or your data. Run it again to resume.
+  jaxcl report DIR...           Compare the runs in folders, here and in a file.
+  jaxcl list                    Show the benchmarks, the methods and their settings.
+
+Flags of `jaxcl learn` (`jaxcl evaluate` takes all but the last):
+{learn}
 
 Flags of `jaxcl run` (the other commands take --traceback too):
 {run}
@@ -127,7 +138,18 @@ def _list(arguments: Sequence[str]) -> None:
         entry(name, summary, get_config("pmnist", name).method)
 
 
-_COMMANDS = {"run": _run, "predict": predict, "report": _report, "list": _list}
+_COMMANDS = {
+    "run": _run,
+    "predict": predict,
+    "report": _report,
+    "list": _list,
+    "learn": classifiers.learn,
+    "evaluate": classifiers.evaluate,
+    "classes": classifiers.classes,
+    "merge": classifiers.merge,
+    "remove": classifiers.remove,
+    "rename": classifiers.rename,
+}
 
 
 def _print_message(message: object) -> None:
@@ -155,12 +177,13 @@ def _print_error(error: Exception, *, show_traceback: bool) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, without the program's name, and returns the exit status."""
-    show_traceback = False
+    show_traceback, arguments = False, list[str]()
     try:
         show_traceback, arguments = parse_common(sys.argv[1:] if argv is None else argv)
         if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-            predicts, reports = map(describe_flags, (predict_flags(), report_flags()))
-            print(_USAGE.format(run=describe_flags(), predict=predicts, report=reports))
+            others = {"learn": learn_flags(), "predict": predict_flags(), "report": report_flags()}
+            described = {name: describe_flags(values) for name, values in others.items()}
+            print(_USAGE.format(run=describe_flags(), **described))
         elif arguments == ["--version"]:
             print(f"jaxcl {jaxcl.__version__}")
         else:
@@ -174,6 +197,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _print_error(error, show_traceback=show_traceback)
         return 1
     except KeyboardInterrupt as stop:
-        _print_message("stopped. Run the same command again to resume.")
+        advice = " Run the same command again to resume." if arguments[:1] == ["run"] else ""
+        _print_message(f"stopped.{advice}")
         return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     return 0

@@ -7,7 +7,8 @@ import pytest
 from PIL import EpsImagePlugin, Image
 
 from jaxcl._data.forms import convert_inputs
-from jaxcl._data.image_files import is_image, read_images, read_size
+from jaxcl._data.image_files import read_images
+from jaxcl._utils.images import is_image, read_size
 from jaxcl.benchmarks import make_dataset, read_dataset
 from jaxcl.errors import InputError
 

@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from jaxcl._data.forms import convert_inputs
-from jaxcl._data.image_files import read_images, read_size, typical_size
+from jaxcl._data.image_files import read_images, typical_size
 from jaxcl._data.user.domains import align_domains
+from jaxcl._utils.images import read_size
 from jaxcl.benchmarks import make_dataset, read_dataset
 from tests.made_up import save_image, write_dataset
 

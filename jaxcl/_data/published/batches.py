@@ -12,8 +12,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from jaxcl._data.dataset import Examples, Spec, checked_examples, reading
+from jaxcl._data.dataset import Examples, Spec, checked_examples
 from jaxcl._data.published.pickles import load_dictionary
+from jaxcl._utils.files import reading
 from jaxcl.errors import InputError
 
 SVHN_FILES = ("train_32x32.mat", "test_32x32.mat")

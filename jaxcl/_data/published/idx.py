@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl._data.dataset import Examples, Spec, checked_examples, checked_images, reading
+from jaxcl._data.dataset import Examples, Spec, checked_examples, checked_images
+from jaxcl._utils.files import reading
 from jaxcl.errors import InputError
 
 FILES = (

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jaxcl._data.dataset import Examples, Spec, reading
+from jaxcl._data.dataset import Examples, Spec
+from jaxcl._utils.files import reading
 from jaxcl.errors import InputError
 
 _SUFFIXES = (".jpeg", ".jpg", ".png")

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl._data.dataset import Dataset, Examples, Spec, checked_examples, reading
+from jaxcl._data.dataset import Dataset, Examples, Spec, checked_examples
 from jaxcl._utils.archives import Archive
+from jaxcl._utils.files import reading
 from jaxcl.errors import InputError
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")

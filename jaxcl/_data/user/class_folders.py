@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcl._data.image_files import is_image
 from jaxcl._data.labels import FolderNames
 from jaxcl._data.user.listing import list_files, sub_folders, warn_of_unread
+from jaxcl._utils.images import is_image
 from jaxcl.errors import DataWarning, InputError
 
 # The usual names of each split. The validation split is used only if there is no test split.
@@ -27,7 +27,8 @@ class Files(NamedTuple):
     labels: FolderNames
 
 
-def _labelled_files(folder: Path) -> Files:
+def labelled_files(folder: Path) -> Files:
+    """Returns the images at any depth in each sub-folder, with its name as their label."""
     if not (class_folders := sub_folders(folder)):
         raise InputError(
             f"{folder} needs a sub-folder of images for each class, and has none. Labels are not "
@@ -63,8 +64,8 @@ def _warn_of_a_second_level(root: Path, files: Files) -> None:
             DataWarning.emit(
                 f"The classes are the folders in {root}, such as {label}/, and not "
                 f"{' and '.join(f'{name}/' for name in shared[:2])} in each of them. If they are "
-                "domains, give each as a --dataset with --scenario=domains. If they are splits, "
-                "name them train and test."
+                "domains, give each on its own (to `jaxcl run`, as a --dataset with "
+                "--scenario=domains). If they are splits, name them train and test."
             )
             return
 
@@ -124,7 +125,7 @@ def find_files(root: Path) -> dict[str, Files]:
         splits = " and ".join(f"{folder.name}/" for folder in used.values())
         DataWarning.emit(f"{path} is not read, only the class folders in {splits}.")
     folders = {split: _unwrap(folder) for split, folder in used.items()}
-    found = {split: _labelled_files(folder) for split, folder in folders.items()}
+    found = {split: labelled_files(folder) for split, folder in folders.items()}
     _warn_of_a_second_level(folders["train"], found["train"])
 
     covered = {*unused, *(path for folder in folders.values() for path in sub_folders(folder))}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxcl._data.labels import natural_order
+from jaxcl._utils.images import is_image
 from jaxcl.errors import DataWarning, InputError
 
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
@@ -52,3 +53,12 @@ def warn_of_unread(paths: Sequence[Path], reason: str) -> None:
         names = ", ".join(map(str, paths[:3]))
         verb = "is" if len(paths) == 1 else "are"
         DataWarning.emit(f"{names} {verb} not read ({len(paths):,} in all): {reason}.")
+
+
+def list_images(folder: Path) -> list[Path]:
+    """Returns the images at any depth, of which there must be some, and warns of other files."""
+    files = list_files(folder)
+    warn_of_unread([file for file in files if not is_image(file)], "in a folder only images are")
+    if not (images := list(filter(is_image, files))):
+        raise InputError(f"{folder} holds no image.")
+    return images

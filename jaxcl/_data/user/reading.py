@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from jaxcl._data import tfds
-from jaxcl._data.dataset import Dataset, Examples, reading
+from jaxcl._data.dataset import Dataset, Examples
 from jaxcl._data.forms import DEFAULT_IMAGE_SIZE, convert_inputs, find_form
-from jaxcl._data.image_files import read_images, read_size, typical_size
+from jaxcl._data.image_files import read_images, typical_size
 from jaxcl._data.labels import class_indices, find_classes, read_labels
 from jaxcl._data.published import idx
 from jaxcl._data.user.class_folders import SPLIT_NAMES, find_files
 from jaxcl._data.user.listing import entries, warn_of_unread
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.checks import check_choice
-from jaxcl._utils.files import local_path
+from jaxcl._utils.files import local_path, reading
+from jaxcl._utils.images import read_size
 from jaxcl.errors import DataWarning, InputError
 
 # Maps "train", "test" or "validation" to that split's inputs and labels.
@@ -173,7 +174,7 @@ def _read_folder(root: Path, *, longest: int) -> _Splits:
     return {split: (read_images(found.paths, size), found.labels) for split, found in files.items()}
 
 
-def _array_names(keys: Collection[str], spellings: Collection[str]) -> list[str]:
+def array_names(keys: Collection[str], spellings: Collection[str]) -> list[str]:
     """Returns the keys of a split's inputs and labels, such as x_train and train_labels, or []."""
     found = []
     for roles in _INPUT_AND_LABEL_NAMES:
@@ -208,8 +209,8 @@ def _read_archive(path: Path) -> _Splits:
         if file.read(2) != b"PK":
             raise InputError("it is neither an .npz file nor a folder")
         archive = Archive(file)
-        named = {split: _array_names(archive, names) for split, names in SPLIT_NAMES.items()}
-        named["train"] = named["train"] or _array_names(archive, [""])
+        named = {split: array_names(archive, names) for split, names in SPLIT_NAMES.items()}
+        named["train"] = named["train"] or array_names(archive, [""])
         if not named["train"]:
             raise InputError(f"it lacks x_train and y_train, and has {list(archive)[:8]}")
         used = [split for split in named if named[split]][:2]

@@ -1,0 +1,1 @@
+"""Reads a user's images, texts or feature vectors one example at a time."""

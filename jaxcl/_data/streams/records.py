@@ -1,0 +1,114 @@
+"""Reads the header and the records of a CSV, TSV or JSONL file, which may be gzipped."""
+
+import contextlib
+import csv
+import gzip
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from jaxcl._utils.checks import some_of
+from jaxcl.errors import InputError
+
+# A line's number, and its values by the `column_key` of their columns.
+Record = tuple[int, dict[str, Any]]
+
+_MAX_TITLE_LINES = 20
+
+
+class NoColumnError(InputError):
+    """Raised where a column cannot be found, so that the user must name it."""
+
+
+def table_format(path: Path) -> str | None:
+    """Returns "csv", "tsv" or "jsonl" for a file that is named so, and else None."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix[1:]
+    return suffix if suffix in ("csv", "tsv", "jsonl") else None
+
+
+def column_key(name: str) -> str:
+    """Returns the form in which the names of columns are compared."""
+    return " ".join(name.split()).casefold()
+
+
+@contextlib.contextmanager
+def _lines(path: Path) -> Iterator[IO[str]]:
+    open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise InputError(
+            'it is not UTF-8 text. In a spreadsheet, save it as "CSV UTF-8"'
+        ) from error
+
+
+def _json_records(path: Path) -> Iterator[Record]:
+    with _lines(path) as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise InputError(f"line {number} is not JSON ({error.msg})") from error
+            if not isinstance(record, dict):
+                raise InputError(f"line {number} is not a JSON object")
+            yield number, {column_key(name): value for name, value in record.items()}
+
+
+def _find_header(file: IO[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
+    """Returns the number, separator and cells of the first line that names one of the columns."""
+    widest: list[str] = []
+    for number, line in enumerate(itertools.islice(file, _MAX_TITLE_LINES + 1), 1):
+        # With one column the tab wins, so that commas in its text separate nothing.
+        splits = {s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in "\t,;|"}
+        named = {s: cells for s, cells in splits.items() if set(map(column_key, cells)) & {*keys}}
+        if named:
+            separator = max(named, key=lambda separator: len(named[separator]))
+            return number, separator, [column_key(cell) for cell in named[separator]]
+        widest = max(widest, *([cell[:30] for cell in c if cell] for c in splits.values()), key=len)
+    if not widest:
+        raise InputError("it is empty")
+    raise NoColumnError(
+        f"no header names the column {' or '.join(map(repr, keys))}. Its columns seem to be "
+        f"{some_of(widest)}"
+    )
+
+
+def _csv_records(path: Path, keys: Collection[str]) -> Iterator[Record]:
+    with _lines(path) as file:
+        start, separator, header = _find_header(file, keys)
+        if repeated := [name for name in header if name and header.count(name) > 1]:
+            raise InputError(f"line {start} names the column {repeated[0]!r} twice")
+        named = len(header) - [*map(bool, reversed(header))].index(True)
+        rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+        number = start + 1
+        try:
+            for cells in rows:
+                # Joining files repeats their header.
+                is_header = column_key(cells[0].lstrip("\ufeff")) == header[0] if cells else False
+                is_header = is_header and [*map(column_key, cells[1:])] == header[1:]
+                if any(map(str.strip, cells)) and not (is_header and len(header) > 1):
+                    if not named <= len(cells) <= len(header) or any(map(str.strip, cells[named:])):
+                        raise InputError(
+                            f"line {number} has {len(cells)} cells, but the header has {named}. "
+                            f"Put text with {separator!r} or a line break in double quotes"
+                        )
+                    yield number, dict(zip(header[:named], cells[:named], strict=True))
+                number = start + rows.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"the row on line {number} is not valid ({error}). Put a cell that holds a double "
+                "quote in double quotes, and write its own twice"
+            ) from error
+
+
+def read_records(path: Path, keys: Collection[str]) -> Iterator[Record]:
+    """Yields the rows that are not empty. A CSV file's header is the line with one of `keys`.
+
+    That line also shows the separator, and whatever stands above it is a title.
+    """
+    return _json_records(path) if table_format(path) == "jsonl" else _csv_records(path, keys)
