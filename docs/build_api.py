@@ -9,6 +9,9 @@ from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
 _PARTS = (
+    "classifier",
+    "head",
+    "pretrained",
     "methods",
     "transforms",
     "training",
@@ -25,6 +28,10 @@ _MODULES = ("jaxcl", *(f"jaxcl.{part}" for part in _PARTS))
 # The methods and properties that users are meant to call. A class's other members serve jaxcl's own
 # modules and may change, so a new member stays out of the page until it is added here.
 _MEMBERS = {
+    "Classifier": "counts predict probabilities predict_files",
+    "Head": "width",
+    "ImageEncoder": "__call__ hidden_states preprocess embed",
+    "TextEncoder": "__call__ hidden_states preprocess embed",
     "Curvature": "nbytes",
     "Layout": "by_path layers tables",
     "Leaf": "reason width groups outputs",

@@ -32,9 +32,9 @@ from experiments import (
     quick_tuning,
     small_benchmarks,
 )
+from experiments.classifier import show as classifier
 from experiments.comparison import MAIN_COLUMNS
 from experiments.dinov2.comparison import compare
-from experiments.dinov2.model import Dinov2
 from experiments.dinov2.runs import get_results
 from experiments.language import show as language
 from experiments.limit import show as limit
@@ -123,9 +123,9 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     yield "speed/figure", speed.bases_figure(parts["bases"]["measured"])
     yield from language.everything_in(_STORED / "language")
 
-    stored = functools.partial(
-        get_results, model=Dinov2(), weights=None, data_dir=_STORED, workdir=_STORED / "dinov2"
-    )
+    yield from classifier.shown(_STORED / "classifier").items()
+
+    stored = functools.partial(get_results, data_dir=_STORED, workdir=_STORED / "dinov2")
     names = ("dinov2/accuracy", "dinov2/ranks", "dinov2/tuning")
     yield from zip(names, compare(stored, seeds=[0]), strict=True)
 

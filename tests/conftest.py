@@ -11,6 +11,7 @@ import pytest
 
 from tests import low_precision
 from tests.compilations import compilations
+from tests.pretrained import stand_ins
 
 # These files train every method on the same tasks. A worker takes a run of neighbouring tests, so
 # side by side they trace and compile each method once.
@@ -43,6 +44,9 @@ if _XLA_FLAGS[0] not in os.environ.get("XLA_FLAGS", ""):
 
 # Each worker and each child would otherwise reserve three quarters of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# No test reaches the Hugging Face Hub. The fixture `hub` stands in for it.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 # The same examples on every run, so that a failure repeats tomorrow.
 hypothesis.settings.register_profile(
@@ -83,6 +87,14 @@ def _cache_outside_the_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A cache of the Hub's, in which tiny models have the names of the real ones."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path_factory.mktemp("hub"))
+    for name, sample in stand_ins.MODELS.items():
+        stand_ins.publish(name, sample)
 
 
 @pytest.fixture

@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jax import Array
 
 import jaxcl
-from experiments.dinov2.model import Dinov2, Params, preprocess
 from experiments.dinov2.tasks import CLASSES_PER_TASK, Task
 from jaxcl._data.dataset import Examples
+from jaxcl.pretrained import ImageEncoder
 
+Params = dict[str, Any]
 Inputs = Array | np.ndarray
 Forward = Callable[[Params, Inputs], Array]
+
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,12 +80,11 @@ class Outcome(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _embed(model: Dinov2, resolution: int, params: Params, images: Inputs) -> Array:
-    """Returns the class token, concatenated with the mean of the patch tokens."""
-    tokens = jnp.asarray(
-        model.apply({"params": params["backbone"]}, preprocess(images, resolution))
-    )
-    return jnp.concatenate([tokens[:, 0], tokens[:, 1:].mean(axis=1)], axis=1)
+def _embed(graph: nnx.GraphDef[Any], resolution: int, params: Params, images: Inputs) -> Array:
+    """Returns the features of uint8 images, which are resized on the device."""
+    shape = (len(images), resolution, resolution, 3)
+    pixels = jax.image.resize(jnp.asarray(images, jnp.float32) / 255, shape, "bicubic")
+    return nnx.merge(graph, params["backbone"])((pixels - _IMAGENET_MEAN) / _IMAGENET_STD)
 
 
 def _classify(head: Params, features: Inputs) -> Array:
@@ -182,12 +186,13 @@ def _protect(
     return jaxcl.local_subspaces(anchor_key, samples, previous=previous)
 
 
-def learn_tasks(config: Config, model: Dinov2, backbone: Params, tasks: Sequence[Task]) -> Outcome:
+def learn_tasks(config: Config, model: ImageEncoder, tasks: Sequence[Task]) -> Outcome:
     """Learns each task from its own images, with a head that no other task's optimizer sees."""
-    embed = functools.partial(_embed, model, config.resolution)
-    shape = (2 * model.width, CLASSES_PER_TASK)
+    graph, backbone = nnx.split(model)
+    embed = functools.partial(_embed, graph, config.resolution)
+    shape = (model.width, CLASSES_PER_TASK)
     heads = [{"kernel": jnp.zeros(shape), "bias": jnp.zeros(shape[1:])} for _ in tasks]
-    params, spaces = {"backbone": backbone}, None
+    params, spaces = {"backbone": nnx.to_pure_dict(backbone)}, None
     rng = np.random.default_rng(config.seed)
 
     def logits(head: Params, examples: Examples) -> Array:

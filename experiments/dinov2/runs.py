@@ -8,34 +8,28 @@ from absl import logging
 
 import jaxcl
 from experiments.dinov2.loop import Config, learn_tasks
-from experiments.dinov2.model import Dinov2, load_backbone
 from experiments.dinov2.tasks import load_tasks
 from experiments.store import Results, StoredRun, digest
+from jaxcl import pretrained
+
+BACKBONE = "facebook/dinov2-small"
 
 
 def get_results(
-    config: Config, *, model: Dinov2, weights: Path | None, data_dir: Path, workdir: Path
+    config: Config, *, backbone: str | Path = BACKBONE, data_dir: Path, workdir: Path
 ) -> Results:
-    """Returns the results of one run, and trains it first unless `workdir` has them.
-
-    Raises:
-        ValueError: If the run has to be trained, and `weights` is None.
-    """
+    """Returns the results of one run, and trains it first unless `workdir` has them."""
 
     def train() -> Results:
-        if weights is None:
-            raise ValueError(f"{workdir} lacks a run. To make it, pass --weights or --download.")
-        workdir.mkdir(parents=True, exist_ok=True)
         logging.info("Running %s", config)
-        return _run(config, model, weights, data_dir)
+        return _run(config, backbone, data_dir)
 
     settings = dataclasses.asdict(config)
     path = workdir / f"{config.evaluate_on}-{digest(settings)}.json"
     return StoredRun(path, {"config": settings}).read_or_train(train)
 
 
-def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Results:
-    backbone = load_backbone(weights, model, config.resolution)
+def _run(config: Config, backbone: str | Path, data_dir: Path) -> Results:
     tasks = load_tasks(
         data_dir,
         tasks=config.tasks,
@@ -44,8 +38,11 @@ def _run(config: Config, model: Dinov2, weights: Path, data_dir: Path) -> Result
         evaluate_on=config.evaluate_on,
         seed=config.seed,
     )
+    model = pretrained.load(backbone, image_size=config.resolution, with_patches=True)
+    if not isinstance(model, pretrained.ImageEncoder):
+        raise ValueError(f"{backbone} is not a vision model.")
     start = time.perf_counter()
-    accuracy, drift, spaces = learn_tasks(config, model, backbone, tasks)
+    accuracy, drift, spaces = learn_tasks(config, model, tasks)
     return {
         "accuracy": accuracy,
         "acc": jaxcl.metrics.average_accuracy(accuracy),

@@ -1,5 +1,6 @@
 """Reads labels given as integers, strings or one-hot rows, and maps them to class indices."""
 
+import collections
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -115,3 +116,21 @@ def class_indices(name: str, labels: np.ndarray, classes: Sequence[Label]) -> np
             f"{name} has the label {unknown[0]!r}, but the classes trained on are {shown}."
         )
     return np.array([indices[label] for label in distinct.tolist()], np.int32)[inverse]
+
+
+def warn_of_names(new: Collection[str], old: Collection[str]) -> None:
+    """Points out new names that look like another class's, or like a missing label."""
+    alike = collections.defaultdict(list)
+    for name in sorted({*old, *new}, key=natural_order):
+        key = re.sub(r"[\s_]+|\.0+$", "", unicodedata.normalize("NFKC", name).casefold())
+        alike[key].append(name)
+    for names in alike.values():
+        if len(names) > 1 and set(names) - set(old):
+            DataWarning.emit(
+                f"{' and '.join(map(repr, names))} differ only in case, spaces or the like, and "
+                "are separate classes. `jaxcl rename` joins them."
+            )
+    for name in filter(is_perhaps_missing, sorted(set(new) - set(old))):
+        DataWarning.emit(
+            f"{name!r} is read as a class. If it is a missing label, `jaxcl remove` it."
+        )

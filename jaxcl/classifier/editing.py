@@ -1,14 +1,13 @@
 """Merges classifiers, and removes or renames their classes."""
 
-import collections
-import re
+import dataclasses
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from jaxcl import head as heads
-from jaxcl._data.labels import is_perhaps_missing, natural_order
+from jaxcl._data.labels import natural_order, warn_of_names
 from jaxcl._data.streams.examples import clean_label
 from jaxcl._utils.checks import some_of
 from jaxcl.classifier import files
@@ -26,38 +25,18 @@ def ordered(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(distinct, key=natural_order))
 
 
-def warn_of_names(new: Collection[str], old: Collection[str]) -> None:
-    """Points out new names that look like another class's, or like a missing label."""
-    alike = collections.defaultdict(list)
-    for name in ordered([*old, *new]):
-        key = re.sub(r"[\s_]+|\.0+$", "", unicodedata.normalize("NFKC", name).casefold())
-        alike[key].append(name)
-    for names in alike.values():
-        if len(names) > 1 and set(names) - set(old):
-            DataWarning.emit(
-                f"{' and '.join(map(repr, names))} differ only in case, spaces or the like, and "
-                "are separate classes. `jaxcl rename` joins them."
-            )
-    for name in filter(is_perhaps_missing, sorted(set(new) - set(old))):
-        DataWarning.emit(
-            f"{name!r} is read as a class. If it is a missing label, `jaxcl remove` it."
-        )
-
-
 def keys(digests: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Returns one number for each pair of an example and its class."""
     return digests + owners.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
-def arranged(model: Classifier, classes: tuple[str, ...], renames: Mapping[str, str]) -> Classifier:
-    """Gives the model these classes, after renaming its own. Any that is not among them goes."""
+def arranged(model: Classifier, classes: tuple[str, ...]) -> Classifier:
+    """Gives the model these classes. Its own of one name are joined, and any others go."""
     places = {name: place for place, name in enumerate(classes)}
-    labels = np.array([places.get(renames.get(name, name), -1) for name in model.classes], np.int32)
+    labels = np.array([places.get(name, -1) for name in model.classes], np.int32)
     head, owners = heads.relabel(model.head, labels, classes=len(classes)), labels[model.owners]
-    is_kept = owners >= 0
-    return Classifier(
-        classes, head, model.inputs, model.digests[is_kept], owners[is_kept], model.losses
-    )
+    digests, owners = model.digests[owners >= 0], owners[owners >= 0]
+    return Classifier(classes, head, model.inputs, digests, owners, model.losses)
 
 
 def combined(model: Classifier | None, other: Classifier, name: PathLike) -> Classifier:
@@ -66,7 +45,7 @@ def combined(model: Classifier | None, other: Classifier, name: PathLike) -> Cla
         return other
     model.inputs.check_same(other.inputs)
     classes = ordered(model.classes + other.classes)
-    first, second = (arranged(one, classes, {}) for one in (model, other))
+    first, second = (arranged(one, classes) for one in (model, other))
     own, added = (keys(one.digests, one.owners) for one in (first, second))
     if (shared := np.isin(added, own)).all():
         DataWarning.emit(f"The model has all examples of {name} already, so none is added.")
@@ -112,13 +91,12 @@ def _renamed(folder: PathLike, renames: Mapping[str, str]) -> Classifier:
     def change(model: Classifier | None) -> Classifier:
         assert model is not None
         if unknown := [name for name in renames if name not in model.classes]:
-            raise InputError(
-                f"{folder} has no class {unknown[0]!r}, only {some_of(model.classes)}."
-            )
-        if not (classes := ordered(filter(None, (renames.get(n, n) for n in model.classes)))):
+            raise InputError(f"There is no class {unknown[0]!r}, only {some_of(model.classes)}.")
+        names = tuple(renames.get(name, name) for name in model.classes)
+        if not (classes := ordered(filter(None, names))):
             raise InputError(f"No class would be left. Delete {folder} instead.")
         warn_of_names(classes, set(model.classes) - set(renames))
-        return arranged(model, classes, renames)
+        return arranged(dataclasses.replace(model, classes=names), classes)
 
     return files.update(folder, change)
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl._data.labels import natural_order
+from jaxcl._data.streams.examples import Columns
 from jaxcl._data.streams.opening import Data
 from jaxcl._utils.checks import some_of
-from jaxcl.classifier.model import Classifier, columns_of
+from jaxcl.classifier.model import Classifier
 from jaxcl.errors import DataWarning, InputError
 
 _BINS = 15
@@ -47,7 +48,7 @@ def evaluate(
     """
     if not data:
         raise InputError("Give the data to evaluate on.")
-    given = columns_of(label_column, text_column, feature_columns)
+    given = Columns.named(label_column, text_column, feature_columns)
     streams = [model.open(one, given, has_labels=True, for_testing=True) for one in data]
     digests = np.fromiter((e.digest() for stream in streams for e in stream.read()), np.uint64)
     if seen := np.isin(digests, model.digests).sum():

@@ -17,8 +17,8 @@ PathLike = str | os.PathLike[str]
 _IMAGE_BACKBONE = "facebook/dinov2-small"
 _ENGLISH_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL_BACKBONE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-# The examples in memory at a time. Texts need many, to fill batches of like lengths.
-CHUNK_SIZES = {"images": 64, "text": 2048, "vectors": 1024}
+# Texts need many examples at a time, to fill batches of like lengths.
+_CHUNK_SIZES = {"images": 64, "text": 2048, "vectors": 1024}
 
 
 class Inputs(NamedTuple):
@@ -45,11 +45,7 @@ class Inputs(NamedTuple):
         names = {self.columns.features, other.columns.features} - {None}
         forms = {(inputs.kind, inputs.width, inputs.image_size) for inputs in (self, other)}
         if changed or len(forms) > 1 or len(names) > 1:
-            cause = (
-                f" The backbones differ in {', '.join(changed)}."
-                if changed and self.kind == other.kind
-                else ""
-            )
+            cause = f" The backbones differ in {', '.join(changed)}." if changed else ""
             raise InputError(f"The model reads {self}, and cannot take {other}.{cause}")
 
 
@@ -59,12 +55,15 @@ class Extractor(NamedTuple):
     inputs: Inputs
     backbone: Any
 
+    @property
+    def chunk_size(self) -> int:
+        """The number of examples that are in memory at a time."""
+        return _CHUNK_SIZES[self.inputs.kind]
+
     def check(self, stream: Stream) -> None:
         """Raises unless the stream's examples are what the model reads."""
         if stream.kind != self.inputs.kind:
-            raise InputError(
-                f"The model reads {self.inputs}, but {stream.name} holds {stream.kind}."
-            )
+            raise InputError(f"{stream.name} holds {stream.kind}. The model reads {self.inputs}.")
         if stream.kind == "vectors":
             self.inputs.check_same(_vector_inputs(stream))
 
@@ -72,7 +71,7 @@ class Extractor(NamedTuple):
         self, examples: Iterable[Example], *, total: int | None = None
     ) -> Iterator[tuple[list[Example], np.ndarray]]:
         """Yields examples with their features (n, width), and shows progress after a second."""
-        examples, size = iter(examples), CHUNK_SIZES[self.inputs.kind]
+        examples, size = iter(examples), self.chunk_size
         with tqdm(total=total, unit=" examples", delay=1, mininterval=1, leave=False) as bar:
             while chunk := list(itertools.islice(examples, size)):
                 values = [example.value for example in chunk]
@@ -95,11 +94,9 @@ def _default_backbone(stream: Stream) -> str:
 def _load(name: PathLike, revision: str | None, size: int | None, columns: Columns) -> Extractor:
     # On validation data, whole images and the patches' mean each gained about half a point.
     model = pretrained.load(name, revision=revision, image_size=size, crop=False, with_patches=True)
-    if isinstance(model, pretrained.ImageEncoder):
-        return Extractor(
-            Inputs("images", model.width, model.origin, model.image_size, columns), model
-        )
-    return Extractor(Inputs("text", model.width, model.origin, None, columns), model)
+    size = model.image_size if isinstance(model, pretrained.ImageEncoder) else None
+    kind: Kind = "images" if size else "text"
+    return Extractor(Inputs(kind, model.width, model.origin, size, columns), model)
 
 
 def new_extractor(stream: Stream, backbone: PathLike | None, image_size: int | None) -> Extractor:

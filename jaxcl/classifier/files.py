@@ -60,9 +60,8 @@ def _read(archive: Archive) -> Classifier:
     )
     head = heads.Head(*jax.tree.map(jnp.asarray, (array("counts", count), array("degrees"), sums)))
     records = array("digests", examples), array("owners", examples)
-    return Classifier(
-        tuple(about["classes"]), head, inputs, *records, array("losses", len(LOG_FACTORS))
-    )
+    losses = array("losses", len(LOG_FACTORS))
+    return Classifier(tuple(about["classes"]), head, inputs, *records, losses)
 
 
 def load(model: PathLike, *, backbone: PathLike | None = None) -> Classifier:

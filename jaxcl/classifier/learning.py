@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,18 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl import head as heads
+from jaxcl._data.labels import warn_of_names
 from jaxcl._data.streams.examples import Columns, Example, Stream
 from jaxcl._data.streams.opening import Data, open_stream
 from jaxcl.classifier import editing, files
 from jaxcl.classifier.calibration import cross_validate
-from jaxcl.classifier.features import (
-    CHUNK_SIZES,
-    Extractor,
-    PathLike,
-    new_extractor,
-    reload_extractor,
-)
-from jaxcl.classifier.model import Classifier, columns_of
+from jaxcl.classifier.features import Extractor, PathLike, new_extractor, reload_extractor
+from jaxcl.classifier.model import Classifier
 from jaxcl.errors import DataWarning, InputError
 
 # About this many new examples are kept in memory as features, and cross-validated.
@@ -78,7 +74,7 @@ def _survey(streams: Sequence[Stream], old: tuple[str, ...]) -> _Survey:
         if stream.kind == "vectors":  # Equal rows of one table are separate observations.
             repeats = _ranks(editing.keys(digests[-1], labels[-1]), labels[-1])
             digests[-1] += repeats.astype(np.uint64)
-    editing.warn_of_names(names, old)
+    warn_of_names(names, old)
     places = {name: place for place, name in enumerate(editing.ordered(names))}
     moves = np.array([places[name] for name in names], np.int32)
     return _Survey(tuple(places), np.concatenate(digests), moves[np.concatenate(labels)])
@@ -90,20 +86,16 @@ def _find_new(survey: _Survey, old: Classifier | None) -> np.ndarray:
     if old:
         digests, labels = np.r_[old.digests, digests], np.r_[old.owners, labels]
     is_new = _ranks(editing.keys(digests, labels), labels) == 0
-    clashes = (_ranks(digests[is_new], np.arange(is_new.sum())) > 0)[
-        is_new[: -len(survey.labels)].sum() :
-    ]
-    if clashes.any():
-        DataWarning.emit(
-            f"{clashes.sum():,} examples are also examples of another class, and count for both."
-        )
-    return is_new[-len(survey.labels) :]
+    is_given = np.arange(len(labels)) >= len(labels) - len(survey.labels)
+    if clashes := np.count_nonzero(_ranks(digests[is_new], is_given[is_new])[is_given[is_new]]):
+        DataWarning.emit(f"{clashes:,} examples are also in another class, and count for both.")
+    return is_new[is_given]
 
 
-def _read_again(streams: Sequence[Stream], is_new: np.ndarray) -> Iterator[Example]:
+def _read_new(streams: Sequence[Stream], survey: _Survey, is_new: np.ndarray) -> Iterator[Example]:
     examples = (example for stream in streams for example in stream.read())
-    for example, is_wanted in itertools.zip_longest(examples, is_new):
-        if example is None or is_wanted is None:
+    for example, label, is_wanted in itertools.zip_longest(examples, survey.labels, is_new):
+        if example is None or label is None or example.label != survey.classes[label]:
             raise InputError("The data changed while it was read. Nothing is added.")
         if is_wanted:
             yield example
@@ -113,15 +105,12 @@ def _sum_up(
     extractor: Extractor, examples: Iterator[Example], new: _Survey, is_sampled: np.ndarray
 ) -> tuple[heads.Head, np.ndarray]:
     """Returns the head of the examples outside the sample, and the features of those in it."""
-    size, width = CHUNK_SIZES[extractor.inputs.kind], extractor.inputs.width
+    size, width = extractor.chunk_size, extractor.inputs.width
     head = heads.relabel(heads.empty(width), np.zeros(0, int), classes=len(new.classes))
     sample, start = [], 0
     for chunk, features in extractor.chunks(examples, total=len(new.labels)):
-        labels, is_held = (
-            array[start : (start + len(chunk))] for array in (new.labels, is_sampled)
-        )
-        if [example.label for example in chunk] != [new.classes[label] for label in labels]:
-            raise InputError("The data changed while it was read. Nothing is added.")
+        rows = slice(start, start + len(chunk))
+        labels, is_held = new.labels[rows], is_sampled[rows]
         sample.append(features[is_held])
         if not is_held.all():
             padded = np.r_[np.where(is_held, -1, labels), np.full(size - len(chunk), -1)]
@@ -170,10 +159,10 @@ def learn(
     if not data:
         raise InputError("Give the data to learn from.")
     old = files.load_for_update(model)
-    streams = _open_all(data, columns_of(label_column, text_column, feature_columns), old)
-    for stream in streams:
-        if Path(model).expanduser().resolve().is_relative_to(Path(stream.name).resolve()):
-            raise InputError(f"{model} would be read as data. Put it outside {stream.name}.")
+    for path in (Path(one).expanduser() for one in data if isinstance(one, str | os.PathLike)):
+        if Path(model).expanduser().resolve().is_relative_to(path.resolve()):
+            raise InputError(f"{model} would be read as data. Put it outside {path}.")
+    streams = _open_all(data, Columns.named(label_column, text_column, feature_columns), old)
     survey = _survey(streams, old.classes if old else ())
     if old:
         extractor = reload_extractor(old.inputs, backbone, image_size)
@@ -181,7 +170,7 @@ def learn(
         extractor = new_extractor(streams[0], backbone, image_size)
     for stream in streams:
         extractor.check(stream)
-    context = old and editing.arranged(old, survey.classes, {})
+    context = old and editing.arranged(old, survey.classes)
     is_new = _find_new(survey, context)
     if old and not is_new.any():
         return Update(old, {}, len(is_new), None, 0)
@@ -189,7 +178,7 @@ def learn(
     new = _Survey(survey.classes, survey.digests[is_new], survey.labels[is_new])
     per_class = max(2, _SAMPLE_SIZE // len(np.unique(new.labels)))
     is_sampled = _ranks(new.labels, new.digests) < per_class
-    rest, features = _sum_up(extractor, _read_again(streams, is_new), new, is_sampled)
+    rest, features = _sum_up(extractor, _read_new(streams, survey, is_new), new, is_sampled)
     labels = new.labels[is_sampled]
     background = heads.merge(context.head, rest) if context else rest
     scored, are_right, losses = cross_validate(background, features, labels)
@@ -198,15 +187,12 @@ def learn(
     columns = next((s.columns for s in streams if any(s.columns)), extractor.inputs.columns)
     inputs, head = extractor.inputs._replace(columns=columns), heads.add(rest, features, labels)
     addition = Classifier(new.classes, head, inputs, new.digests, new.labels, losses)
-    addition = editing.arranged(
-        addition, tuple(n for n, count in addition.counts.items() if count), {}
-    )
+    addition = editing.arranged(addition, tuple(new.classes[i] for i in np.unique(new.labels)))
 
     # The lock is taken only now, and the addition joins whatever the model has become meanwhile.
     def change(current: Classifier | None) -> Classifier:
         return dataclasses.replace(editing.combined(current, addition, "the data"), inputs=inputs)
 
     accuracy = float(np.mean(recalls)) if recalls else None
-    return Update(
-        files.update(model, change), addition.counts, int((~is_new).sum()), accuracy, len(scored)
-    )
+    stored = files.update(model, change)
+    return Update(stored, addition.counts, int((~is_new).sum()), accuracy, len(scored))

@@ -12,7 +12,6 @@ from jaxcl._data.streams.examples import Columns, Example, Stream
 from jaxcl._data.streams.opening import Data, open_stream
 from jaxcl.classifier import calibration
 from jaxcl.classifier.features import Extractor, Inputs, PathLike, reload_extractor
-from jaxcl.errors import InputError
 
 
 class Prediction(NamedTuple):
@@ -29,13 +28,6 @@ class Prediction(NamedTuple):
     row: int
     label: str
     probability: float
-
-
-def columns_of(label: str | None, text: str | None, features: Sequence[str] | None) -> Columns:
-    """Gathers the options that name a table's columns."""
-    if isinstance(features, str):
-        raise InputError(f"feature_columns must be a list of names, got {features!r}.")
-    return Columns(label, text, tuple(features) if features else None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -111,9 +103,8 @@ class Classifier:
 
         The columns default to those that it learnt from. `array` chooses one in an `.npz` file.
         """
-        given = columns_of(None, text_column, feature_columns)
+        given = Columns.named(None, text_column, feature_columns)
         streams = [self.open(path, given, has_labels=False, array=array) for path in paths]
         for example, row in self.score(streams):
-            yield Prediction(
-                example.file, example.row, self.classes[row.argmax()], float(row.max())
-            )
+            label = self.classes[row.argmax()]
+            yield Prediction(example.file, example.row, label, float(row.max()))

@@ -3,9 +3,9 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +24,13 @@ class Columns(NamedTuple):
     label: str | None = None
     text: str | None = None
     features: tuple[str, ...] | None = None
+
+    @classmethod
+    def named(cls, label: str | None, text: str | None, features: Sequence[str] | None) -> Self:
+        """Gathers the options with which a user names the columns."""
+        if isinstance(features, str):
+            raise InputError(f"feature_columns must be a list of names, got {features!r}.")
+        return cls(label, text, tuple(features) if features else None)
 
 
 class Example(NamedTuple):

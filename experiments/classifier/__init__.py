@@ -1,0 +1,1 @@
+"""The accuracy, agreement and speed behind docs/classifier.md."""
