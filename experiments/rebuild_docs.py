@@ -32,7 +32,7 @@ from experiments import (
     quick_tuning,
     small_benchmarks,
 )
-from experiments.classifier import show as classifier
+from experiments.classifier.show import shown as classifier_tables
 from experiments.comparison import MAIN_COLUMNS
 from experiments.dinov2.comparison import compare
 from experiments.dinov2.runs import get_results
@@ -123,7 +123,7 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     yield "speed/figure", speed.bases_figure(parts["bases"]["measured"])
     yield from language.everything_in(_STORED / "language")
 
-    yield from classifier.shown(_STORED / "classifier").items()
+    yield from classifier_tables(_STORED / "classifier").items()
 
     stored = functools.partial(get_results, data_dir=_STORED, workdir=_STORED / "dinov2")
     names = ("dinov2/accuracy", "dinov2/ranks", "dinov2/tuning")

@@ -16,6 +16,7 @@ import pytest
 
 from jaxcl import cli, methods
 from jaxcl.cli.arguments import parse_report, parse_run
+from tests.classifier.common import REQUESTS, write_photos, write_table
 from tests.experiments.tiny_language import write_the_files_of_the_manual
 from tests.made_up import random_parts, save_image, write_dataset
 
@@ -76,6 +77,7 @@ def test_a_program_whose_assertions_do_not_run_fails(code):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [*filter(blocks, PAGES), *EXAMPLES], ids=short)
+@pytest.mark.usefixtures("hub")
 def test_the_programs_run(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = path.read_text(encoding="utf-8") if path in EXAMPLES else "\n".join(blocks(path))
@@ -177,7 +179,7 @@ def test_the_guide_for_developers_names_what_is_public_or_in_a_file_that_it_name
 
 @pytest.mark.parametrize("page", MANUAL, ids=short)
 def test_the_public_names_and_options_that_a_page_names_exist(page):
-    modules = "jaxcl|methods|training|runs"
+    modules = "jaxcl|methods|training|runs|classifier(?!\\.npz)"
     for name in re.findall(rf"`((?:{modules})\.[\w.]+)", prose(page)):
         pkgutil.resolve_name(f"jaxcl.{name.removeprefix('jaxcl.')}")
     functions = [*filter(inspect.isfunction, public_names().values()), methods.Task]
@@ -220,6 +222,10 @@ def write_the_files_that_the_docs_name():
     np.savez("notmnist.npz", x=images, y=labels)
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
         save_image(Path("photos", str(label), f"{index}.png"), image)
+    for seed, folder in enumerate(("week1", "week2", "test")):
+        write_photos(folder, seed=seed)
+    save_image(Path("photo.jpg"), images[0])
+    write_table("jan.csv", REQUESTS, ("text", "intent"))
 
 
 def shortened(arguments):
@@ -238,7 +244,7 @@ def shortened(arguments):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands("jaxcl", pages=[page])], ids=short
 )
-@pytest.mark.usefixtures("example_code")
+@pytest.mark.usefixtures("example_code", "hub")
 def test_the_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_the_files_that_the_docs_name()
@@ -246,7 +252,10 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
         # These need a cluster or TFDS, which test_devices.py and test_tfds.py stand in for.
         if not re.search("--coordinator|tfds:", " ".join(arguments)):
             assert cli.main(shortened(arguments)) == 0, arguments
-    assert list(Path("runs").glob("*/seed0/results.json"))
+    if commands("jaxcl", "run", pages=[page]):
+        assert list(Path("runs").glob("*/seed0/results.json"))
+    if commands("jaxcl", "learn", pages=[page]):
+        assert Path("shop", "classifier.npz").exists()
 
 
 def check_flags(module, *arguments):

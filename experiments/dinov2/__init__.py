@@ -1,1 +1,1 @@
-"""A pretrained DINOv2, fine-tuned on five tasks of CIFAR-100. See docs/pretrained.md."""
+"""A pretrained DINOv2, fine-tuned on five tasks of CIFAR-100."""

@@ -77,8 +77,7 @@ def test_rates_are_chosen_on_validation_images_and_passed_on():
 def test_the_tables_in_the_docs_come_from_the_stored_runs_at_todays_settings(tmp_path):
     workdir = ROOT / "experiments" / "results" / "dinov2"
     stored = functools.partial(runs.get_results, data_dir=tmp_path, workdir=workdir)
-    pages = ("docs/pretrained.md", "experiments/results/README.md")
-    page = "".join((ROOT / name).read_text(encoding="utf-8") for name in pages)
+    page = (ROOT / "experiments" / "results" / "README.md").read_text(encoding="utf-8")
     accuracy, ranks, tuning = comparison.compare(stored, seeds=[0])
     assert accuracy in page
     assert ranks in page
