@@ -178,14 +178,20 @@ class _Whitened(NamedTuple):
         return solve_triangular(self.cholesky, ((x - self.centre) * self.scales).T, lower=True).T
 
 
-def _whiten(head: Head, sums: _Sums, scales: Array) -> _Whitened:
-    """Whitens by the within-class covariance, with `width` examples' worth of an isotropic one."""
+def _whiten(head: Head, sums: _Sums, scales: Array, *, between: float = 0.0) -> _Whitened:
+    """Whitens by the within-class covariance, with `width` examples' worth of an isotropic one.
+
+    The means' own scatter is added too, with a weight that grows to `between` as they get reliable.
+    """
     width, is_present = len(sums.scatter), (head.counts > 0)[:, None]
     covariance = sums.scatter * scales * scales[:, None] / jnp.maximum(head.degrees, 1)
     variance = jnp.where(head.degrees > 0, jnp.maximum(jnp.trace(covariance) / width, 1e-9), 1)
     share = jnp.maximum(width / (width + head.degrees), 1e-5 * width)  # The floor is float32's.
-    shrunk = (1 - share) * covariance + share * variance * jnp.eye(width, dtype=jnp.float32)
     centre = sums.means.mean(axis=0, where=is_present)
+    spread = jnp.where(is_present, (sums.means - centre) * scales, 0)
+    rarity = jnp.mean(1 / jnp.maximum(head.counts, 1), where=head.counts > 0)
+    covariance += between * jnp.minimum(0.01 / rarity, 1) * matmul(spread.T, spread)
+    shrunk = (1 - share) * covariance + share * variance * jnp.eye(width, dtype=jnp.float32)
     whitened = _Whitened(centre, scales, jnp.linalg.cholesky(shrunk), sums.means)
     return whitened._replace(means=whitened(sums.means))
 
@@ -223,6 +229,17 @@ class Scorer(struct.PyTreeNode):
         return jnp.where(is_present, logits, -jnp.inf)
 
 
+def _differ_by_angle(is_present: Array, means: Array, expanded: Array) -> Array:
+    """Returns False if classes differ by magnitude or lie on a line, which a cosine cannot see."""
+    norms = (jnp.linalg.norm(x[:, : means.shape[1]], axis=1) for x in (means, expanded))
+    magnitudes = divide_or_zero(*norms)
+    spread = jnp.where(is_present[:, None], means - means.mean(0, where=is_present[:, None]), 0)
+    energy = jnp.sum(spread**2)
+    is_line = jnp.linalg.norm(divide_or_zero(matmul(spread.T, spread), energy)) > 0.9
+    by_magnitude = is_present.sum() * magnitudes.var(where=is_present) > energy / 5
+    return ~by_magnitude & ~(is_line & (is_present.sum() > 2))
+
+
 @jax.jit
 def solve(head: Head) -> Scorer:
     """Does the part of `score` that is the same for all features, with a Cholesky factorisation."""
@@ -234,10 +251,13 @@ def solve(head: Head) -> Scorer:
     deviations = jnp.sqrt(jnp.diag(scatter) / jnp.maximum(overall.degrees, 1))
     deviations = jnp.where(deviations <= 1e-6 * jnp.abs(mean[0]), 0, deviations)
     views = [_whiten(head, plain, divide_or_zero(1.0, deviations))]
-    views += [_whiten(head, sums, jnp.ones_like(sums.means[0])) for sums in expanded]
+    # As in ridge regression, directions that many means share then count for less.
+    views += [_whiten(head, x, jnp.ones_like(x.means[0]), between=0.003) for x in expanded]
     varies = deviations > 0
     is_alike = deviations**2 >= jnp.mean(deviations**2, where=varies) / 100
     is_embedding = (is_alike.sum() >= 0.75 * varies.sum()) & bool(expanded)
+    if expanded:
+        is_embedding &= _differ_by_angle(head.counts > 0, plain.means, expanded[0].means)
     return Scorer(head.counts, head.degrees, tuple(views), is_embedding)
 
 
@@ -248,8 +268,8 @@ def score(head: Head, features: ArrayLike) -> Array:
     is shrunk towards a multiple of the identity by width / (width + degrees).
 
     An embedding has at least 128 features, of which three in four vary by at least a tenth of their
-    typical amount. It is scaled to unit length, expanded by 2,000 random features, and scored by
-    the cosine with each mean. Other features, such as a table's columns, are standardised and
-    scored by the squared distance.
+    typical amount, and its classes differ in direction. It is scaled to unit length, expanded by
+    2,000 random features, and scored by the cosine with each mean. Other features, such as a
+    table's columns, are standardised and scored by the squared distance.
     """
     return solve(head)(features)

@@ -10,7 +10,7 @@ PARTS = [
     *(f"_protection.{part}" for part in ("overrides", "collect", "projection", "limit")),
     *(f"_protection.{part}" for part in ("extension", "inspection", "files", "__init__")),
     *("transforms", "testing", "methods", "__init__", "training", "_data", "_networks"),
-    *("_scenarios", "benchmarks", "runs", "reporting", "classifier", "cli", "__main__"),
+    *("_scenarios", "benchmarks", "runs", "reporting", "classifier", "tuning", "cli", "__main__"),
 ]
 
 
@@ -40,5 +40,5 @@ def test_importing_jaxcl_loads_no_data_plotting_or_checkpoint_library():
     script = "import sys, jaxcl; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
     assert "optax" in loaded
-    assert not {"huggingface_hub", "safetensors", "tokenizers"} & set(loaded)
+    assert not {"huggingface_hub", "jinja2", "safetensors", "tokenizers"} & set(loaded)
     assert not {"matplotlib", "orbax", "tensorflow", "PIL", "tqdm", "ml_collections"} & set(loaded)

@@ -30,7 +30,8 @@ def learn_in_parts(train: Split, test: Split, *, image_size: int | None) -> Resu
         for part in np.array_split(classes, _CALLS):
             rows = np.isin(train.labels, part)
             data = train.inputs[rows], train.labels[rows]
-            estimates.append(classifier.learn(folder, data, image_size=image_size).accuracy)
+            estimate = classifier.learn(folder, data, image_size=image_size).estimate
+            estimates.append(estimate and estimate.accuracy)
         scores = classifier.evaluate(classifier.load(folder), tuple(test))  # type: ignore[arg-type]
     accuracy = 100 * float(np.mean(list(scores.recalls.values())))
     return {

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,13 +15,20 @@ from jax import Array
 from jaxcl._protection.collect.marks import matrix_shape, views_of
 from jaxcl._protection.collect.statistics import Moments
 from jaxcl._protection.limit.adapters import Adapter
-from jaxcl._protection.limit.curvature import DAMPING, Curvature, checked_damping, diagonal_paths
+from jaxcl._protection.limit.curvature import (
+    DAMPING,
+    Curvature,
+    checked_damping,
+    checksum,
+    diagonal_paths,
+)
 from jaxcl._protection.projection.spaces import Subspaces
 from jaxcl._tracing.layout import Layout, Leaf, Policy
 from jaxcl._tracing.roles import Role, fields_of_stored_reason
+from jaxcl._tracing.traceable import parameter_arrays
 from jaxcl._utils.archives import Archive
 from jaxcl._utils.files import replacing
-from jaxcl._utils.pytrees import as_tuples, leaves_by_path
+from jaxcl._utils.pytrees import PyTree, as_tuples, leaves_by_path
 from jaxcl._utils.sharding import gathered
 from jaxcl.errors import InputError
 from jaxcl.subspaces.basis import Subspace, as_subspace
@@ -42,7 +50,9 @@ def _leaf_entry(leaf: Leaf) -> dict[str, Any]:
     return {**dataclasses.asdict(leaf), "policy": leaf.policy.name.lower(), "role": leaf.role.name}
 
 
-def _entries(value: Moments | Subspaces | Curvature) -> tuple[dict[str, Any], dict[str, Any]]:
+def _entries(
+    value: Moments | Subspaces | Curvature, *, with_params: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the header's entries and the arrays that stand for a value."""
     if isinstance(value, Curvature):
         dtypes = {path: weight.dtype.name for path, weight in value.reference.items()}
@@ -54,6 +64,8 @@ def _entries(value: Moments | Subspaces | Curvature) -> tuple[dict[str, Any], di
         }
         about |= {"likelihood": value.likelihood, "damping": value.damping}
         about["adapters"] = [[*map(_leaf_entry, x[:3]), x.scale] for x in value.adapters]
+        if not with_params:
+            about["reference_checksum"], widened = int(checksum(value.reference)), {}
         return about, leaves_by_path(value.replace(reference=widened))
     arrays: dict[str, Any] = {f"lookups/{name}": counts for name, counts in value.lookups.items()}
     arrays |= {f"marks/{name}": mark for name, mark in (value.marks or {}).items()}
@@ -69,13 +81,22 @@ def _entries(value: Moments | Subspaces | Curvature) -> tuple[dict[str, Any], di
     return {"kind": "moments", "is_normalized": value.is_normalized, **header}, arrays
 
 
-def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -> None:
-    """Writes moments, subspaces or a curvature to one `.npz` file, which it replaces atomically."""
+def save(
+    path: str | os.PathLike[str],
+    value: Moments | Subspaces | Curvature,
+    *,
+    with_params: bool = True,
+) -> None:
+    """Writes moments, subspaces or a curvature to one `.npz` file, which it replaces atomically.
+
+    Most of a curvature's size is its copy of the parameters. Without `with_params`, that is left
+    out, and `load` must be given them.
+    """
     if not isinstance(value, Moments | Subspaces | Curvature):
         raise TypeError(
             f"save takes a path and Moments, Subspaces or Curvature, not {type(value).__name__}."
         )
-    header, arrays = _entries(value)
+    header, arrays = _entries(value, with_params=with_params)
     arrays = {name: np.asarray(gathered(array)) for name, array in arrays.items()}
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise InputError(f"{bad[0]!r} is NaN or infinite, so nothing was saved.")
@@ -88,24 +109,35 @@ def save(path: str | os.PathLike[str], value: Moments | Subspaces | Curvature) -
         np.savez(file, allow_pickle=False, header=np.array(text), **arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, params: PyTree = None) -> Any:
     """Reads the `Moments`, `Subspaces` or `Curvature` that `save` wrote.
 
+    `params` are those at which a curvature was collected, if it was saved without them.
+
     Raises:
-        InputError: If the file is damaged, is of another kind, or has a newer format.
+        InputError: If the file is damaged, is of another kind, has a newer format, or needs other
+            parameters.
     """
     with Path(path).open("rb") as file:
         try:
             archive = Archive(file)
             header = json.loads(archive["header"].item())
             if (version := header["format_version"]) <= FORMAT_VERSION:
-                return _read(header, archive)
+                value = _read(header, archive)
         # On a damaged file, zipfile and NumPy raise almost anything, and it varies with Python.
         except Exception as error:
             raise InputError(
                 f"{path} is damaged, or was not written by jaxcl.save: {error}"
             ) from error
-    raise InputError(f"{path} has format {version}, which needs a newer jaxcl.")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, which needs a newer jaxcl.")
+    if "reference_checksum" not in header:
+        return value
+    weights = leaves_by_path(parameter_arrays(params))
+    reference = {name: weights[name] for name in header["dtypes"] if name in weights}
+    if checksum(reference) != np.uint32(header["reference_checksum"]):
+        raise InputError(f"{path} needs the very parameters at which it was collected, as params=.")
+    return value.replace(reference=jax.tree.map(jnp.copy, reference))
 
 
 def _read(
@@ -200,6 +232,7 @@ def _read_curvature(header: Mapping[str, Any], layout: Layout, array: _ReadArray
         return array(f"reference/{path}", leaves[path].shape, _stored_dtype(dtype)).astype(dtype)
 
     projected = [leaf.path for leaf in layout.leaves if leaf.policy == Policy.PROJECTED]
+    stored = set() if "reference_checksum" in header else {*projected, *header["dtypes"]}
     return Curvature(
         layers={path: kronecker(leaf) for path, leaf in layers.items()},
         diagonals={p: array(f"diagonals/{p}", leaves[p].shape, np.float32) for p in diagonals},
@@ -207,7 +240,7 @@ def _read_curvature(header: Mapping[str, Any], layout: Layout, array: _ReadArray
             p: array(f"blind/{p}", (leaves | layers)[p].stack, bool) for p in (*layers, *others)
         },
         lookups={p: array(f"lookups/{p}", (leaves[p].table_rows,), bool) for p in layout.tables},
-        reference={path: reference(path) for path in {*projected, *header["dtypes"]}},
+        reference={path: reference(path) for path in stored},
         checksums={path: array(f"checksums/{path}", (), np.uint32) for path in header["left_out"]},
         depth=array("depth", (), np.int32),
         task_count=array("task_count", (), np.int32),

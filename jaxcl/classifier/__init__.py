@@ -1,5 +1,6 @@
 """A classifier of photos, texts or feature vectors that grows. See docs/classifier.md."""
 
+from jaxcl.classifier.calibration import Estimate
 from jaxcl.classifier.editing import merge, remove, rename
 from jaxcl.classifier.evaluation import Evaluation, evaluate
 from jaxcl.classifier.files import load
@@ -8,6 +9,7 @@ from jaxcl.classifier.model import Classifier, Prediction
 
 __all__ = [
     "Classifier",
+    "Estimate",
     "Evaluation",
     "Prediction",
     "Update",

@@ -50,7 +50,7 @@ def evaluate(
         raise InputError("Give the data to evaluate on.")
     given = Columns.named(label_column, text_column, feature_columns)
     streams = [model.open(one, given, has_labels=True, for_testing=True) for one in data]
-    digests = np.fromiter((e.digest() for stream in streams for e in stream.read()), np.uint64)
+    digests = np.fromiter((d for stream in streams for _, d in stream.with_digests()), np.uint64)
     if seen := np.isin(digests, model.digests).sum():
         DataWarning.emit(
             f"The model has learnt from {seen:,} of these {len(digests):,} examples, which "

@@ -1,8 +1,9 @@
 """Turns examples into features, with the backbone that a model was made with and no other."""
 
+import collections
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,27 +84,31 @@ def _vector_inputs(stream: Stream) -> Inputs:
     return Inputs("vectors", np.size(next(stream.read()).value), None, None, stream.columns)
 
 
-def _default_backbone(stream: Stream) -> str:
-    if stream.kind == "images":
+def _default_backbone(streams: Sequence[Stream]) -> str:
+    if streams[0].kind == "images":
         return _IMAGE_BACKBONE
-    texts = "".join(str(example.value) for example in itertools.islice(stream.read(), 1000))
-    letters = [letter.isascii() for letter in texts if letter.isalpha()]
-    return _MULTILINGUAL_BACKBONE if sum(letters) < 0.99 * len(letters) else _ENGLISH_BACKBONE
+    texts = (str(x.value) for stream in streams if stream.kind == "text" for x in stream.read())
+    is_ascii = collections.Counter(c.isascii() for text in texts for c in text if c.isalpha())
+    return _MULTILINGUAL_BACKBONE if is_ascii[False] > is_ascii.total() / 100 else _ENGLISH_BACKBONE
 
 
 def _load(name: PathLike, revision: str | None, size: int | None, columns: Columns) -> Extractor:
     # On validation data, whole images and the patches' mean each gained about half a point.
     model = pretrained.load(name, revision=revision, image_size=size, crop=False, with_patches=True)
+    if isinstance(model, pretrained.LanguageModel):
+        raise InputError(f"{name} is a language model, and a backbone must be an encoder.")
     size = model.image_size if isinstance(model, pretrained.ImageEncoder) else None
     kind: Kind = "images" if size else "text"
     return Extractor(Inputs(kind, model.width, model.origin, size, columns), model)
 
 
-def new_extractor(stream: Stream, backbone: PathLike | None, image_size: int | None) -> Extractor:
+def new_extractor(
+    streams: Sequence[Stream], backbone: PathLike | None, image_size: int | None
+) -> Extractor:
     """Loads the backbone of a new model, by default one that suits its first data."""
-    if stream.kind == "vectors":
+    if (stream := streams[0]).kind == "vectors":
         return reload_extractor(_vector_inputs(stream), backbone, image_size)
-    name = _default_backbone(stream) if backbone is None else backbone
+    name = _default_backbone(streams) if backbone is None else backbone
     return _load(name, None, image_size, stream.columns)
 
 

@@ -15,7 +15,7 @@ from jaxcl._data.labels import warn_of_names
 from jaxcl._data.streams.examples import Columns, Example, Stream
 from jaxcl._data.streams.opening import Data, open_stream
 from jaxcl.classifier import editing, files
-from jaxcl.classifier.calibration import cross_validate
+from jaxcl.classifier.calibration import Estimate, cross_validate
 from jaxcl.classifier.features import Extractor, PathLike, new_extractor, reload_extractor
 from jaxcl.classifier.model import Classifier
 from jaxcl.errors import DataWarning, InputError
@@ -31,17 +31,13 @@ class Update(NamedTuple):
         model: The classifier as it is now stored.
         added: The number of examples that each class gained.
         repeated: The number that were skipped, because the model had them or they came twice.
-        accuracy: The share that are right, averaged over their classes, of new examples that were
-            held out in five-fold cross-validation, with all of the model's classes competing. It
-            says nothing about earlier examples. It is None if no class had a second example.
-        scored: The number of examples behind that figure.
+        estimate: The accuracy on the new examples, or None if no class has a second one.
     """
 
     model: Classifier
     added: dict[str, int]
     repeated: int
-    accuracy: float | None
-    scored: int
+    estimate: Estimate | None
 
 
 class _Survey(NamedTuple):
@@ -64,8 +60,8 @@ def _survey(streams: Sequence[Stream], old: tuple[str, ...]) -> _Survey:
     names, digests, labels = {name: index for index, name in enumerate(old)}, [], []
     for stream in streams:
         own, owners = array.array("Q"), array.array("i")
-        for example in stream.read():
-            own.append(example.digest())
+        for example, digest in stream.with_digests():
+            own.append(digest)
             owners.append(names.setdefault(example.label, len(names)))
             if len(names) > editing.MAX_CLASSES:
                 editing.ordered(names)
@@ -73,7 +69,7 @@ def _survey(streams: Sequence[Stream], old: tuple[str, ...]) -> _Survey:
         labels.append(np.array(owners, np.int32))
         if stream.kind == "vectors":  # Equal rows of one table are separate observations.
             repeats = _ranks(editing.keys(digests[-1], labels[-1]), labels[-1])
-            digests[-1] += repeats.astype(np.uint64)
+            digests[-1] = editing.keys(digests[-1], repeats << 32)
     warn_of_names(names, old)
     places = {name: place for place, name in enumerate(editing.ordered(names))}
     moves = np.array([places[name] for name in names], np.int32)
@@ -167,13 +163,13 @@ def learn(
     if old:
         extractor = reload_extractor(old.inputs, backbone, image_size)
     else:
-        extractor = new_extractor(streams[0], backbone, image_size)
+        extractor = new_extractor(streams, backbone, image_size)
     for stream in streams:
         extractor.check(stream)
     context = old and editing.arranged(old, survey.classes)
     is_new = _find_new(survey, context)
     if old and not is_new.any():
-        return Update(old, {}, len(is_new), None, 0)
+        return Update(old, {}, len(is_new), None)
 
     new = _Survey(survey.classes, survey.digests[is_new], survey.labels[is_new])
     per_class = max(2, _SAMPLE_SIZE // len(np.unique(new.labels)))
@@ -181,8 +177,7 @@ def learn(
     rest, features = _sum_up(extractor, _read_new(streams, survey, is_new), new, is_sampled)
     labels = new.labels[is_sampled]
     background = heads.merge(context.head, rest) if context else rest
-    scored, are_right, losses = cross_validate(background, features, labels)
-    recalls = [are_right[scored == label].mean() for label in np.unique(scored)]
+    estimate, losses = cross_validate(background, features, labels)
 
     columns = next((s.columns for s in streams if any(s.columns)), extractor.inputs.columns)
     inputs, head = extractor.inputs._replace(columns=columns), heads.add(rest, features, labels)
@@ -193,6 +188,5 @@ def learn(
     def change(current: Classifier | None) -> Classifier:
         return dataclasses.replace(editing.combined(current, addition, "the data"), inputs=inputs)
 
-    accuracy = float(np.mean(recalls)) if recalls else None
     stored = files.update(model, change)
-    return Update(stored, addition.counts, int((~is_new).sum()), accuracy, len(scored))
+    return Update(stored, addition.counts, int((~is_new).sum()), estimate)

@@ -1,6 +1,5 @@
 """Implements `jaxcl learn`, and the commands that evaluate, list and edit its models."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -47,20 +46,20 @@ def learn(arguments: Sequence[str]) -> None:
     folder, *data = parse_words(values := learn_flags(), arguments, "learn MODEL DATA...")
     options = {"backbone": values.backbone, "image_size": values.image_size, **_columns(values)}
     with caching_in(default_cache()):
-        model, added, repeated, accuracy, scored = classifier.learn(folder, *data, **options)
+        model, added, repeated, estimate = classifier.learn(folder, *data, **options)
     counts = model.counts
     _print_additions("new", {name: n for name, n in added.items() if counts[name] == n})
     _print_additions("old", {name: n for name, n in added.items() if counts[name] != n})
     if repeated:
         print(f"Skipped {_counted(repeated, 'example')} that the model has already.")
-    if accuracy is not None:
-        smoothed = (accuracy * scored + 2) / (scored + 4)  # Agresti and Coull's interval.
-        margin = 2 * math.sqrt(smoothed * (1 - smoothed) / (scored + 4))
-        low, high = max(0, smoothed - margin), min(1, smoothed + margin)
+    if estimate:
+        accuracy, (low, high), covered = estimate
         print(
             f"Estimated accuracy on examples like these: {accuracy:.1%} (likely {low:.0%} to "
-            f"{high:.0%}), from {scored:,} that were held out in turn, among all classes."
+            f"{high:.0%}), as a mean over {_counted(covered, 'class')}, with all classes competing."
         )
+        if untested := len(added) - covered:
+            print(f"That leaves out {_counted(untested, 'class')} with only one example.")
     elif added:
         print("There is no estimate of accuracy. It needs two classes, and two examples of one.")
     _print_model(folder, model)

@@ -103,6 +103,30 @@ def predict_flags() -> flags.FlagValues:
     return values
 
 
+def tune_flags() -> flags.FlagValues:
+    """Returns the flags of `jaxcl tune`, whose defaults are those of `jaxcl.tuning.tune`."""
+    values = common_flags()
+    integer = functools.partial(flags.DEFINE_integer, default=None, flag_values=values)
+    number = functools.partial(flags.DEFINE_float, default=None, flag_values=values)
+    flags.DEFINE_string("output", None, "A new folder for the tuned model.", values)
+    number("max_kl", help="The limit on the KL divergence in nats a token, if not 0.01.")
+    flags.DEFINE_multi_string(
+        "keep", None, "A file of texts or prompts to keep. It may be repeated.", values
+    )
+    flags.DEFINE_multi_float(
+        "keep_kl", None, "Each such file's limit in turn, if not --max_kl.", flag_values=values
+    )
+    integer("steps", help="The number of steps, if not one epoch or 50, whichever is more.")
+    number("learning_rate", help="The peak rate, if not 0.2 / width, or 2 / width for LoRA.")
+    integer("lora_rank", help="Train adapters of this rank, and merge them at the end.")
+    integer("batch_size", help="The rows of a step, if not those of 1,024 tokens.")
+    integer("max_length", help="The most tokens in a row, if not 1,024, or 256 for plain text.")
+    number("held_out", help="The share of the examples not to train on, if not 0.1.")
+    integer("seed", help="The seed of the order of the rows, and of the adapters, if not 0.")
+    number("checkpoint_interval", help="The seconds between checkpoints, if not 180.")
+    return values
+
+
 def report_flags() -> flags.FlagValues:
     """Returns the flags of `jaxcl report`."""
     values = common_flags()

@@ -22,10 +22,11 @@ from jaxcl._utils.files import write_text
 from jaxcl.benchmarks.protocols import BENCHMARKS, SCENARIOS, find_benchmark
 from jaxcl.cli import classifiers
 from jaxcl.cli.arguments import Request, parse_common, parse_report, parse_run
-from jaxcl.cli.flag_sets import describe_flags, learn_flags, predict_flags, report_flags
+from jaxcl.cli.flag_sets import describe_flags, learn_flags, predict_flags, report_flags, tune_flags
 from jaxcl.cli.jax_setup import caching_in, on_all_devices
 from jaxcl.cli.predictions import predict
 from jaxcl.cli.progress import Stopped, finish_with_progress
+from jaxcl.cli.tuning import tune
 from jaxcl.errors import InputError, NotFiniteError
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import printable
@@ -47,6 +48,8 @@ Continual learning without forgetting.
   jaxcl remove MODEL CLASS...   Remove classes from it.
   jaxcl rename MODEL OLD NEW    Rename a class, or join two.
 
+  jaxcl tune MODEL DATA...      Fine-tune a language model within a limit. Run it again to resume.
+
   jaxcl run                     A short demo: LMSP beside plain fine-tuning.
   jaxcl run FLAGS               Train a method on a benchmark or your data. Run it again to resume.
   jaxcl report DIR...           Compare the runs in folders, here and in a file.
@@ -54,6 +57,9 @@ Continual learning without forgetting.
 
 Flags of `jaxcl learn` (`jaxcl evaluate` takes all but the last):
 {learn}
+
+Flags of `jaxcl tune`:
+{tune}
 
 Flags of `jaxcl run` (the other commands take --traceback too):
 {run}
@@ -143,6 +149,7 @@ _COMMANDS = {
     "predict": predict,
     "report": _report,
     "list": _list,
+    "tune": tune,
     "learn": classifiers.learn,
     "evaluate": classifiers.evaluate,
     "classes": classifiers.classes,
@@ -182,6 +189,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_traceback, arguments = parse_common(sys.argv[1:] if argv is None else argv)
         if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
             others = {"learn": learn_flags(), "predict": predict_flags(), "report": report_flags()}
+            others["tune"] = tune_flags()
             described = {name: describe_flags(values) for name, values in others.items()}
             print(_USAGE.format(run=describe_flags(), **described))
         elif arguments == ["--version"]:
@@ -197,7 +205,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _print_error(error, show_traceback=show_traceback)
         return 1
     except KeyboardInterrupt as stop:
-        advice = " Run the same command again to resume." if arguments[:1] == ["run"] else ""
+        advice = (
+            " Run the same command again to resume." if arguments[:1] in (["run"], ["tune"]) else ""
+        )
         _print_message(f"stopped.{advice}")
         return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
     return 0

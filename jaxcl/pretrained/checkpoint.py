@@ -19,12 +19,17 @@ from safetensors import safe_open
 
 from jaxcl._utils.checks import some_of
 from jaxcl._utils.files import reading
+from jaxcl._utils.memory import check_fits
 from jaxcl.errors import InputError
 
 M = TypeVar("M", bound=nnx.Module)
+Views = Callable[[str, np.ndarray], dict[str, np.ndarray]]
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SETTINGS = ["config*.json", "*_config.json", "*Pooling/config.json", "modules.json"]
+_SMALL_FILES = [
+    *("config*.json", "*_config.json", "*Pooling/config.json", "modules.json", _INDEX),
+    *("tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "jaxcl_*"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +72,12 @@ class Settings(dict[str, Any]):
             self.choice(name, [fixed[name]])
 
 
+def pytorch_views(path: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    """Names a parameter as PyTorch does, and views a kernel as (outputs, inputs, *window)."""
+    view = np.moveaxis(array, (-1, -2), (0, 1)) if path.endswith(".kernel") else array
+    return {re.sub(r"\.(kernel|scale|embedding)$", ".weight", path): view}
+
+
 class Checkpoint:
     """The files of one model. Weights are downloaded last, so that a refusal comes quickly."""
 
@@ -78,8 +89,7 @@ class Checkpoint:
             self.folder, self.name = folder, str(folder.resolve())
         elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.name):
             with disable_progress_bars():
-                patterns = [*_SETTINGS, "tokenizer.json", _INDEX]
-                self.folder = self._fetch(snapshot_download, allow_patterns=patterns)
+                self.folder = self._fetch(snapshot_download, allow_patterns=_SMALL_FILES)
             self.revision = self.folder.name
         else:
             raise InputError(f"{self.name!r} is neither a folder nor a name on the Hub.")
@@ -106,14 +116,20 @@ class Checkpoint:
             self._digests[file] = hashlib.file_digest(stream, "sha256").hexdigest()
         return path
 
-    def json(self, file: str, *, optional: bool = False) -> Any:
-        """Reads a JSON file. An optional one that is absent gives {}."""
+    def text(self, file: str, *, optional: bool = False) -> str | None:
+        """Reads a text file. An optional one that is absent gives None."""
         if optional and not (self.folder / file).exists():
             self._digests[file] = ""
-            return {}
+            return None
         path = self._recorded(file)
         with reading(path):
-            return json.loads(path.read_bytes())
+            return path.read_text(encoding="utf-8-sig")
+
+    def json(self, file: str, *, optional: bool = False) -> Any:
+        """Reads a JSON file. An optional one that is absent gives {}."""
+        text = self.text(file, optional=optional)
+        with reading(self.folder / file):
+            return {} if text is None else json.loads(text)
 
     def settings(self, file: str, *, optional: bool = False) -> Settings:
         """Reads a JSON file that holds a table of settings."""
@@ -140,37 +156,43 @@ class Checkpoint:
                 for name in [n for n in index if index[n] == file] if index else shard.keys():
                     yield name, shard.get_tensor(name)
 
-    def fill(self, build: Callable[..., M], renames: Mapping[str, str]) -> M:
-        """Builds a model from the checkpoint's tensors, which must match it one to one.
+    def shapes(self, build: Callable[..., M]) -> M:
+        """Runs a function that takes `rngs=` and makes a model, with shapes in place of arrays."""
+        with reading(self.config.path):
+            return nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+
+    def fill(self, model: M, renames: Mapping[str, str], views: Views = pytorch_views) -> M:
+        """Gives a model from `shapes` the checkpoint's tensors, which must match it one to one.
 
         Args:
-            build: Takes `rngs=` and makes the model. It is run on shapes alone.
+            model: The model, which is changed in place.
             renames: Regular expressions and their replacements. In order, they turn a tensor's name
-                into its parameter's dotted path, or into "" if the tensor is left out.
+                into that of its view, or into "" if the tensor is left out. Tensors that get the
+                same name must be equal.
+            views: Maps a parameter's dotted path and its array to the tensors that it consists of.
         """
-        with reading(self.config.path):
-            graph, params = nnx.split(nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0))))
-        # PyTorch calls a kernel, a scale and a table all "weight".
-        unfilled = {
-            re.sub(r"\.(kernel|scale|embedding)$", ".weight", ".".join(map(str, path))): (path, p)
-            for path, p in nnx.to_flat_state(params)
-        }
+        params = {".".join(map(str, p)): x for p, x in nnx.to_flat_state(nnx.state(model))}
+        check_fits(f"The weights of {self.name}", 4 * sum(x.size for x in params.values()))
+        arrays = {path: np.empty(param.shape, np.float32) for path, param in params.items()}
+        targets = {name: x for path in arrays for name, x in views(path, arrays[path]).items()}
+        filled = set[str]()
         for name, tensor in self._tensors():
             key = name
             for pattern, replacement in renames.items():
                 key = re.sub(pattern, replacement, key)
             if not key:
                 continue
-            if key not in unfilled:
+            if key not in targets or (key in filled and not np.array_equal(targets[key], tensor)):
                 raise InputError(f"{self.name} has a tensor that jaxcl does not implement: {name}.")
-            path, param = unfilled.pop(key)
-            if path[-1] == "kernel":  # PyTorch has (outputs, inputs, *window).
-                tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
-            _check_tensor(f"The tensor {name} of {self.name}", tensor, param.shape)
-            param.set_value(jnp.asarray(tensor.astype(np.float32, copy=False)))
-        if unfilled:
-            raise InputError(f"{self.name} has no tensor for {some_of(unfilled, 4)}.")
-        return nnx.merge(graph, params)
+            _check_tensor(f"The tensor {name} of {self.name}", tensor, targets[key].shape)
+            targets[key][...] = tensor
+            filled.add(key)
+        if missing := [key for key in targets if key not in filled]:
+            raise InputError(f"{self.name} has no tensor for {some_of(missing, 4)}.")
+        targets.clear()  # Each array is freed as soon as JAX has its copy.
+        for path, param in params.items():
+            param.set_value(jnp.asarray(arrays.pop(path)))
+        return model
 
 
 def _check_tensor(what: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:

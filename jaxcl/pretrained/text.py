@@ -178,6 +178,7 @@ def load(checkpoint: Checkpoint) -> TextEncoder:
     config = checkpoint.config
     config.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     pipeline = _read_pipeline(checkpoint)
-    model = checkpoint.fill(functools.partial(TextEncoder, config, pipeline), _RENAMES)
+    model = checkpoint.shapes(functools.partial(TextEncoder, config, pipeline))
+    checkpoint.fill(model, _RENAMES)
     model.origin = checkpoint.origin()
     return model

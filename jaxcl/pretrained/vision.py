@@ -152,7 +152,7 @@ def load(
             preprocessor, resized=preprocessor.side, keeps_aspect=False
         )
     build = functools.partial(ImageEncoder, config, preprocessor, with_patches=with_patches)
-    model = checkpoint.fill(build, _RENAMES)
+    model = checkpoint.fill(checkpoint.shapes(build), _RENAMES)
     antialias = config["model_type"] == "dinov2_with_registers"
     positions = np.asarray(model.positions[...])[0]
     positions = _resize_positions(positions, model.image_size // patch, antialias=antialias)

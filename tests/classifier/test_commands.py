@@ -31,7 +31,7 @@ def test_a_classifier_of_photos_grows_predicts_and_is_scored(jaxcl):
         "Added 6 examples of 1 new class: green (6)",
         "Added 6 examples of 1 old class: red (6)",
         "Skipped 12 examples",
-        "Estimated accuracy on examples like these: 100.0% (likely 71% to 100%)",
+        "Estimated accuracy on examples like these: 100.0% (likely 71% to 100%), as a mean",
         "shop has 3 classes from 24 examples. It reads images at 12 pixels, through facebook/",
     ):
         assert line in printed

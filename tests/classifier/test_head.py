@@ -79,6 +79,16 @@ def test_the_units_of_a_tables_columns_do_not_matter():
     np.testing.assert_allclose(scores, heads.score(fitted(x, y), x), atol=0.02)
 
 
+@pytest.mark.parametrize("difference", ["magnitude", "line"])
+def test_a_wide_table_whose_classes_differ_in_degree_is_not_scored_by_angle(difference):
+    rng, y = np.random.default_rng(0), np.arange(600) % (2 if difference == "magnitude" else 3)
+    base = rng.uniform(1, 2, 128)
+    step = base if difference == "magnitude" else rng.choice([-1.5, 1.5], 128)
+    x = base + 0.1 * y[:, None] * step + 0.1 * rng.normal(size=(600, 128))
+    assert accuracy(fitted(x[:300], y[:300]), x[300:], y[300:]) > 0.98
+    assert heads.solve(fitted(*blobs(128, [20] * 3))).is_embedding
+
+
 def test_constant_and_repeated_columns_do_no_harm():
     x, y = blobs(6, [60] * 4)
     x = np.c_[x, x[:, :2], np.full(len(x), 0.1)]

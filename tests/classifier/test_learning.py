@@ -39,7 +39,8 @@ def test_arrays_of_images_are_read_like_their_files():
 
 @pytest.mark.parametrize(("word", "backbone"), [("cat", "all-MiniLM"), ("кошка", "multilingual")])
 def test_the_backbone_for_text_suits_its_script(word, backbone):
-    table = write_table("requests.csv", [*REQUESTS, (f"{word}.", "cats")])
+    rows = [*REQUESTS * 300, *[(f"{word}.", "cats")] * 30]
+    table = write_table("requests.csv", rows)
     model = classifier.learn("intents", table).model
     assert backbone in model.inputs.origin.name
     assert model.predict(["dog dog", "cat"]) == ["dogs", "cats"]
@@ -59,7 +60,7 @@ def test_any_order_or_split_gives_the_same_labels():
 def test_the_estimate_is_of_held_out_examples_and_probabilities_are_calibrated():
     update = classifier.learn("model", vectors("abcde", count=300, noise=0.6))
     scores = classifier.evaluate(update.model, vectors("abcde", count=1000, seed=1, noise=0.6))
-    assert update.accuracy == pytest.approx(scores.accuracy, abs=0.04)
+    assert update.estimate.accuracy == pytest.approx(scores.accuracy, abs=0.04)
     assert scores.accuracy < 0.8
     assert scores.calibration_error < 0.03
 
@@ -68,14 +69,14 @@ def test_labels_that_mean_nothing_are_estimated_at_chance():
     x, y = np.random.default_rng(0).normal(size=(100, 90)), np.arange(100) % 2
     update = classifier.learn("model", (x, y))
     assert np.mean(np.array(update.model.predict(x), int) == y) > 0.85
-    assert update.accuracy < 0.62
+    assert update.estimate.accuracy < 0.62
 
 
 def test_old_classes_compete_in_the_estimate():
     classifier.learn("model", vectors("ab", count=100))
     twins = vectors("a", count=100, seed=1)[0], ["twin"] * 100
-    assert classifier.learn("model", twins).accuracy < 0.7
-    assert classifier.learn("model", vectors("c", count=1)).accuracy is None
+    assert classifier.learn("model", twins).estimate.accuracy < 0.7
+    assert classifier.learn("model", vectors("c", count=1)).estimate is None
 
 
 def test_data_that_is_given_twice_counts_once():
@@ -94,6 +95,32 @@ def test_equal_rows_of_one_table_of_numbers_are_separate_observations():
     data = np.array([[0.0], [0.0], [1.0]]), ["a", "a", "b"]
     assert classifier.learn("model", data).added == {"a": 2, "b": 1}
     assert classifier.learn("model", data).repeated == 3
+
+
+def ratings(count, seed):
+    rng, y = np.random.default_rng(seed), np.arange(count) % 2
+    return rng.random((count, 4)) < 0.3 + 0.4 * y[:, None], y
+
+
+def test_rows_that_recur_by_chance_count_in_every_table_but_not_in_a_longer_copy():
+    (x, y), model = ratings(400, 0), "model"
+    assert classifier.learn(model, (x[:100], y[:100])).repeated == 0
+    assert classifier.learn(model, (x[300:], y[300:])).repeated == 0
+    update = classifier.learn(model, (x[:300], y[:300]))
+    assert (update.repeated, update.model.counts) == (100, {"0": 200, "1": 200})
+
+
+def test_the_estimate_holds_on_a_large_table_of_few_patterns():
+    update = classifier.learn("model", ratings(20_000, 0))
+    scores = classifier.evaluate(update.model, ratings(5000, 1))
+    assert update.estimate.accuracy == pytest.approx(scores.accuracy, abs=0.03)
+
+
+def test_the_interval_is_as_wide_as_the_rarest_class_needs():
+    (x, y), rows = vectors("abc", count=500, noise=0.7), [*range(505), 1000]
+    _, (low, high), classes = classifier.learn("model", (x[rows], y[rows])).estimate
+    assert high - low > 0.25
+    assert classes == 2
 
 
 def test_an_example_under_a_second_label_is_pointed_out():

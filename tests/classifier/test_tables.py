@@ -30,6 +30,8 @@ def read(name, content, *, has_labels=True, **given):
         ("spaces.csv", " Text , LABEL\n" + ROWS.format(", ")),
         ("windows.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("title.csv", "Requests of May,\n,\n" + CSV + ",\n\n"),
+        ("named title.csv", "Intent,\n" + CSV),
+        ("wrapped.csv", '"the\nrequest",label\n' + ROWS.format(",")),
         ("hint.csv", "sep=;\ntext;label\n" + ROWS.format(";")),
         ("joined.csv", CSV.replace("greet\n", "greet\n\ufefftext,label\n")),
         ("empty columns.csv", CSV.replace("label\n", "label,,\n").replace("greet", "greet,,")),
@@ -61,6 +63,7 @@ def test_each_form_gives_the_same_examples(name, content):
         ("a.csv", "x,y,label\n1,2,a\n1,,a", "line 3, the column 'y' is empty"),
         ("a.csv", "x,y,label\n1,nan,a", "line 2, it holds nan"),
         ("a.csv", "file,label\ncat.jpg,a", "lists image files"),
+        ("a.tsv", 'text\tlabel\n"good\ta\n6 feet 2"\tb', "line 2 .* a double quote joins it"),
         ("a.jsonl", JSONL + "\n{", "line 4 is not JSON"),
         ("a.jsonl", '{"text": "a", "label": ["b", "c"]}', "line 1, the label"),
         ("a.xlsx", "PK", r"\.csv, \.tsv"),
@@ -76,6 +79,12 @@ def test_row_numbers_are_not_features_unless_they_are_named():
     with pytest.warns(DataWarning, match="identify its rows"):
         assert read("a.csv", table)[0].value.tolist() == [1.5, 20]
     assert read("a.csv", table, features=("y", "id"))[0].value.tolist() == [20, 7]
+
+
+def test_a_column_that_counts_the_rows_is_left_out_whatever_its_name():
+    table = "SampleNr,x,label\n" + "".join(f"{100 + row},{row % 2},a\n" for row in range(9))
+    with pytest.warns(DataWarning, match="samplenr"):
+        assert read("a.csv", table)[1].value.tolist() == [1]
 
 
 def test_one_column_of_text_may_hold_commas():

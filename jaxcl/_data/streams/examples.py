@@ -1,6 +1,7 @@
 """The examples that every stream yields, and the one form that their values and labels take."""
 
 import hashlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ Kind = Literal["images", "text", "vectors"]
 
 # The square of this, summed over billions of examples, still fits in float32.
 _MAX_MAGNITUDE = 1e14
+# Stored hashes depend on these.
+_ENOUGH_DIGITS, _ROWS_OF_A_START = 16, 32
 
 
 class Columns(NamedTuple):
@@ -63,6 +66,25 @@ class Stream(NamedTuple):
     kind: Kind
     read: Callable[[], Iterator[Example]]
     columns: Columns = Columns()
+
+    def with_digests(self) -> Iterator[tuple[Example, int]]:
+        """Yields each example with a 64-bit hash, by which it is recognised if it comes again.
+
+        A row of few digits, such as three ratings, recurs by chance. So its hash also covers the
+        table's start and the rows before it, which only the same table or a longer one has.
+        """
+        start = itertools.islice(self.read(), _ROWS_OF_A_START * (self.kind == "vectors"))
+        history = hashlib.blake2b(repr([x.digest() for x in start]).encode(), digest_size=8)
+        for example in self.read():
+            history.update((digest := example.digest()).to_bytes(8))
+            may_recur = self.kind == "vectors" and _digits(example.value) < _ENOUGH_DIGITS
+            yield example, int.from_bytes(history.digest()) if may_recur else digest
+
+
+def _digits(vector: np.ndarray) -> int:
+    """Counts significant digits, as far as it takes to compare them with `_ENOUGH_DIGITS`."""
+    values = np.abs(vector[vector != 0][:_ENOUGH_DIGITS])
+    return sum(np.format_float_scientific(value).replace(".", "").index("e") for value in values)
 
 
 def clean_text(text: Any) -> str:

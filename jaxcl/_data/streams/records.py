@@ -5,7 +5,8 @@ import csv
 import gzip
 import itertools
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,19 +35,19 @@ def column_key(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _lines(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Opens a UTF-8 file, which may be gzipped."""
     open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
             yield file
     except UnicodeDecodeError as error:
-        raise InputError(
-            'it is not UTF-8 text. In a spreadsheet, save it as "CSV UTF-8"'
-        ) from error
+        raise InputError('it is not UTF-8 text. Save it as UTF-8, or as "CSV UTF-8"') from error
 
 
-def _json_records(path: Path) -> Iterator[Record]:
-    with _lines(path) as file:
+def json_records(path: Path) -> Iterator[Record]:
+    """Yields the objects of a JSONL file."""
+    with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
@@ -59,17 +60,23 @@ def _json_records(path: Path) -> Iterator[Record]:
             yield number, {column_key(name): value for name, value in record.items()}
 
 
-def _find_header(file: IO[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
-    """Returns the number, separator and cells of the first line that names one of the columns."""
+def _find_header(lines: Sequence[str], keys: Collection[str]) -> tuple[int, str, list[str]]:
+    """Returns the last line, separator and cells of the first row that names one of the columns.
+
+    A row with only that name gives way to a later one with more, since it may be a title.
+    """
     widest: list[str] = []
-    for number, line in enumerate(itertools.islice(file, _MAX_TITLE_LINES + 1), 1):
-        # With one column the tab wins, so that commas in its text separate nothing.
-        splits = {s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in "\t,;|"}
-        named = {s: cells for s, cells in splits.items() if set(map(column_key, cells)) & {*keys}}
-        if named:
-            separator = max(named, key=lambda separator: len(named[separator]))
-            return number, separator, [column_key(cell) for cell in named[separator]]
-        widest = max(widest, *([cell[:30] for cell in c if cell] for c in splits.values()), key=len)
+    found = []
+    # With one column the tab wins, so that commas in its text separate nothing.
+    for start, separator in itertools.product(range(len(lines))[: _MAX_TITLE_LINES + 1], "\t,;|"):
+        rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+        names = [column_key(cell) for cell in next(rows)]
+        if set(names) & set(keys):
+            order = sum(map(bool, names)) == 1, start, -len(names)
+            found.append((order, (start + rows.line_num, separator, names)))
+        widest = max(widest, [name[:30] for name in names if name], key=len)
+    if found:
+        return min(found, key=lambda pair: pair[0])[1]
     if not widest:
         raise InputError("it is empty")
     raise NoColumnError(
@@ -79,15 +86,19 @@ def _find_header(file: IO[str], keys: Collection[str]) -> tuple[int, str, list[s
 
 
 def _csv_records(path: Path, keys: Collection[str]) -> Iterator[Record]:
-    with _lines(path) as file:
-        start, separator, header = _find_header(file, keys)
+    with open_text(path) as file:
+        lines = list(itertools.islice(file, 2 * _MAX_TITLE_LINES))
+        start, separator, header = _find_header(lines, keys)
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"line {start} names the column {repeated[0]!r} twice")
         named = len(header) - [*map(bool, reversed(header))].index(True)
-        rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+        rest = itertools.chain(lines[start:], file)
+        rows = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
         number = start + 1
         try:
             for cells in rows:
+                if separator == "\t" and any(re.search(r"\t.*\n", cell) for cell in cells):
+                    raise csv.Error("a double quote joins it to the next lines")
                 # Joining files repeats their header.
                 is_header = column_key(cells[0].lstrip("\ufeff")) == header[0] if cells else False
                 is_header = is_header and [*map(column_key, cells[1:])] == header[1:]
@@ -111,4 +122,4 @@ def read_records(path: Path, keys: Collection[str]) -> Iterator[Record]:
 
     That line also shows the separator, and whatever stands above it is a title.
     """
-    return _json_records(path) if table_format(path) == "jsonl" else _csv_records(path, keys)
+    return json_records(path) if table_format(path) == "jsonl" else _csv_records(path, keys)

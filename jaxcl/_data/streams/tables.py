@@ -1,5 +1,6 @@
 """Chooses a table's columns, and turns its records into examples."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from jaxcl.errors import DataWarning, InputError
 
 _LABEL_NAMES = ("label", "class", "category", "intent", "target")
 # In a file that is sorted by class, a row's number would give its label away.
-_ROW_NUMBERS = r"|#|id|index|row|unnamed: \d+|.*[ _]id"
+_ROW_NUMBERS = r"|#|id|idx|index|no\.|row|unnamed: \d+|.*[ _]id"
 
 
 def _is_number(value: Any) -> bool:
@@ -59,14 +60,27 @@ def _choose_label(first: Mapping[str, Any], keys: Sequence[str], earlier: str | 
     return found[0]
 
 
+def _numbers_rows(name: str, start: Sequence[Mapping[str, Any]]) -> bool:
+    """Returns whether a column's name or its first values show that it only counts the rows."""
+    values = [str(record.get(name)).strip() for record in start]
+    counts = len(values) > 4 and all(map(str.isdecimal, values))
+    counts = counts and all(int(b) == int(a) + 1 for a, b in itertools.pairwise(values))
+    return counts or bool(re.fullmatch(_ROW_NUMBERS, name))
+
+
 def _choose_inputs(
-    path: Path, first: Mapping[str, Any], label: str | None, given: Columns, earlier: Columns
+    path: Path,
+    start: Sequence[Mapping[str, Any]],
+    label: str | None,
+    given: Columns,
+    earlier: Columns,
 ) -> Columns:
     """Takes the columns that are named, or else the earlier ones, or else the likely ones."""
     if features := given.features or (None if given.text else earlier.features):
         return Columns(label, features=tuple(map(column_key, features)))
     texts = _candidates(given.text, earlier.text, ["text"])
-    others = [name for name in first if name != label and not re.fullmatch(_ROW_NUMBERS, name)]
+    first = start[0]
+    others = [name for name in first if name != label and not _numbers_rows(name, start)]
     if given.text or (texts := [name for name in texts if name in first]):
         return Columns(label, texts[0])
     if len(others) == 1 and not _is_number(value := first[others[0]]):
@@ -105,13 +119,13 @@ def table_stream(path: Path, given: Columns, earlier: Columns, *, has_labels: bo
     option = "--label_column" if has_labels else "--text_column or --feature_columns"
     with reading(path):
         try:
-            _, first = next(read_records(path, keys), (0, None))
-            if first is None:
+            start = [record for _, record in itertools.islice(read_records(path, keys), 20)]
+            if not start:
                 raise InputError("it has no example")
-            label = _choose_label(first, keys, earlier.label) if has_labels else None
+            label = _choose_label(start[0], keys, earlier.label) if has_labels else None
         except NoColumnError as error:
             raise InputError(f"{error}. Name the column with {option}") from error
-        columns = _choose_inputs(path, first, label, given, earlier)
+        columns = _choose_inputs(path, start, label, given, earlier)
         if label and label in (columns.text, *(columns.features or ())):
             raise InputError(f"the column {label!r} cannot be both an input and the label")
 
