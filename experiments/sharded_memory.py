@@ -6,6 +6,7 @@ python -m experiments.sharded_memory
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,14 @@ from absl import app
 from flax import nnx
 
 import jaxcl
-from experiments.language.llama import Llama
 from jaxcl._protection.collect.sharding import layer_sharding
+from jaxcl.pretrained import LanguageModel
+from jaxcl.pretrained.checkpoint import Settings
+from jaxcl.pretrained.designs import read_design
 from jaxcl.reporting.cells import markdown_table
 
 LLAMA_8B = {
+    "model_type": "llama",
     "vocab_size": 128_256,
     "hidden_size": 4096,
     "intermediate_size": 14_336,
@@ -35,10 +39,15 @@ _SPLITS = {
 }
 
 
+def llama_8b() -> LanguageModel:
+    """Returns a model of Llama 3 8B's sizes, with shapes in place of its arrays."""
+    design = read_design(Settings(LLAMA_8B, Path("config.json")))
+    return nnx.eval_shape(lambda: LanguageModel(design, rngs=nnx.Rngs(0)))
+
+
 def gigabytes() -> dict[str, tuple[float, float, float]]:
     """Returns for each split a device's GB of full moments, of sketches, and of their bases."""
-    model = nnx.eval_shape(lambda: Llama(LLAMA_8B, rngs=nnx.Rngs(0)))
-    graph, params = nnx.split(model)
+    graph, params = nnx.split(llama_8b())
     update = functools.partial(
         jaxcl.update_moments,
         None,
@@ -49,14 +58,15 @@ def gigabytes() -> dict[str, tuple[float, float, float]]:
     leaves = moments.layout.layers
 
     def total(spec: jax.P, shapes: Mapping[str, tuple[int, ...]]) -> float:
-        weight = jax.NamedSharding(_MESH, spec)
-        parts = (
-            (layer_sharding(leaves[path], weight) or weight).shard_shape(shape)
-            for path, shape in shapes.items()
-        )
-        return 4 * sum(map(math.prod, parts)) / 1e9
+        numbers = 0
+        for path, shape in shapes.items():
+            weight = jax.NamedSharding(_MESH, jax.P(*[None] * len(leaves[path].stack), *spec))
+            numbers += math.prod(
+                (layer_sharding(leaves[path], weight) or weight).shard_shape(shape)
+            )
+        return 4 * numbers / 1e9
 
-    full = {path: (leaves[path].width,) * 2 for path in moments.distinct}
+    full = {path: leaves[path].stack + (leaves[path].width,) * 2 for path in moments.distinct}
     sketches = {path: sketch.product.shape for path, sketch in moments.distinct.items()}
     bases = {path: sketch.product.shape for path, sketch in moments.layers.items()}
     return {

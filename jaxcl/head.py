@@ -178,19 +178,13 @@ class _Whitened(NamedTuple):
         return solve_triangular(self.cholesky, ((x - self.centre) * self.scales).T, lower=True).T
 
 
-def _whiten(head: Head, sums: _Sums, scales: Array, *, between: float = 0.0) -> _Whitened:
-    """Whitens by the within-class covariance, with `width` examples' worth of an isotropic one.
-
-    The means' own scatter is added too, with a weight that grows to `between` as they get reliable.
-    """
+def _whiten(head: Head, sums: _Sums, scales: Array, evidence: Array) -> _Whitened:
+    """Whitens by the within-class covariance and an isotropic one, weighted `evidence` to 1."""
     width, is_present = len(sums.scatter), (head.counts > 0)[:, None]
     covariance = sums.scatter * scales * scales[:, None] / jnp.maximum(head.degrees, 1)
     variance = jnp.where(head.degrees > 0, jnp.maximum(jnp.trace(covariance) / width, 1e-9), 1)
-    share = jnp.maximum(width / (width + head.degrees), 1e-5 * width)  # The floor is float32's.
+    share = jnp.maximum(1 / (1 + evidence), 1e-5 * width)  # The floor is float32's.
     centre = sums.means.mean(axis=0, where=is_present)
-    spread = jnp.where(is_present, (sums.means - centre) * scales, 0)
-    rarity = jnp.mean(1 / jnp.maximum(head.counts, 1), where=head.counts > 0)
-    covariance += between * jnp.minimum(0.01 / rarity, 1) * matmul(spread.T, spread)
     shrunk = (1 - share) * covariance + share * variance * jnp.eye(width, dtype=jnp.float32)
     whitened = _Whitened(centre, scales, jnp.linalg.cholesky(shrunk), sums.means)
     return whitened._replace(means=whitened(sums.means))
@@ -250,9 +244,13 @@ def solve(head: Head) -> Scorer:
     ((mean, scatter),) = overall.sums
     deviations = jnp.sqrt(jnp.diag(scatter) / jnp.maximum(overall.degrees, 1))
     deviations = jnp.where(deviations <= 1e-6 * jnp.abs(mean[0]), 0, deviations)
-    views = [_whiten(head, plain, divide_or_zero(1.0, deviations))]
-    # As in ridge regression, directions that many means share then count for less.
-    views += [_whiten(head, x, jnp.ones_like(x.means[0]), between=0.003) for x in expanded]
+    views = [_whiten(head, plain, divide_or_zero(1.0, deviations), head.degrees / head.width)]
+    for sums in expanded:
+        # Random features vary little, and would stay hidden if shrinkage fell only in proportion.
+        ratio = head.degrees / len(sums.scatter)
+        views.append(
+            _whiten(head, sums, jnp.ones_like(sums.means[0]), jnp.maximum(ratio, ratio**2))
+        )
     varies = deviations > 0
     is_alike = deviations**2 >= jnp.mean(deviations**2, where=varies) / 100
     is_embedding = (is_alike.sum() >= 0.75 * varies.sum()) & bool(expanded)
@@ -265,7 +263,7 @@ def score(head: Head, features: ArrayLike) -> Array:
     """Returns the logits (n, classes) of features (n, width), with all classes equally likely.
 
     The features and the class means are centred, and whitened by the within-class covariance, which
-    is shrunk towards a multiple of the identity by width / (width + degrees).
+    is shrunk towards a multiple of the identity by at most width / (width + degrees).
 
     An embedding has at least 128 features, of which three in four vary by at least a tenth of their
     typical amount, and its classes differ in direction. It is scaled to unit length, expanded by

@@ -16,7 +16,7 @@ from absl import app, flags
 from experiments.classifier.baselines import BASELINES, mean_recall
 from experiments.classifier.settings import SETTINGS, Split, features_of, read_splits
 from experiments.classifier.show import accuracy_table, stored
-from experiments.store import Results
+from experiments.store import Results, read_json, write_json
 from jaxcl import classifier
 
 _CALLS = 10
@@ -51,9 +51,10 @@ def measure(name: str, *, data_dir: Path, text_dir: Path, workdir: Path) -> Resu
         ours = learn_in_parts(known, tested, image_size=None)
     else:
         ours = learn_in_parts(train, test, image_size=setting.image_size)
-    baselines = {
-        k: mean_recall(fit(known, tested.inputs), test.labels) for k, fit in BASELINES.items()
-    }
+    if not (baselines := read_json(path := workdir / f"{name}-baselines.json")):
+        predicted = {k: fit(known, tested.inputs) for k, fit in BASELINES.items()}
+        baselines = {k: mean_recall(labels, test.labels) for k, labels in predicted.items()}
+        write_json(path, baselines)
     return {**ours, "baselines": baselines}
 
 
@@ -73,7 +74,9 @@ def main(argv: Sequence[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_string("data_dir", "data", "The folder with CIFAR-100.")
     flags.DEFINE_string("text_dir", "data/text", "The folder with clinc150.*.jsonl.gz.")
-    flags.DEFINE_string("workdir", "runs/classifier", "The folder in which features are kept.")
+    flags.DEFINE_string(
+        "workdir", "runs/classifier", "The folder for features and the baselines' scores."
+    )
     flags.DEFINE_string("results", "runs/classifier", "The folder for the results.")
     flags.DEFINE_multi_enum("settings", list(SETTINGS), list(SETTINGS), "The columns to run.")
     app.run(main)

@@ -59,7 +59,7 @@ class Trainer:
         moments = methods.block_moments(self.model, self.old, options)
         spaces = methods.block_subspaces(moments, options)
         return spaces, {
-            "mean_rank": fmean(spaces.ranks.values()),
+            "mean_rank": fmean(np.hstack([*spaces.ranks.values()])),
             "statistics_bytes": tree_nbytes(moments),
             "protection_bytes": tree_nbytes(spaces),  # As an optimizer holds them, with padding.
         }

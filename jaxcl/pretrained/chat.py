@@ -36,7 +36,6 @@ class Tokenizer:
 
     Attributes:
         template: The chat template, or None if the model has none.
-        end: The token that ends a text.
         stops: All tokens that end an answer.
         special: The text of each special token.
         size: The number of tokens.
@@ -60,10 +59,15 @@ class Tokenizer:
         generation = checkpoint.settings("generation_config.json", optional=True)
         ends = [self._tokenizer.token_to_id(self._names.get("eos_token", ""))]
         for source in (checkpoint.config, generation):
-            ends += np.ravel(source.get("eos_token_id") or []).tolist()
-        if not (ends := [token for token in ends if token is not None]):
-            raise InputError(f"{checkpoint.name} names no eos_token, which would end a text.")
-        self.end, self.stops = ends[0], frozenset(ends)
+            ends += np.ravel(source.get("eos_token_id", [])).tolist()
+        self.stops = tuple(dict.fromkeys(token for token in ends if token is not None))
+
+    @property
+    def end(self) -> int:
+        """The token that ends a text."""
+        if not self.stops:
+            raise InputError("the model's files name no eos_token, which would end a text")
+        return self.stops[0]
 
     def encode(self, text: str) -> list[int]:
         """Returns a text's tokens, after any that the model expects at the start."""

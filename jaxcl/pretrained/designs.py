@@ -114,7 +114,7 @@ def read_design(config: Settings) -> Design:
     return Design(
         kind=kind,
         vocabulary=config["vocab_size"],
-        context=config["max_position_embeddings"],
+        context=config.get("max_position_embeddings", 2048),
         depth=config["num_hidden_layers"],
         width=width,
         hidden=config["intermediate_size"],

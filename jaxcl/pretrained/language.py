@@ -133,9 +133,8 @@ class LanguageModel(nnx.Module):
             part[name] = adapter = nnx.LoRA(
                 inputs, rank, outputs, base_module=layer, rngs=nnx.Rngs(0)
             )
-            adapter.lora_a = nnx.LoRAParam(
-                jax.random.normal(own, (depth, inputs, rank)) / inputs**0.5
-            )
+            initializer = jax.nn.initializers.he_uniform(batch_axis=0)
+            adapter.lora_a = nnx.LoRAParam(initializer(own, (depth, inputs, rank), jnp.float32))
             adapter.lora_b = nnx.LoRAParam(jnp.zeros((depth, rank, outputs), jnp.float32))
         return model
 

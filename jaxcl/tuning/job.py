@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import jaxcl
 from jaxcl import pretrained
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.files import check_unused, local_path, new_folder, write_text
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, NoRoomWarning
 from jaxcl.tuning import kept, placement, protection, reading, report, rows, training
 from jaxcl.tuning.options import Options
 from jaxcl.tuning.workdir import CHECKPOINT, working_towards
@@ -142,4 +143,5 @@ def tune(model: PathLike, *data: PathLike, output: PathLike, **options: Any) -> 
     )
     with working_towards(output, identity) as workdir, jax.set_mesh(placement.make_mesh()):
         base = placement.placed(base)
-        return _run(base, job, chosen, workdir, output)
+        with warnings.catch_warnings(action="ignore", category=NoRoomWarning):  # Norms are frozen.
+            return _run(base, job, chosen, workdir, output)

@@ -51,6 +51,8 @@ def add_curvature(
 ) -> jaxcl.Curvature:
     """Adds some text to the curvature of the blocks' matrices. All else stays frozen."""
     options: Any = {"likelihood": "categorical", "layers": "blocks/*/kernel", "previous": previous}
+    # The collector takes several gradients of its first batch, so that is a single row.
+    batches = [rows.Rows(*(array[:1] for array in batches[0])), *batches]
     return jaxcl.collect_curvature(
         jax.random.key(0), rows.logits, model, batches, input_mask=_masking("is_real"), **options
     )
