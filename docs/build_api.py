@@ -11,6 +11,7 @@ PAGE = Path(__file__).with_name("api.md")
 _PARTS = (
     "classifier",
     "head",
+    "tuning",
     "pretrained",
     "methods",
     "transforms",
@@ -32,6 +33,8 @@ _MEMBERS = {
     "Head": "width",
     "ImageEncoder": "__call__ hidden_states preprocess embed",
     "TextEncoder": "__call__ hidden_states preprocess embed",
+    "LanguageModel": "__call__ generate with_lora merged save",
+    "Tokenizer": "end encode decode chat",
     "Curvature": "nbytes",
     "Layout": "by_path layers tables",
     "Leaf": "reason width groups outputs",

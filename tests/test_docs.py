@@ -19,6 +19,7 @@ from jaxcl.cli.arguments import parse_report, parse_run
 from tests.classifier.common import REQUESTS, write_photos, write_table
 from tests.experiments.tiny_language import write_the_files_of_the_manual
 from tests.made_up import random_parts, save_image, write_dataset
+from tests.tuning.common import facts, write_records
 
 ROOT = Path(__file__).parents[1]
 API = ROOT / "docs" / "api.md"
@@ -81,7 +82,7 @@ def test_a_program_whose_assertions_do_not_run_fails(code):
 def test_the_programs_run(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = path.read_text(encoding="utf-8") if path in EXAMPLES else "\n".join(blocks(path))
-    if "experiments.language" in code:
+    if "old.txt" in code:
         write_the_files_of_the_manual()
     run_program(code)
     printed = capsys.readouterr().out
@@ -179,7 +180,7 @@ def test_the_guide_for_developers_names_what_is_public_or_in_a_file_that_it_name
 
 @pytest.mark.parametrize("page", MANUAL, ids=short)
 def test_the_public_names_and_options_that_a_page_names_exist(page):
-    modules = "jaxcl|methods|training|runs|classifier(?!\\.npz)"
+    modules = "jaxcl|methods|training|runs|tuning|classifier(?!\\.npz)"
     for name in re.findall(rf"`((?:{modules})\.[\w.]+)", prose(page)):
         pkgutil.resolve_name(f"jaxcl.{name.removeprefix('jaxcl.')}")
     functions = [*filter(inspect.isfunction, public_names().values()), methods.Task]
@@ -225,11 +226,15 @@ def write_the_files_that_the_docs_name():
     for seed, folder in enumerate(("week1", "week2", "test")):
         write_photos(folder, seed=seed)
     save_image(Path("photo.jpg"), images[0])
+    write_records("data.jsonl", facts("red")), write_records("more.jsonl", facts("big", 9))
+    Path("prompts.txt").write_text("Item 99 is\n")
     write_table("jan.csv", REQUESTS, ("text", "intent"))
 
 
 def shortened(arguments):
     """Returns a command that trains a narrow network for one epoch of two tasks."""
+    if arguments[0] == "tune":
+        return [*arguments, "--steps=2"]
     if arguments[0] != "run":
         return arguments
     text, changes = " ".join(arguments), ["--epochs=1"]
@@ -256,6 +261,8 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
         assert list(Path("runs").glob("*/seed0/results.json"))
     if commands("jaxcl", "learn", pages=[page]):
         assert Path("shop", "classifier.npz").exists()
+    if commands("jaxcl", "tune", pages=[page]):
+        assert Path("tuned", "model.safetensors").exists()
 
 
 def check_flags(module, *arguments):

@@ -1,41 +1,50 @@
-"""A protected LoRA fine-tune, from the files that docs/pretrained.md names.
-
-Run it from the root of a clone: `python -m docs.examples.language_lora`.
-"""
+"""Fine-tunes a language model on new.txt with LoRA, projected off what old.txt uses."""
 
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 
 import jaxcl
-from experiments.language.pretrained import load_model, load_tokenizer, with_lora
-from experiments.language.texts import sample_batches
-from experiments.language.training import next_token_loss
+from jaxcl import pretrained
 
-pretrained, encode = load_model("checkpoint"), load_tokenizer("checkpoint")
-held_out, *old = sample_batches(encode(Path("old.txt").read_text("utf-8")), (17, 4, 64))
-unseen, *new = sample_batches(encode(Path("new.txt").read_text("utf-8")), (17, 4, 64))
-apply_fn = type(pretrained).__call__
+original = pretrained.load("distilbert/distilgpt2")
+apply_fn = type(original).__call__
 
-moments = jaxcl.collect_moments(apply_fn, pretrained, old, layers="blocks/*", normalize=True)
+
+def batches(file: str) -> np.ndarray:
+    """Reads 17 small batches. For real use, collect on as much old text as you can."""
+    tokens = original.tokenizer.encode(Path(file).read_text("utf-8"))
+    return np.reshape(tokens[: 17 * 4 * 64], (17, 4, 64))
+
+
+def loss(model: pretrained.LanguageModel, batch: np.ndarray) -> jax.Array:
+    """The cross-entropy of each next token."""
+    return optax.softmax_cross_entropy_with_integer_labels(
+        model(batch[:, :-1]), batch[:, 1:]
+    ).mean()
+
+
+(held_out, *old), (unseen, *new) = batches("old.txt"), batches("new.txt")
+moments = jaxcl.collect_moments(apply_fn, original, old, layers="blocks/*", normalize=True)
 spaces = jaxcl.principal_subspaces(moments, energy=0.9, previous=None)
-model = with_lora(pretrained, rank=8, rngs=nnx.Rngs(0))  # Wraps each dense layer in nnx.LoRA.
+model = original.with_lora(jax.random.key(0), rank=8)
 spaces, model = jaxcl.extend_protection(spaces, apply_fn, model, new[0], trainable="*lora_*")
 constrained = jaxcl.constrain(jaxcl.project_gradients(spaces), optax.adamw(3e-3))
 optimizer = nnx.Optimizer(model, constrained, wrt=nnx.LoRAParam)
 
 
 @nnx.jit
-def train_step(model: nnx.Module, optimizer: nnx.Optimizer, batch: jax.Array) -> None:
+def train_step(model: nnx.Module, optimizer: nnx.Optimizer, batch: np.ndarray) -> None:
     """An ordinary step, which trains only the adapters."""
-    gradients = nnx.grad(next_token_loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, batch)
-    optimizer.update(model, gradients)
+    optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, batch))
 
 
 for batch in new:
     train_step(model, optimizer, batch)
 
-assert next_token_loss(model, unseen) < next_token_loss(pretrained, unseen)
-print("KL on old text:", jaxcl.testing.measure_kl(apply_fn, pretrained, model, [held_out]))
+assert loss(model, unseen) < loss(original, unseen)
+print("KL on old text:", jaxcl.testing.measure_kl(apply_fn, original, model, [held_out]))
+model.save("tuned")

@@ -127,6 +127,15 @@ def timing_table(times: Results) -> Table:
     return Table(["Work", "Plain, seconds", "Protected, seconds", "Ratio"], rows)
 
 
+def memory_table(results: Results) -> Table:
+    """Returns the gigabytes on each device that `experiments.language.large_step` found."""
+    rows: list[list[Cell]] = [
+        [kind, *(Mean(size / 1e9, digits=1) for size in sizes.values())]
+        for kind, sizes in results["bytes"].items()
+    ]
+    return Table(["Step", "Arguments, GB", "Temporary, GB"], rows)
+
+
 def show(model: str, methods: Methods) -> Shown:
     """Returns the tables and figures of one model's comparison."""
     if model == "smollm2":
@@ -143,5 +152,6 @@ def everything_in(workdir: Path) -> Iterator[tuple[str, Table | Figure | str | N
     for model, comparison in COMPARISONS.items():
         for name, item in show(model, read_results(comparison, workdir / model)).items():
             yield f"{model}/{name}", item
+    yield "language/memory", memory_table(read_json(workdir / "large_step.json"))
     times = read_json(workdir / "timing.json")
     yield "language/timing", timing_table(times) if times else "No times are stored."

@@ -1,6 +1,7 @@
 """Chooses the inputs on which a model must stay as it is, and lets the model continue them."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -25,11 +26,13 @@ class Source(NamedTuple):
         name: What the report calls them.
         seeds: Examples, each with the number of tokens to sample after it.
         budgets: How many tokens each part of `Kept` gets.
+        is_respaced: Whether every second example gets spaces around its punctuation.
     """
 
     name: str
     seeds: list[tuple[Example, int]]
     budgets: tuple[int, int, int] = (4096, 2048, 4096)
+    is_respaced: bool = False
 
 
 class Kept(NamedTuple):
@@ -52,7 +55,7 @@ def own_sources(model: LanguageModel) -> list[Source]:
     ordinary = np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.special))
     starts = [[*tokenizer.encode(""), t] for t in np.random.default_rng(0).choice(ordinary, 64)]
     seeds = [(Example.of(start), length - len(start)) for start in starts]
-    sources = [Source("own text", seeds, (16 * length, 16 * length, 32 * length))]
+    sources = [Source("own text", seeds, (16 * length, 16 * length, 32 * length), True)]
     if tokenizer.template:
         texts = resources.files(__package__).joinpath("questions.txt").read_text("utf-8")
         questions = [_question(model, text) for text in texts.splitlines()]
@@ -99,6 +102,13 @@ def _continued(model: LanguageModel, example: Example, sampled: list[int]) -> Ex
     return longer
 
 
+def _respaced(model: LanguageModel, example: Example) -> Example:
+    """Spaces a text as the model seldom does, which training on code would be free to move."""
+    text = model.tokenizer.decode([t for t in example.tokens if t not in model.tokenizer.special])
+    text = re.sub(r" ?([^\w ]) ?", r" \1 ", text).replace("  ", " ")
+    return Example.of(model.tokenizer.encode(text)[: len(example.tokens)]) if text else example
+
+
 def sample(model: LanguageModel, source: Source) -> Kept:
     """Divides a source into its parts. If it is small, they differ only in what is sampled."""
     order = np.random.default_rng(0).permutation(len(source.seeds))
@@ -114,5 +124,7 @@ def sample(model: LanguageModel, source: Source) -> Kept:
         length = min(max(wanted[i] for i in chunk), context - max(map(len, prompts)))
         for index, new in zip(chunk, model.generate(prompts, length=length, key=key), strict=True):
             examples[index] = _continued(model, examples[index], new[: wanted[index]])
+    if source.is_respaced:
+        examples[::2] = [_respaced(model, example) for example in examples[::2]]
     remaining = iter(examples)
     return Kept(*(list(itertools.islice(remaining, len(part))) for part in parts))

@@ -36,7 +36,9 @@ class Schedule(NamedTuple):
     def optimizer(self) -> optax.GradientTransformation:
         """Returns AdamW with clipping, a short warm-up and cosine decay."""
         peak, steps = self.learning_rate, self.steps
-        rate = optax.warmup_cosine_decay_schedule(peak / 4, peak, steps // 20, steps, peak / 10)
+        rate = optax.warmup_cosine_decay_schedule(
+            peak / 4, peak, 1 + steps // 20, 1 + steps, peak / 10
+        )
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.0))
 
     def batch(self, rows: Rows, step: int) -> Rows:
@@ -117,13 +119,13 @@ def train(
     state = jax.tree.map(jnp.copy, params), optimizer.init(params)
     state, step = placed(state), make_step(graph, optimizer)
     start, state = _restore(checkpoint, state) if checkpoint.exists() else (0, state)
-    saved = time.monotonic()
+    saved, probes = time.monotonic(), placed(protection.probes)
     bar = tqdm(range(start, schedule.steps), "Training", total=schedule.steps, initial=start)
     for index in bar:
         if is_last := index + 1 == schedule.steps:  # The last step is always measured.
             state = optax.tree.set(state, wait=optax.tree.get(state, "wait") * 0)
         batch = schedule.batch(rows, index)
-        state, loss = step(placed(state), frozen, batch, probe=protection.probes)
+        state, loss = step(placed(state), frozen, batch, probe=probes)
         if not np.isfinite(loss):
             raise NotFiniteError(f"The loss is {loss} at step {index + 1}. Lower --learning_rate.")
         divergences = " ".join(f"{kl:.4f}" for kl in optax.tree.get(state, "kl").tolist())

@@ -101,6 +101,5 @@ def write_data(folder):
 
 
 def write_the_files_of_the_manual():
-    write_checkpoint(Path("checkpoint"), {**GPT2, "n_layer": 1})
     Path("old.txt").write_text(made_up_text("aa ab ba", 5000))
     Path("new.txt").write_text(made_up_text("X=1 Y=2 Z=3", 5000))

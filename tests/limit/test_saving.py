@@ -72,6 +72,17 @@ def test_a_curvature_of_format_2_takes_a_probe_that_states_its_likelihood():
     assert 0.0009 < jaxcl.testing.measure_kl(model, EVERY_KIND, kept, [np.arange(5)]) <= 0.001
 
 
+def test_a_curvature_that_is_saved_without_its_parameters_needs_those_very_ones(tmp_path):
+    curvature = jaxcl.load(STORED)
+    jaxcl.save(path := tmp_path / "small.npz", curvature, with_params=False)
+    assert not any(name.startswith("reference") for name in np.load(path))
+    for file in (path, STORED.with_name("curvature_without_params_v5.npz")):
+        chex.assert_trees_all_equal(jaxcl.load(file, params=curvature.reference), curvature)
+    for others in (None, moved(curvature.reference, 0.01)):
+        with pytest.raises(ValueError, match="needs the very parameters"):
+            jaxcl.load(path, params=others)
+
+
 def test_the_summary_accounts_for_every_parameter():
     curvature = jaxcl.load(STORED)
     curvature = curvature.replace(blind=curvature.blind | {"stack": np.array([True, False])})

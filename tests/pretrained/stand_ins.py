@@ -11,6 +11,8 @@ MODELS = {
     "facebook/dinov2-small": "dinov2",
     "sentence-transformers/all-MiniLM-L6-v2": "bert_mean",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "roberta_max",
+    "distilbert/distilgpt2": "../language_samples/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "../language_samples/gpt2",
 }
 
 
