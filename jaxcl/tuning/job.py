@@ -18,7 +18,8 @@ from jaxcl import pretrained
 from jaxcl._utils.checks import check_interval
 from jaxcl._utils.files import check_unused, local_path, new_folder, write_text
 from jaxcl.errors import InputError, NoRoomWarning
-from jaxcl.tuning import kept, placement, protection, reading, report, rows, training
+from jaxcl.tuning import kept, placement, protection, reading, report, rows, taught, training
+from jaxcl.tuning.cache import digest
 from jaxcl.tuning.options import Options
 from jaxcl.tuning.workdir import CHECKPOINT, working_towards
 
@@ -54,8 +55,8 @@ def prepare(model: pretrained.LanguageModel, files: Sequence[Path], options: Opt
     examples, held_out = reading.hold_out(examples, options.held_out)
     packed = rows.pack(examples, min(window, sum(len(example.tokens) for example in examples)))
 
-    own, sources = kept.own_sources(model), list[kept.Source]()
-    limits = [options.max_kl] * len(own)
+    own, sources = kept.own_sources(model), taught.sources(model)
+    limits = [options.max_kl] * (len(own) + len(sources))
     for index, file in enumerate(options.keep):
         sources += (found := kept.file_sources(model, _path(file), longest))
         limits += [options.keep_kl[index] if options.keep_kl else options.max_kl] * len(found)
@@ -89,7 +90,7 @@ def _run(
 
     _say("Measuring the change, and recording what later tunes must keep.")
     models, seeds = (base, model), [(example, 0) for example in job.examples]
-    some, taught = ([example for example, _ in kept.take(seeds, 0, n)] for n in (1024, 4096))
+    some, more = ([example for example, _ in kept.take(seeds, 0, n)] for n in (1024, 4096))
     result = report.Report(
         job.schedule.steps,
         len(job.examples),
@@ -98,11 +99,13 @@ def _run(
         report.losses(models, job.held_out),
         *report.drifts(models, samples, job.limits, measured),
     )
-    earlier = protection.read_taught(base)
-    curvature = protection.add_curvature(model, rows.batches(model, taught), earlier)
+    curvature = protection.add_curvature(
+        model, rows.batches(model, more), taught.read_curvature(base)
+    )
     with new_folder(output) as folder:
         model.save(folder)
-        jaxcl.save(folder / protection.TAUGHT, curvature, with_params=False)
+        path = taught.write(folder, curvature, [*taught.read_examples(base), more])
+        _say(f"For that, {len(more):,} examples are in {path}. None is in the model's folder.")
         write_text(folder / REPORT, json.dumps(dataclasses.asdict(result), indent=1) + "\n")
     return result
 
@@ -138,9 +141,8 @@ def tune(model: PathLike, *data: PathLike, output: PathLike, **options: Any) -> 
     settings = dataclasses.replace(
         chosen, keep=list(map(_path, chosen.keep)), checkpoint_interval=0
     )
-    identity = protection.digest(
-        base.origin.digests, files, vars(settings), job.schedule.batch_size
-    )
+    plan = vars(settings), job.schedule.batch_size, job.limits
+    identity = digest(jaxcl.__version__, base.origin.digests, files, plan)
     with working_towards(output, identity) as workdir, jax.set_mesh(placement.make_mesh()):
         base = placement.placed(base)
         with warnings.catch_warnings(action="ignore", category=NoRoomWarning):  # Norms are frozen.

@@ -1,9 +1,7 @@
 """Collects the curvature and the probes of what is kept, and caches what takes long."""
 
 import contextlib
-import hashlib
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +14,13 @@ import jaxcl
 from jaxcl._utils.files import write_text
 from jaxcl._utils.pytrees import leaves_by_path, replace_leaves
 from jaxcl.pretrained import LanguageModel
-from jaxcl.tuning import kept, rows
+from jaxcl.tuning import kept, rows, taught
+from jaxcl.tuning.cache import cached, examples_from
 from jaxcl.tuning.kept import Kept, Source
 
-# In a tuned model's folder: the curvature of what its tunes have taught.
-TAUGHT = "jaxcl_curvature.npz"
+# A rival token's logit costs little under the estimate of a confident prediction. So what earlier
+# tunes taught gets this weight beside the model's own text.
+_TAUGHT_WEIGHT = 100
 
 
 class Protection(NamedTuple):
@@ -29,17 +29,6 @@ class Protection(NamedTuple):
     curvature: jaxcl.Curvature
     probes: list[jaxcl.Probe]
     limits: list[float]
-
-
-def digest(*values: Any) -> str:
-    """Identifies JSON data, and the files that it names by their content."""
-
-    def content(path: Path) -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    text = json.dumps([jaxcl.__version__, values], default=content)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _masking(field: str) -> Callable[[rows.Rows], rows.Rows]:
@@ -58,20 +47,13 @@ def add_curvature(
     )
 
 
-def read_taught(model: LanguageModel) -> jaxcl.Curvature | None:
-    """Returns the curvature that an earlier tune has left in the model's folder."""
-    return jaxcl.load(path, params=model) if (path := model.folder / TAUGHT).exists() else None
-
-
 def _collect(
     model: LanguageModel, sources: Sequence[Source], previous: jaxcl.Curvature | None, folder: Path
 ) -> tuple[list[Kept], jaxcl.Curvature]:
     """Samples the sources and adds their curvature, unless `folder` has the results."""
     with contextlib.suppress(OSError, ValueError):  # What is absent or damaged is made again.
-        samples = [
-            Kept(*([rows.Example(*map(np.array, example)) for example in part] for part in parts))
-            for parts in json.loads((folder / "samples.json").read_bytes())
-        ]
+        stored = json.loads((folder / "samples.json").read_bytes())
+        samples = [Kept(*map(examples_from, parts)) for parts in stored]
         return samples, jaxcl.load(folder / "curvature.npz", params=model)
     samples = [kept.sample(model, source) for source in sources]
     for one in samples:
@@ -90,10 +72,14 @@ def collect_kept(
 
     The model's own are cached by its files' checksums. The user's stay in `workdir`.
     """
-    own, taught = kept.own_sources(model), [*model.folder.glob(TAUGHT)]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxcl", "samples").expanduser()
-    folder = cache / digest(model.origin.digests, taught)
-    samples, curvature = _collect(model, own, read_taught(model), folder)
+    own, earlier = kept.own_sources(model), taught.read_curvature(model)
+    if earlier:
+        layers = earlier.layers.items()
+        earlier = earlier.replace(
+            layers={p: x._replace(trace=_TAUGHT_WEIGHT * x.trace) for p, x in layers}
+        )
+    identity = jaxcl.__version__, model.origin.digests, [*model.folder.glob(taught.FILE_NAME)]
+    samples, curvature = _collect(model, own, earlier, cached("samples", *identity))
     if files:
         more, curvature = _collect(model, files, curvature, workdir)
         samples += more

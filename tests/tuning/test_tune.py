@@ -54,7 +54,7 @@ def test_a_tune_learns_within_its_limit_on_text_that_it_never_saw(first):
     assert len(json.loads((folder / "jaxcl_report.json").read_bytes())["changes"]) == 10
 
 
-def test_nothing_that_is_left_behind_holds_the_data(first):
+def test_the_folder_holds_no_data_and_nothing_is_left_beside_it(first):
     _, folder, _ = first
     assert {path.name for path in folder.parent.iterdir()} == {"data.jsonl", "tuned"}
     assert not any(b"secret" in path.read_bytes() for path in folder.iterdir())
@@ -103,19 +103,23 @@ def test_several_devices_give_the_same_model(first, tmp_path):
     assert report["train_loss"] == pytest.approx(first[2].train_loss, abs=2e-3)
 
 
-def test_a_second_tune_keeps_what_the_first_taught_without_its_data(first, tmp_path):
+@pytest.mark.parametrize("has_cache", [True, False])
+@pytest.mark.filterwarnings("ignore:This machine has no examples")
+def test_a_second_tune_keeps_what_the_first_taught(first, has_cache, tmp_path, monkeypatch):
+    if not has_cache:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
     forgetful = shutil.copytree(first[1], tmp_path / "forgetful")
     (forgetful / "jaxcl_curvature.npz").unlink()
     tokenizer = pretrained.load(GPT2, weights=False).tokenizer
     old = np.array([tokenizer.encode(f"Item {index} is secret") for index in range(2, 10)])
     records = [{"prompt": f"Item {index} was", "completion": " 12345"} for index in range(20)]
     data, drifts = write_records(tmp_path / "data.jsonl", records), []
-    for index, start in enumerate((first[1], forgetful)):
+    for index, start in enumerate((forgetful, first[1])):
         report = tuning.tune(start, data, output=tmp_path / str(index), **OPTIONS)
         assert report.train_loss[1] < report.train_loss[0] - 0.1
         drifts.append(real_kl(start, tmp_path / str(index), old))
-    print(drifts)
-    assert drifts[0] < min(OPTIONS["max_kl"], drifts[1] / 2)
+    assert drifts[1] < min(OPTIONS["max_kl"], drifts[0] / 2)
+    assert [drift.name for drift in report.drifts] == ["own text", "tune 1"][: 1 + has_cache]
 
 
 def test_the_command_tunes_a_chat_model_with_lora_and_a_file_to_keep(tmp_path, monkeypatch, capsys):
