@@ -227,7 +227,8 @@ def write_the_files_that_the_docs_name():
         write_photos(folder, seed=seed)
     save_image(Path("photo.jpg"), images[0])
     write_records("data.jsonl", facts("red")), write_records("more.jsonl", facts("big", 9))
-    Path("prompts.txt").write_text("Item 99 is\n")
+    for name in ("prompts.txt", "python.txt"):
+        Path(name).write_text("Item 99 is\n")
     write_table("jan.csv", REQUESTS, ("text", "intent"))
 
 

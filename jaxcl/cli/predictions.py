@@ -134,8 +134,8 @@ def predict(arguments: Sequence[str]) -> None:
     warn_of_repeats(values)
     if len(names) < (1 if values.text else 2):
         raise InputError(
-            "Name a run's folder or a classifier's, and some files, as in `jaxcl predict MODEL "
-            "photo.jpg`."
+            "Name a run's folder and some files, or a classifier's folder and some files, as in "
+            "`jaxcl predict MODEL photo.jpg`."
         )
     if values.output and not values.output.lower().endswith(".csv"):
         raise InputError(f"--output must end in .csv, got {values.output!r}.")

@@ -56,7 +56,7 @@ def prepare(model: pretrained.LanguageModel, files: Sequence[Path], options: Opt
     packed = rows.pack(examples, min(window, sum(len(example.tokens) for example in examples)))
 
     own, sources = kept.own_sources(model), taught.sources(model)
-    limits = [options.max_kl] * (len(own) + len(sources))
+    limits = [options.max_kl] * sum(1 + source.is_respaced for source in (*own, *sources))
     for index, file in enumerate(options.keep):
         sources += (found := kept.file_sources(model, _path(file), longest))
         limits += [options.keep_kl[index] if options.keep_kl else options.max_kl] * len(found)

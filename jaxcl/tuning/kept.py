@@ -26,13 +26,21 @@ class Source(NamedTuple):
         name: What the report calls them.
         seeds: Examples, each with the number of tokens to sample after it.
         budgets: How many tokens each part of `Kept` gets.
-        is_respaced: Whether every second example gets spaces around its punctuation.
+        is_respaced: Whether every second example gets spaces around its punctuation. Those have
+            a probe of their own, so that neither half dilutes the other.
     """
 
     name: str
     seeds: list[tuple[Example, int]]
     budgets: tuple[int, int, int] = (4096, 2048, 4096)
     is_respaced: bool = False
+
+    def by_probe(self, kept: "Kept") -> list[tuple[str, "Kept"]]:
+        """Returns the name and the examples of each of its probes."""
+        if not self.is_respaced:
+            return [(self.name, kept)]
+        respaced, plain = (Kept(*(part[start::2] for part in kept)) for start in (0, 1))
+        return [(self.name, plain), (f"{self.name}, respaced", respaced)]
 
 
 class Kept(NamedTuple):

@@ -83,7 +83,8 @@ def collect_kept(
     if files:
         more, curvature = _collect(model, files, curvature, workdir)
         samples += more
-    return [(x.name, one) for x, one in zip([*own, *files], samples, strict=True)], curvature
+    named = map(Source.by_probe, [*own, *files], samples)
+    return [pair for pairs in named for pair in pairs], curvature
 
 
 def protect(

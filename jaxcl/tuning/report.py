@@ -23,7 +23,7 @@ class Drift:
     """How far the predictions on one kind of kept text have moved, in nats for each token.
 
     Attributes:
-        name: "own text", "own answers", or a file's name.
+        name: Such as "own text", "own answers", "tune 1", or a file's name.
         max_kl: Its limit.
         probe_kl: The KL divergence on its probe, which training held within the limit.
         fresh_kl: That on other examples, or None if all of them are in the probe.

@@ -63,7 +63,7 @@ def test_each_form_gives_the_same_examples(name, content):
         ("a.csv", "x,y,label\n1,2,a\n1,,a", "line 3, the column 'y' is empty"),
         ("a.csv", "x,y,label\n1,nan,a", "line 2, it holds nan"),
         ("a.csv", "file,label\ncat.jpg,a", "lists image files"),
-        ("a.tsv", 'text\tlabel\n"good\ta\n6 feet 2"\tb', "line 2 .* a double quote joins it"),
+        ("a.tsv", 'text\tlabel\n"good\ta\n6 feet 2"\tb', "line 2 .*a double quote joins it"),
         ("a.jsonl", JSONL + "\n{", "line 4 is not JSON"),
         ("a.jsonl", '{"text": "a", "label": ["b", "c"]}', "line 1, the label"),
         ("a.xlsx", "PK", r"\.csv, \.tsv"),

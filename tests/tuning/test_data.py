@@ -122,7 +122,7 @@ def test_each_file_to_keep_has_its_own_limit_and_every_prompt_is_probed():
     keep = ["prompts.txt", write_records("asked.jsonl", [chat("Why?")])]
     options = tuning.Options(keep=keep, keep_kl=[0.2, 0.3])
     planned = job.prepare(shapes(LLAMA), [write_records("data.jsonl", facts("a"))], options)
-    assert planned.limits == [0.01, 0.01, 0.2, 0.2, 0.3]
+    assert planned.limits == [0.01, 0.01, 0.01, 0.2, 0.2, 0.3]
     model = pretrained.load(LLAMA)
     parts = kept.sample(model, planned.sources[0])
     texts = sorted(model.tokenizer.decode(example.tokens) for example in parts.probe)

@@ -43,7 +43,7 @@ def test_a_tune_learns_within_its_limit_on_text_that_it_never_saw(first):
     _, folder, report = first
     assert (report.examples, report.held_out) == (18, 2)
     assert report.held_out_loss[1] < report.held_out_loss[0] - 0.2
-    (drift,) = report.drifts
+    drift, _ = report.drifts
     assert 0.01 < drift.probe_kl <= 0.02
     tokens = np.array(pretrained.load(GPT2).generate([[9]] * 16, length=128, key=jax.random.key(7)))
     assert real_kl(GPT2, folder, tokens) == pytest.approx(drift.fresh_kl, rel=0.3)
@@ -118,8 +118,10 @@ def test_a_second_tune_keeps_what_the_first_taught(first, has_cache, tmp_path, m
         report = tuning.tune(start, data, output=tmp_path / str(index), **OPTIONS)
         assert report.train_loss[1] < report.train_loss[0] - 0.1
         drifts.append(real_kl(start, tmp_path / str(index), old))
-    assert drifts[1] < min(OPTIONS["max_kl"], drifts[0] / 2)
-    assert [drift.name for drift in report.drifts] == ["own text", "tune 1"][: 1 + has_cache]
+    assert drifts[1] < drifts[0] / 4
+    assert (report.drifts[-1].name == "tune 1") == has_cache
+    if has_cache:  # Only then is it measured.
+        assert drifts[1] < OPTIONS["max_kl"]
 
 
 def test_the_command_tunes_a_chat_model_with_lora_and_a_file_to_keep(tmp_path, monkeypatch, capsys):
@@ -132,7 +134,7 @@ def test_the_command_tunes_a_chat_model_with_lora_and_a_file_to_keep(tmp_path, m
     assert "loss" in printed.err
     assert all(part in printed.out for part in ("Held-out loss", "own answers", "New prediction"))
     report = json.loads(Path("tuned/jaxcl_report.json").read_bytes())
-    assert 0.0005 < report["drifts"][2]["probe_kl"] <= 0.001
+    assert 0.0005 < report["drifts"][3]["probe_kl"] <= 0.001
     old, new = weights(LLAMA), weights("tuned")
     changes = {name: new[name] - old[name].astype(np.float32) for name in old}
     assert np.linalg.matrix_rank(changes["model.layers.0.mlp.up_proj.weight"], tol=1e-6) == 2
