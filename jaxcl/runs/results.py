@@ -5,6 +5,8 @@ import json
 import os
 import platform
 import re
+import shutil
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,12 +32,23 @@ FILE_NAME = "results.json"
 FROM_PYTHON = "given to learn_tasks"
 
 
+def _commit() -> str | None:
+    """Returns the commit of a jaxcl that runs from a clone, with "-dirty" if that has changes."""
+    # An installed jaxcl may lie within the user's own repository, so git must not search upwards.
+    if not ((root := Path(jaxcl.__file__).parents[1]) / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    found = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+    return found.stdout.strip() or None
+
+
 def describe_environment() -> dict[str, Any]:
     """Returns the versions of the libraries, and a description of the machine and its devices."""
     libraries = ("jax", "jaxlib", "flax", "optax", "numpy")
     has_affinity = hasattr(os, "sched_getaffinity")
     return {
         "jaxcl": jaxcl.__version__,
+        "commit": _commit(),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in libraries},
         "machine": platform.machine(),

@@ -2,11 +2,14 @@
 
 import json
 import os
+import subprocess
 from unittest import mock
 
 import pytest
 
+import jaxcl
 from experiments.store import StoredRun, digest
+from jaxcl.runs.results import describe_environment
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +66,23 @@ def test_an_interrupted_write_loses_nothing_and_leaves_nothing_half_written(tmp_
     assert list(tmp_path.iterdir()) == [old.path]
     assert old.read() == results
     assert new.read_or_train(lambda: {"acc": 3})["acc"] == 3
+
+
+def test_results_record_the_commit_of_a_clone_and_not_of_a_repository_around_it(
+    tmp_path, monkeypatch
+):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *identity, *words], cwd=tmp_path, text=True)
+
+    def recorded(package):
+        monkeypatch.setattr(jaxcl, "__file__", str(package / "__init__.py"))
+        return describe_environment()["commit"]
+
+    (source := tmp_path / "source.py").touch()
+    git("init"), git("add", "."), git("commit", "--message=First")
+    commit = git("rev-parse", "--short=12", "HEAD").strip()
+    assert recorded(tmp_path / "jaxcl") == commit
+    assert recorded(tmp_path / "site-packages" / "jaxcl") is None
+    source.write_text("changed = True")
+    assert recorded(tmp_path / "jaxcl") == f"{commit}-dirty"

@@ -1,7 +1,8 @@
 """Low-Rank Feature Representation (LRFR), as its two stages.
 
 From Liu et al., "Learning a Low-Rank Feature Representation: Achieving Better Trade-Off Between
-Stability and Plasticity in Continual Learning". With w_j the weights of unit j, a task minimises
+Stability and Plasticity in Continual Learning" (ICASSP 2024). With w_j the weights of unit j, a
+task minimises
 
     in stage 1   L(W) + μ Σ_j ‖w_j‖₂,
     in stage 2   L(W), with w_j = 0 for the units whose norm after stage 1 is small.

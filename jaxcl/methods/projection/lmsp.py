@@ -1,7 +1,8 @@
 """Local Model Space Projection (LMSP), in the order of the paper's Algorithm 1.
 
-From "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space Projection".
-Line and equation numbers are the paper's, and docs/lmsp.md says where we depart from it. The parts:
+From Shang et al., "Divide and Orthogonalize: Efficient Continual Learning with Local Model Space
+Projection" (UAI 2025). Line and equation numbers are the paper's, and docs/lmsp.md says where we
+depart from it. The parts:
 
     subspaces/local_models.py         Section 4.1: anchors, kernels, AltMin, Eqs. 3 and 4.
     _protection/projection/rules.py   `local_subspaces`, which fits them in every layer.
