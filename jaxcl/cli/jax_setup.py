@@ -49,6 +49,16 @@ def on_all_devices(cluster: Cluster | None) -> Iterator[None]:
         yield
 
 
+def add_threads_for_virtual_devices() -> None:
+    """Keeps virtual CPU devices from deadlocking, if it is called before JAX has started them.
+
+    XLA has only a thread for each core, and each collective that waits for a device holds one.
+    """
+    is_forced = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if is_forced or jax.config.values["jax_num_cpu_devices"] > 1:
+        os.environ.setdefault("PJRT_NPROC", "32")
+
+
 def default_cache() -> str:
     """Returns the compilation cache that JAX is configured with, or else one under ~/.cache."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

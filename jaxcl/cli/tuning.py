@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from jaxcl.cli.flag_sets import parse_words, tune_flags
-from jaxcl.cli.jax_setup import caching_in, default_cache
+from jaxcl.cli.jax_setup import add_threads_for_virtual_devices, caching_in, default_cache
 from jaxcl.errors import InputError
 from jaxcl.reporting.cells import printable
 from jaxcl.tuning import Report, job
@@ -39,8 +39,18 @@ def tune(arguments: Sequence[str]) -> None:
     words = parse_words(values := tune_flags(), arguments, "tune MODEL DATA...")
     if not values.output:
         raise InputError("Name a new folder for the tuned model, as in --output=tuned.")
+    for index, word in enumerate(arguments):
+        follows_keep = (
+            arguments[index - 1].startswith("--keep=") or arguments[index - 2] == "--keep"
+        )
+        if word in words[2:] and follows_keep:
+            raise InputError(
+                f"{word} would be trained on. To keep it, repeat the flag: --keep={word}. To train "
+                "on it, put it before the flags."
+            )
     options: dict[str, Any] = {name: values[name].value for name in values if values[name].present}
+    add_threads_for_virtual_devices()
     with caching_in(default_cache()):
         report = job.tune(*words, **options)
     _print_report(report)
-    print(printable(f"The model is in {values.output}, and this report in its {job.REPORT}."))
+    print(printable(f"The model is in {values.output}, and this report beside it."))

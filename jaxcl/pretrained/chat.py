@@ -54,8 +54,9 @@ class Tokenizer:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        added = self._tokenizer.get_added_tokens_decoder()
-        self.special = {index: token.content for index, token in added.items() if token.special}
+        added = checkpoint.settings("tokenizer.json").get("added_tokens", ())
+        special = (token["content"] for token in added if token["special"])
+        self.special = {self._tokenizer.token_to_id(text): text for text in special}
         generation = checkpoint.settings("generation_config.json", optional=True)
         ends = [self._tokenizer.token_to_id(self._names.get("eos_token", ""))]
         for source in (checkpoint.config, generation):

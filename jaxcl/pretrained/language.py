@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -162,11 +163,12 @@ class LanguageModel(nnx.Module):
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             files["model.safetensors.index.json"] = json.dumps(index, indent=2)
         with new_folder(Path(folder)) as target:
+            for file, text in files.items():
+                (target / file).write_bytes(text.encode())
             for file, names in split.filename_to_tensors.items():
                 shard = {name: np.ascontiguousarray(tensors[name]) for name in names}
                 save_file(shard, target / file, metadata={"format": "pt"})
-            for file, text in files.items():
-                (target / file).write_bytes(text.encode())
+                shutil.copymode(target / "config.json", target / file)  # It is written private.
 
 
 def load(checkpoint: Checkpoint, *, weights: bool) -> LanguageModel:

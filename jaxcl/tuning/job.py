@@ -27,7 +27,6 @@ PathLike = str | os.PathLike[str]
 
 REPORT = "jaxcl_report.json"
 _WINDOW, _MAX_LENGTH, _STEP_TOKENS, _MIN_STEPS = 256, 1024, 1024, 50
-_say = functools.partial(print, file=sys.stderr)
 
 
 class Job(NamedTuple):
@@ -39,6 +38,10 @@ class Job(NamedTuple):
     sources: list[kept.Source]
     limits: list[float]
     schedule: training.Schedule
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _path(path: PathLike) -> Path:
@@ -64,11 +67,27 @@ def prepare(model: pretrained.LanguageModel, files: Sequence[Path], options: Opt
     count, length = packed.tokens.shape
     size = options.batch_size or min(count, max(_STEP_TOKENS // length, jax.device_count()))
     probed = sum(source.budgets[0] for source in (*own, *sources))
-    plan = placement.plan(model, is_full=not options.lora_rank, shape=(size, length), probed=probed)
+    plan = placement.plan(model, lora_rank=options.lora_rank, shape=(size, length), probed=probed)
     steps = options.steps or max(_MIN_STEPS, -(-count // size))
     rate = options.learning_rate or (2 if options.lora_rank else 0.2) / model.design.width
     schedule = training.Schedule(steps, rate, size, plan.rows, plan.remat, options.seed)
     return Job(examples, held_out, packed, sources, limits, schedule)
+
+
+def _write_report(path: Path, result: report.Report) -> None:
+    write_text(path, json.dumps(dataclasses.asdict(result), indent=1) + "\n")
+
+
+def _check_paths(
+    model: PathLike, files: Sequence[Path], keep: Sequence[Path], output: Path
+) -> None:
+    if not files or Path(model).is_file():
+        raise InputError("Give the model's name or folder first, and then the files to learn from.")
+    if both := {path.resolve() for path in files} & {path.resolve() for path in keep}:
+        raise InputError(f"{both.pop()} cannot be both learnt and kept as it is.")
+    check_unused(output)
+    if output == Path.cwd() or output.is_mount():  # The finished folder takes its place.
+        raise InputError(f"{output} cannot be replaced. Name a new folder within it.")
 
 
 def _run(
@@ -77,6 +96,9 @@ def _run(
     dtype, base.dtype = base.dtype, jnp.float32  # Only the gradients are taken in bfloat16.
     _say("Sampling the text to keep and collecting its curvature, unless they are cached.")
     samples, curvature = protection.collect_kept(base, job.sources, workdir)
+    for source, (name, one) in zip(job.sources[::-1], samples[::-1], strict=False):
+        _say(f"The probe of {name} has {len(one.probe):,} of its {len(source.seeds):,} inputs.")
+    _say(f"The KL is measured on: {'; '.join(name for name, _ in samples)}.")
     key, rank = jax.random.key(options.seed), options.lora_rank
     model = base.with_lora(key, rank=rank) if rank else base.merged()
     probed = [rows.batches(base, one.probe) for _, one in samples]
@@ -104,9 +126,10 @@ def _run(
     )
     with new_folder(output) as folder:
         model.save(folder)
-        path = taught.write(folder, curvature, [*taught.read_examples(base), more])
-        _say(f"For that, {len(more):,} examples are in {path}. None is in the model's folder.")
-        write_text(folder / REPORT, json.dumps(dataclasses.asdict(result), indent=1) + "\n")
+        if path := taught.write(folder, curvature, [*taught.read_examples(base), more]):
+            _say(f"For that, examples are kept in {path}. None is in the model's folder.")
+        _write_report(folder / REPORT, dataclasses.replace(result, changes=[]))
+        _write_report(output.with_name(f"{output.name}.report.json"), result)
     return result
 
 
@@ -119,7 +142,7 @@ def tune(model: PathLike, *data: PathLike, output: PathLike, **options: Any) -> 
         model: A name on the Hugging Face Hub, or a folder.
         *data: Files of plain text, or of JSONL with "text", "prompt" and "completion", or
             "messages".
-        output: A new folder for the tuned model and the report.
+        output: A new folder for the tuned model. The `Report` is saved beside it.
         **options: Any of the `Options`.
 
     Raises:
@@ -127,20 +150,16 @@ def tune(model: PathLike, *data: PathLike, output: PathLike, **options: Any) -> 
             not fit the devices.
     """
     chosen, files, output = Options(**options), list(map(_path, data)), _path(output).resolve()
-    if not files:
-        raise InputError("Give the files to learn from.")
-    check_unused(output)
+    _check_paths(model, files, keep := list(map(_path, chosen.keep)), output)
     shapes = pretrained.load(model, weights=False)
     if output.is_relative_to(shapes.folder.resolve()):
         raise InputError(f"The output must be outside the model's own folder, {shapes.folder}.")
     job = prepare(shapes, files, chosen)
-    _say(f"Training on {len(job.examples):,} examples, and holding out {len(job.held_out):,}.")
+    _say(f"Examples: {len(job.examples):,} to train on, and {len(job.held_out):,} held out.")
 
     with jax.default_device(jax.devices("cpu")[0]):  # One accelerator may not hold it whole.
         base = pretrained.load(model, revision=shapes.origin.revision)
-    settings = dataclasses.replace(
-        chosen, keep=list(map(_path, chosen.keep)), checkpoint_interval=0
-    )
+    settings = dataclasses.replace(chosen, keep=keep, checkpoint_interval=0)
     plan = vars(settings), job.schedule.batch_size, job.limits
     identity = digest(jaxcl.__version__, base.origin.digests, files, plan)
     with working_towards(output, identity) as workdir, jax.set_mesh(placement.make_mesh()):

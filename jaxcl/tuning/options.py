@@ -40,10 +40,10 @@ class Options:
     checkpoint_interval: float = 180.0
 
     def __post_init__(self) -> None:
-        if isinstance(self.keep, str | os.PathLike) or len(self.keep_kl) not in (0, len(self.keep)):
-            raise InputError(
-                "keep must be a list of files, and any keep_kl needs a limit for each."
-            )
+        if isinstance(self.keep, str | os.PathLike):
+            raise InputError("keep must be a list of files.")
+        if len(self.keep_kl) not in (0, len(self.keep)):
+            raise InputError("keep_kl needs a limit for each file to keep, and no more.")
         for limit in (self.max_kl, *self.keep_kl):
             check_interval("max_kl and keep_kl", limit, "(0, inf)")
         if self.learning_rate is not None:

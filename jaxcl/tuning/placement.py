@@ -13,9 +13,9 @@ from jaxcl.pretrained import LanguageModel
 
 T = TypeVar("T")
 
-# Full training holds the weights, Adam's moments and the limit's reference, and in each step the
+# Training holds the weights, Adam's moments and the limit's reference, and in each step the
 # gradients and the limit's changes.
-_COPIES_IN_FULL = 9
+_COPIES_TO_TRAIN = 9
 # Collecting holds the weights' gradients and a copy, and four sketches of 256 columns.
 _COPIES_TO_COLLECT, _SKETCH_COLUMNS = 2, 4 * 256
 
@@ -48,7 +48,9 @@ class Plan(NamedTuple):
     nbytes: float
 
 
-def plan(model: LanguageModel, *, is_full: bool, shape: tuple[int, int], probed: int) -> Plan:
+def plan(
+    model: LanguageModel, *, lora_rank: int | None, shape: tuple[int, int], probed: int
+) -> Plan:
     """Returns the fastest way to take a step on (rows, length) tokens that is estimated to fit.
 
     `probed` is the number of tokens in all probes.
@@ -61,9 +63,13 @@ def plan(model: LanguageModel, *, is_full: bool, shape: tuple[int, int], probed:
     kernels = [x.shape for x in jax.tree.leaves(model.blocks) if x.ndim == 3]
     blocks = sum(np.prod(shape, dtype=float) for shape in kernels) / devices
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(model))) / devices
-    sketches = _SKETCH_COLUMNS * design.depth * sum(sum(shape[1:]) for shape in kernels)
+    sides = design.depth * sum(sum(shape[1:]) for shape in kernels)
+    sketches, trained = (
+        _SKETCH_COLUMNS * sides,
+        lora_rank * sides / devices if lora_rank else blocks,
+    )
     collecting = weights + _COPIES_TO_COLLECT * blocks + sketches
-    fixed = weights + _COPIES_IN_FULL * blocks * is_full + sketches / 4
+    fixed = weights + _COPIES_TO_TRAIN * trained + sketches / 4
     fixed += probed * design.vocabulary
     block = 12 * design.width + 6 * design.hidden + 3 * design.heads * length
     sizes = range(-(-rows // devices), 0, -1)
@@ -73,7 +79,7 @@ def plan(model: LanguageModel, *, is_full: bool, shape: tuple[int, int], probed:
         )
         if (nbytes := 4 * max(collecting, fixed + size * length * token)) <= memory:
             return Plan(size * devices, remat, nbytes)
-    advice = "--lora_rank, a lower --max_length" if is_full else "a lower --max_length"
+    advice = f"{'a lower ' if lora_rank else ''}--lora_rank, a lower --max_length"
     raise InputError(
         f"Tuning {model.origin.name} would take about {nbytes / 1e9:,.1f} GB on each of {devices} "
         f"device(s), which have {memory / 1e9:,.1f} GB to spare. Try {advice}, or more devices."

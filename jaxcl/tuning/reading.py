@@ -1,9 +1,9 @@
 """Reads plain text, or JSONL with texts, completions or conversations, as examples."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from jaxcl._data.streams.records import json_records, open_text, table_format
 from jaxcl._utils.files import reading
 from jaxcl.errors import DataWarning, InputError
 from jaxcl.pretrained import Tokenizer
-from jaxcl.tuning.rows import Example
+from jaxcl.tuning.records import examples_of
+from jaxcl.tuning.rows import Example, windows
 
-_ROLES = ("system", "user", "assistant", "tool")
+_RECORD = re.compile(r'[\s\[]*\{\s*(".*)?"(text|prompt|messages)"\s*:')
 _MAX_HELD_OUT_TOKENS = 2048
 
 
@@ -24,65 +25,20 @@ def is_jsonl(path: Path) -> bool:
 
 def read_text(path: Path) -> str:
     """Returns a plain text file's content, with one kind of line break."""
-    if table_format(path):
+    if table_format(path) or path.suffix.lower() in (".parquet", ".arrow", ".xlsx"):
         raise InputError(
-            f"{path} is a table. Convert it to JSONL, or name it .txt to read it whole."
+            f"{path} is a table. Convert it to JSONL, or to plain text in a .txt file."
         )
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name its files, as in {path}/*.txt.")
     with reading(path), open_text(path) as file:
         if not (text := "".join(line.rstrip("\r\n") + "\n" for line in file).strip("\n")).strip():
             raise InputError("it is empty")
+        if "\0" in text:
+            raise InputError("it holds zero bytes, as UTF-16 does. Save it as UTF-8")
+        if _RECORD.match(text):
+            raise InputError("it holds JSON records. Give it a name that ends in .jsonl")
     return text
-
-
-def windows(tokens: Sequence[int], length: int) -> list[Example]:
-    """Cuts a text into pieces that overlap by one token, so that each token is predicted once."""
-    return [Example.of(tokens[i : i + length]) for i in range(0, len(tokens) - 1, length - 1)]
-
-
-def _answered(prompt: list[int], whole: list[int]) -> Example:
-    """Scores what follows the prompt, whose last token may have merged with the answer's first."""
-    differences = (i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b)
-    return Example.of(whole, next(differences, len(prompt)))
-
-
-def _conversation(tokenizer: Tokenizer, messages: Any) -> Iterator[Example]:
-    """Yields one example, or more if the template rewrites earlier answers, as Qwen3's does."""
-    if not isinstance(messages, list) or not messages:
-        raise InputError('"messages" must be a list of {"role": ..., "content": ...}')
-    for message in messages:
-        if not isinstance(message, dict) or message.get("role") not in _ROLES:
-            raise InputError(f"each message needs a role among {_ROLES}, got {message!r:.60}")
-        content = _text(message, "content")
-        if control := [text for text in tokenizer.special.values() if text in content]:
-            raise InputError(f"a message holds {control[0]}, which would act as a control token")
-    examples: list[Example] = []
-    for index in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
-        prompt = tokenizer.chat(messages[:index], prompt=True)
-        example = _answered(prompt, tokenizer.chat(messages[: index + 1]))
-        if examples and np.array_equal(known := examples[-1].tokens, example.tokens[: len(known)]):
-            example.is_scored[: len(known)] |= examples.pop().is_scored
-        examples.append(example)
-    yield from examples or [_answered(prompt := tokenizer.chat(messages, prompt=True), prompt)]
-
-
-def _text(record: Mapping[str, Any], key: str) -> str:
-    if not isinstance(text := record.get(key), str) or not text.strip():
-        raise InputError(f'"{key}" must be text that is not empty, got {text!r:.40}')
-    return text.encode(errors="replace").decode()
-
-
-def _examples(tokenizer: Tokenizer, record: Mapping[str, Any], window: int) -> list[Example]:
-    if "messages" in record:
-        return list(_conversation(tokenizer, record["messages"]))
-    if "completion" in record or ("prompt" in record and "text" not in record):
-        prompt = tokenizer.encode(text := _text(record, "prompt"))
-        if "completion" not in record:
-            return [_answered(prompt, prompt)]
-        whole = tokenizer.encode(text + _text(record, "completion"))
-        return [_answered(prompt, [*whole, tokenizer.end])]
-    if "text" not in record:
-        raise InputError('there is none of "text", "prompt" with "completion", or "messages"')
-    return windows([*tokenizer.encode(_text(record, "text")), tokenizer.end], window)
 
 
 def read_examples(
@@ -95,7 +51,7 @@ def read_examples(
     with reading(path):
         for line, record in json_records(path):
             try:
-                found = _examples(tokenizer, record, window)
+                found = examples_of(tokenizer, record, window)
                 if needs_answers and not all(example.is_scored.any() for example in found):
                     raise InputError('there is no "completion", or no message of the assistant')
             except InputError as error:
@@ -108,7 +64,8 @@ def read_examples(
                 examples += [cut] * bool(is_kept)
                 long["cut" if is_kept else "skipped"] += len(tokens) > max_length
         if not examples:
-            raise InputError(f"it has no example whose answer starts within {max_length} tokens")
+            late = f"it has no example whose answer starts within {max_length} tokens"
+            raise InputError(late if long else "it is empty")
     if long.total():
         DataWarning.emit(
             f"{long.total():,} examples in {path} have over {max_length:,} tokens. {long['cut']:,} "

@@ -26,7 +26,8 @@ class Drift:
         name: Such as "own text", "own answers", "tune 1", or a file's name.
         max_kl: Its limit.
         probe_kl: The KL divergence on its probe, which training held within the limit.
-        fresh_kl: That on other examples, or None if all of them are in the probe.
+        fresh_kl: That on other examples, or on other continuations of a small file's prompts. It is
+            None if there are neither.
     """
 
     name: str
@@ -54,7 +55,9 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a tune has changed. It is saved as `jaxcl_report.json`.
+    """What a tune has changed. It is saved as `OUTPUT.report.json`.
+
+    The folder may be published, so its own `jaxcl_report.json` has no `changes`.
 
     Attributes:
         steps: The number of steps.
@@ -121,17 +124,19 @@ def drifts(
     limits: Sequence[float],
     measured: Sequence[float],
 ) -> tuple[list[Drift], list[Change]]:
-    """Measures the fresh examples of each source, and finds those that changed most."""
+    """Measures the fresh examples of each source, and finds the inputs that changed most."""
     found, changes, decode = [], {}, models[0].tokenizer.decode
     for (name, kept), limit, probe_kl in zip(samples, limits, measured, strict=True):
         probed = {example.tokens.tobytes() for example in kept.probe}
         fresh = [example for example in kept.fresh if example.tokens.tobytes() not in probed]
-        examples, total = fresh or kept.fresh, 0.0
+        examples, totals = [*fresh, *kept.probe], []
         for example, one in zip(examples, _compare(models, examples), strict=True):
-            total, worst = total + float(one.kl.sum()), one.kl.argmax()
+            totals.append(float(one.kl.sum()))
+            worst = one.kl.argmax()
             tokens = [decode([token]) for token in one.likeliest[worst]]
             old, new = zip(tokens, one.probability[worst].tolist(), strict=True)
             text = decode(example.tokens[: worst + 1])
             changes[text] = Change(float(one.kl[worst]), text, old, new)
-        found.append(Drift(name, limit, probe_kl, total / _scored(fresh) if fresh else None))
+        fresh_kl = sum(totals[: len(fresh)]) / _scored(fresh) if fresh else None
+        found.append(Drift(name, limit, probe_kl, fresh_kl))
     return found, sorted(changes.values(), key=lambda change: -change.kl)[:_CHANGES]

@@ -37,6 +37,11 @@ class Rows(NamedTuple):
     is_real: Any
 
 
+def windows(tokens: Sequence[int], length: int) -> list[Example]:
+    """Cuts a text into pieces that overlap by one token, so that each token is predicted once."""
+    return [Example.of(tokens[i : i + length]) for i in range(0, len(tokens) - 1, length - 1)]
+
+
 def pack(examples: Sequence[Example], length: int) -> Rows:
     """Fills one row after another. The rows are longer than `length` if an example is."""
     sizes = [len(example.tokens) for example in examples]

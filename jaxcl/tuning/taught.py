@@ -51,9 +51,13 @@ def read_curvature(model: LanguageModel) -> jaxcl.Curvature | None:
     return jaxcl.load(path, params=model) if (path := model.folder / FILE_NAME).exists() else None
 
 
-def write(folder: Path, curvature: jaxcl.Curvature, tunes: Sequence[list[Example]]) -> Path:
-    """Writes the record of all tunes so far, and returns the file that holds their examples."""
+def write(folder: Path, curvature: jaxcl.Curvature, tunes: Sequence[list[Example]]) -> Path | None:
+    """Writes the record of all tunes so far, and returns any file that holds their examples."""
     jaxcl.save(folder / FILE_NAME, curvature, with_params=False)
-    (path := _examples_file(folder)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_text(path, json.dumps(tunes, default=np.ndarray.tolist))
+    try:
+        (path := _examples_file(folder)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_text(path, json.dumps(tunes, default=np.ndarray.tolist))
+    except OSError as error:  # That is no reason to lose the model.
+        JaxclWarning.emit(f"A later tune will need this one's data as --keep. {error}")
+        return None
     return path

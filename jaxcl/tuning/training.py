@@ -120,7 +120,8 @@ def train(
     state, step = placed(state), make_step(graph, optimizer)
     start, state = _restore(checkpoint, state) if checkpoint.exists() else (0, state)
     saved, probes = time.monotonic(), placed(protection.probes)
-    bar = tqdm(range(start, schedule.steps), "Training", total=schedule.steps, initial=start)
+    title = f"Resuming after step {start}" if start else "Training"
+    bar = tqdm(range(start, schedule.steps), title, total=schedule.steps, initial=start)
     for index in bar:
         if is_last := index + 1 == schedule.steps:  # The last step is always measured.
             state = optax.tree.set(state, wait=optax.tree.get(state, "wait") * 0)

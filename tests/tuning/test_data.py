@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxcl import pretrained, tuning
+from jaxcl import cli, pretrained, tuning
 from jaxcl.errors import DataWarning, InputError
 from jaxcl.tuning import job, kept, placement, reading, rows, training
 from tests.pretrained.stand_ins import SAMPLES
@@ -29,6 +29,69 @@ def test_only_completions_and_answers_are_trained_on():
     records = [*facts("red", 1), chat("Hi", "Hello", "Why?", "So."), {"text": "a b", "id": 3}]
     expected = [" red</s>", "Hello</s>So.</s>", " b</s>"]
     assert trained(write_records("data.jsonl", records)) == expected
+
+
+SYSTEM, (ASKED, ANSWER) = {"role": "system", "content": "Be"}, chat("Hi", "Hello")["messages"]
+
+
+@pytest.mark.parametrize(
+    ("record", "same"),
+    [
+        ({"messages": None, "text": None, **facts("a", 1)[0]}, facts("a", 1)[0]),
+        (chat([{"type": "text", "text": "H"}, {"text": "i"}], "Hello"), chat("Hi", "Hello")),
+        ({"prompt": [ASKED], "completion": [ANSWER]}, chat("Hi", "Hello")),
+        ({"system": "Be", **chat("Hi", "Hello")}, {"messages": [SYSTEM, ASKED, ANSWER]}),
+        (chat("Hi", "a\ud83d"), chat("Hi", "a?")),
+    ],
+)
+def test_records_as_other_tools_write_them_give_the_clean_result(record, same):
+    def read(one):
+        path, tokenizer = write_records("data.jsonl", [one]), shapes(LLAMA).tokenizer
+        return reading.read_examples(path, tokenizer, window=64, max_length=99)
+
+    np.testing.assert_equal(read(record), read(same))
+
+
+def test_an_answer_of_weight_zero_or_within_a_prompt_is_not_trained_on():
+    last = chat("Why?", "So.")["messages"]
+    records = [
+        {"messages": [ASKED, {**ANSWER, "weight": 0}, *last]},
+        {"prompt": [ASKED, ANSWER, last[0]], "completion": last[1:]},
+    ]
+    assert trained(write_records("data.jsonl", records)) == ["So.</s>"] * 2
+
+
+def test_joined_files_may_each_have_a_byte_order_mark():
+    Path("data.jsonl").write_bytes(b'\xef\xbb\xbf{"text": "a b"}\n' * 2)
+    assert trained(Path("data.jsonl")) == [" b</s>"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("data.txt", b'{"id": 1, "messages": []}', "ends in .jsonl"),
+        ("data.json", b'[\n {"text": "a"}\n]', "line 1 .* starts an array"),
+        ("data.jsonl", b"\n", "it is empty"),
+        ("data.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "not UTF-8 text on line 2"),
+        ("data.txt", "some text".encode("utf-16-le"), "as UTF-16 does"),
+        ("data.parquet", b"PAR1", "Convert it to JSONL"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_with_the_cause(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        trained(Path(name))
+
+
+@pytest.mark.parametrize("keep", [["--keep", "a.txt"], ["--keep=a.txt"]])
+def test_a_second_file_after_keep_is_not_trained_on(keep, capsys):
+    assert cli.main(["tune", str(LLAMA), "data.jsonl", *keep, "b.txt", "--output=tuned"]) != 0
+    assert "repeat the flag: --keep=b.txt" in capsys.readouterr().err
+
+
+def test_the_working_folder_is_not_replaced():
+    with pytest.raises(InputError, match="Name a new folder within it"):
+        tuning.tune(LLAMA, "../data.jsonl", output=".")
 
 
 def test_a_template_that_rewrites_earlier_answers_gives_an_example_for_each():
@@ -60,7 +123,13 @@ def test_long_examples_are_cut_or_skipped_and_counted():
     [
         ({"question": "a"}, "none of"),
         ({"text": " "}, '"text" must be text'),
-        ({"prompt": "a", "completion": None}, '"completion" must be text'),
+        ({"prompt": "a", "completion": 1}, '"completion" must be text'),
+        ({"prompt": "a", "completion": None}, 'no "completion"'),
+        ({"prompt": "a", "text": "b"}, 'no "completion"'),
+        ({"system": "a", "prompt": "b", "completion": "c"}, '"system" needs "messages"'),
+        ({**chat("Hi", "Hello"), "tools": [{"name": "f"}]}, '"tools" are not'),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, '"tool_calls" are not'),
+        (chat([{"type": "image_url"}], "Hello"), '"text" must be text'),
         ({"prompt": "a"}, 'no "completion"'),
         (chat("Hi"), "no message of the assistant"),
         (chat("Hi", "a</s>b"), "control token"),
@@ -86,6 +155,9 @@ def test_a_bad_line_is_named_before_any_work(record, message):
         (LLAMA, {"keep": ["absent.txt"]}, "absent.txt"),
         (LLAMA, {"keep": ["table.csv"]}, "is a table"),
         (LLAMA, {"keep_kl": [0.1]}, "a limit for each"),
+        (LLAMA, {"keep": ["./data.jsonl"]}, "both learnt and kept"),
+        (LLAMA, {"lora_rank": 10**9}, "Try a lower --lora_rank"),
+        ("data.jsonl", {}, "name or folder first"),
         (LLAMA, {"max_kl": 0}, "max_kl"),
         (LLAMA, {"steps": 0}, "steps"),
         (LLAMA, {"max_length": 9999}, "max_length"),
@@ -136,7 +208,7 @@ def test_each_file_to_keep_has_its_own_limit_and_every_prompt_is_probed():
 def test_less_memory_gives_remat_then_accumulation_then_a_refusal(monkeypatch):
     def plan(nbytes):
         monkeypatch.setattr(placement, "device_memory", lambda: nbytes)
-        return placement.plan(shapes(LLAMA), is_full=True, shape=(8, 256), probed=2048)
+        return placement.plan(shapes(LLAMA), lora_rank=None, shape=(8, 256), probed=2048)
 
     roomy = plan(1e12)
     tight = plan(roomy.nbytes)

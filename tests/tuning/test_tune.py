@@ -14,9 +14,9 @@ from safetensors.numpy import load_file
 
 import jaxcl
 from jaxcl import cli, pretrained, tuning
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, JaxclWarning
 from jaxcl.tuning import kept, placement, training
-from tests.tuning.common import GPT2, LLAMA, facts, write_records
+from tests.tuning.common import GPT2, LLAMA, chat, facts, write_records
 
 pytestmark = pytest.mark.slow
 
@@ -51,13 +51,18 @@ def test_a_tune_learns_within_its_limit_on_text_that_it_never_saw(first):
     assert [change.kl for change in report.changes] == sorted(
         (x.kl for x in report.changes), reverse=True
     )
-    assert len(json.loads((folder / "jaxcl_report.json").read_bytes())["changes"]) == 10
+    assert len(json.loads(folder.with_suffix(".report.json").read_bytes())["changes"]) == 10
 
 
 def test_the_folder_holds_no_data_and_nothing_is_left_beside_it(first):
     _, folder, _ = first
-    assert {path.name for path in folder.parent.iterdir()} == {"data.jsonl", "tuned"}
+    assert {path.name for path in folder.parent.iterdir()} == {
+        "data.jsonl",
+        "tuned",
+        "tuned.report.json",
+    }
     assert not any(b"secret" in path.read_bytes() for path in folder.iterdir())
+    assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
 
 
 @pytest.fixture
@@ -103,6 +108,17 @@ def test_several_devices_give_the_same_model(first, tmp_path):
     assert report["train_loss"] == pytest.approx(first[2].train_loss, abs=2e-3)
 
 
+@pytest.mark.usefixtures("not_emulated")
+def test_lora_on_more_devices_than_cores_does_not_deadlock(tmp_path):
+    data = write_records(tmp_path / "data.jsonl", [chat(f"Is it {i}?", "No.") for i in range(5)])
+    command = [sys.executable, "-m", "jaxcl", "tune", LLAMA, data, f"--output={tmp_path}/x"]
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "3"}
+    flags = ["--lora_rank=2", "--batch_size=1", "--steps=6"]
+    subprocess.run([*command, *flags], env=os.environ | devices, check=True)
+    before, after = json.loads((tmp_path / "x.report.json").read_bytes())["train_loss"]
+    assert after < before
+
+
 @pytest.mark.parametrize("has_cache", [True, False])
 @pytest.mark.filterwarnings("ignore:This machine has no examples")
 def test_a_second_tune_keeps_what_the_first_taught(first, has_cache, tmp_path, monkeypatch):
@@ -120,8 +136,17 @@ def test_a_second_tune_keeps_what_the_first_taught(first, has_cache, tmp_path, m
         drifts.append(real_kl(start, tmp_path / str(index), old))
     assert drifts[1] < drifts[0] / 4
     assert (report.drifts[-1].name == "tune 1") == has_cache
+    assert not any(b"Item" in path.read_bytes() for path in (tmp_path / "1").glob("*report*"))
     if has_cache:  # Only then is it measured.
         assert drifts[1] < OPTIONS["max_kl"]
+
+
+def test_a_cache_that_cannot_be_written_loses_no_model(first, tmp_path, monkeypatch):
+    (cache := tmp_path / "cache").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    with pytest.warns(JaxclWarning, match="will need this one's data as --keep"):
+        tuning.tune(GPT2, first[0], output=tmp_path / "x", **OPTIONS)
+    np.testing.assert_equal(weights(tmp_path / "x"), weights(first[1]))
 
 
 def test_the_command_tunes_a_chat_model_with_lora_and_a_file_to_keep(tmp_path, monkeypatch, capsys):
@@ -131,7 +156,7 @@ def test_the_command_tunes_a_chat_model_with_lora_and_a_file_to_keep(tmp_path, m
     flags = "--lora_rank=2 --steps=12 --keep=near.jsonl --keep_kl=0.001 --output=tuned"
     assert cli.main(["tune", str(LLAMA), "data.jsonl", *flags.split()]) == 0
     printed = capsys.readouterr()
-    assert "loss" in printed.err
+    assert all(part in printed.err for part in ("loss", "near.jsonl has 3 of its 3 inputs"))
     assert all(part in printed.out for part in ("Held-out loss", "own answers", "New prediction"))
     report = json.loads(Path("tuned/jaxcl_report.json").read_bytes())
     assert 0.0005 < report["drifts"][3]["probe_kl"] <= 0.001

@@ -42,15 +42,24 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
             yield file
     except UnicodeDecodeError as error:
-        raise InputError('it is not UTF-8 text. Save it as UTF-8, or as "CSV UTF-8"') from error
+        with open_file(path, "rt", encoding="utf-8", errors="replace", newline="") as file:
+            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
+        raise InputError(
+            f'it is not UTF-8 text on line {line}. Save it as UTF-8, or a table as "CSV UTF-8"'
+        ) from error
 
 
 def json_records(path: Path) -> Iterator[Record]:
     """Yields the objects of a JSONL file."""
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
-            if not line.strip():
+            if not (line := line.lstrip("\ufeff").strip()):  # Joining files repeats their mark.
                 continue
+            if line.startswith("["):
+                raise InputError(
+                    f"line {number} is not a JSON object, but starts an array. JSONL has one "
+                    "object on each line, as `jq -c '.[]'` writes it"
+                )
             try:
                 record = json.loads(line)
             except json.JSONDecodeError as error:
