@@ -69,7 +69,6 @@ _FIGURES = {
     "cifar100_10-small/lrfr_ranks": "ranks.png",
     "cifar100_10-small/lrfr_curves": "curves.png",
     "speed/figure": "bases.png",
-    "distilgpt2/figure": "language.png",
 }
 
 

@@ -17,7 +17,6 @@ import pytest
 from jaxcl import cli, methods
 from jaxcl.cli.arguments import parse_report, parse_run
 from tests.classifier.common import REQUESTS, write_photos, write_table
-from tests.experiments.tiny_language import write_the_files_of_the_manual
 from tests.made_up import random_parts, save_image, write_dataset
 from tests.tuning.common import facts, write_records
 
@@ -83,7 +82,8 @@ def test_the_programs_run(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = path.read_text(encoding="utf-8") if path in EXAMPLES else "\n".join(blocks(path))
     if "old.txt" in code:
-        write_the_files_of_the_manual()
+        for name, words in {"old.txt": "aa ab ba", "new.txt": "X=1 Y=2 Z=3"}.items():
+            Path(name).write_text(" ".join(np.random.default_rng(0).choice(words.split(), 5000)))
     run_program(code)
     printed = capsys.readouterr().out
     for output in blocks(path, "text"):

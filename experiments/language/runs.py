@@ -1,128 +1,130 @@
-"""Trains the runs of a comparison, and saves and reads their results."""
+"""Trains the runs of a comparison, chooses among them, and stores their scores."""
 
 import dataclasses
 import functools
-import itertools
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from absl import logging
 
-import jaxcl
-from experiments.language import methods
-from experiments.language.comparisons import Comparison
-from experiments.language.pretrained import Model, load_model, load_tokenizer
-from experiments.language.settings import Limit, Projection, Protocol, Run
-from experiments.language.texts import TEXTS, sample_batches
-from experiments.language.training import fine_tune, make_evaluation
+from experiments.language import scores, texts
+from experiments.language.pretrained import load_model
+from experiments.language.settings import REPEATED, Methods, Protocol, Run, choose
+from experiments.language.training import fine_tune
 from experiments.store import Results, StoredRun, digest
-from jaxcl._utils.pytrees import tree_nbytes
+from jaxcl import tuning
+from jaxcl._utils.files import write_text
+from jaxcl.tuning.reading import read_examples
 
-PRETRAINED = "Pretrained"
+_SPLITS = ("validation", "test")
 
 
+@dataclasses.dataclass(frozen=True)
 class Trainer:
-    """Trains runs from one checkpoint, and prepares what they share only once."""
+    """Trains and scores tunes in a row, of which the nth learns the nth group of intents.
 
-    def __init__(self, checkpoint: Path, data_dir: Path, protocol: Protocol) -> None:
-        self.model, self.protocol = load_model(checkpoint), protocol
-        self._encode, self._data_dir = load_tokenizer(checkpoint), data_dir
-        self.old = self._batches("wikitext", "train", protocol.old_batches, protocol.seed)
-        self.new = self._batches(protocol.new_text, "train", protocol.steps, protocol.seed)
-        self.subspaces = functools.lru_cache(maxsize=1)(self._subspaces)
-        self.curvature = functools.lru_cache(maxsize=1)(self._curvature)
+    Attributes:
+        checkpoint: The pretrained model's name or folder.
+        data_dir: The folder with WikiText-2 and CLINC150.
+        scratch: The folder for the data files and the tuned models.
+        protocol: The data and the budget.
+    """
 
-    def _batches(self, text: str, split: str, count: int, seed: int = 0) -> np.ndarray:
-        tokens = self._encode(TEXTS[text](self._data_dir, split))
-        shape = (count, self.protocol.batch_size, self.protocol.length + 1)
-        return sample_batches(tokens, shape, seed=seed)
+    checkpoint: str
+    data_dir: Path
+    scratch: Path
+    protocol: Protocol
 
-    @functools.cached_property
-    def _evaluations(self) -> dict[str, Callable[[Model], Results]]:
-        count = self.protocol.held_out_batches
-        return {
-            split: make_evaluation(
-                self.model,
-                old=self._batches("wikitext", split, count),
-                new=self._batches(self.protocol.new_text, split, count),
+    def _data(self, split: str, group: int, count: int | None = None) -> Path:
+        records = texts.intents(self.data_dir, split, group, self.protocol.intents, count)
+        write_text(
+            path := self.scratch / f"{split}-{group}.jsonl", "\n".join(map(json.dumps, records))
+        )
+        return path
+
+    def folder(self, runs: Sequence[Run]) -> str | Path:
+        """Returns the model after these tunes, and trains it if it is missing."""
+        if not runs:
+            return self.checkpoint
+        if (output := self.scratch / digest(_settings(self.protocol, runs))).exists():
+            return output
+        start, run, data = self.folder(runs[:-1]), runs[-1], self._data("train", len(runs) - 1)
+        logging.info("Training %s", runs)
+        options: dict[str, Any] = {
+            "steps": self.protocol.steps,
+            "batch_size": self.protocol.batch_size,
+            "learning_rate": run.rate,
+            "lora_rank": run.lora_rank,
+            "held_out": 0,
+        }
+        if run.max_kl:
+            tuning.tune(start, data, output=output, max_kl=run.max_kl, **options)
+        else:
+            plain = tuning.Options(**options)
+            fine_tune(load_model(start), data, plain, penalty=run.penalty).save(output)
+        jax.clear_caches()  # Compiled steps would add up to more than the memory.
+        return output
+
+    def score(self, runs: Sequence[Run], split: str) -> Results:
+        """Scores the first group of intents, any later one, and the drift from the first model."""
+        model, index = load_model(self.folder(runs)), _SPLITS.index(split)
+
+        def answers(group: int) -> Results:
+            path, length = (
+                self._data(split, group, self.protocol.requests[index]),
+                model.design.context,
             )
-            for split in self.protocol.splits
-        }
+            examples = read_examples(path, model.tokenizer, window=length, max_length=length)
+            return scores.answers(model, examples)
 
-    def _measure(self, model: Model) -> Results:
-        return {split: evaluate(model) for split, evaluate in self._evaluations.items()}
-
-    def _subspaces(self, options: Projection) -> tuple[jaxcl.Subspaces, Results]:
-        moments = methods.block_moments(self.model, self.old, options)
-        spaces = methods.block_subspaces(moments, options)
-        return spaces, {
-            "mean_rank": fmean(np.hstack([*spaces.ranks.values()])),
-            "statistics_bytes": tree_nbytes(moments),
-            "protection_bytes": tree_nbytes(spaces),  # As an optimizer holds them, with padding.
-        }
-
-    def _curvature(self, rank: int) -> jaxcl.Curvature:
-        key = jax.random.key(self.protocol.seed)
-        return methods.block_curvature(key, self.model, self.old, rank=rank)
-
-    def results(self, run: Run | None) -> Results:
-        """Trains and measures a run. None stands for the pretrained model."""
-        if run is None:
-            return {**self._measure(self.model), "model_bytes": tree_nbytes(self.model)}
-        training, results = methods.plain_training(self.model, run, self.protocol), {}
-        if isinstance(options := run.protection, Projection):
-            spaces, sizes = self.subspaces(options)
-            training, results = methods.projected(training, spaces, self.new[0], options), {**sizes}
-        elif isinstance(options, Limit):
-            curvature = self.curvature(options.rank)
-            training = methods.limited(training, curvature, max_kl=options.max_kl)
-        tuned = fine_tune(training, methods.with_replay(self.new, self.old, run.replay))
-        results |= self._measure(tuned)
-        if isinstance(options, Limit):
-            results["predicted_kl"] = float(jaxcl.predicted_kl(curvature, tuned))
-            results["protection_bytes"] = curvature.nbytes
-        if run.interpolations:
-            results["interpolations"] = [
-                {"share": share, **self._measure(methods.interpolate(self.model, tuned, share))}
-                for share in run.interpolations
-            ]
-        return results
+        old = texts.wikitext(self.data_dir, split), self.protocol.old_tokens[index]
+        results = {**answers(0), "kl": scores.drift(load_model(self.checkpoint), model, *old)}
+        return {**results, "later": answers(1)} if len(runs) > 1 else results
 
 
-def _stored(folder: Path, protocol: Protocol, run: Run | None) -> StoredRun:
-    settings = {"protocol": dataclasses.asdict(protocol), "run": run and dataclasses.asdict(run)}
-    return StoredRun(folder / f"{digest(settings)}.json", settings)
+def _settings(protocol: Protocol, runs: Sequence[Run]) -> Results:
+    return {"protocol": dataclasses.asdict(protocol), "runs": list(map(dataclasses.asdict, runs))}
 
 
-def train_missing(
-    comparison: Comparison, folder: Path, *, checkpoint: Path, data_dir: Path
-) -> None:
-    """Trains the runs of a comparison that `folder` lacks, and saves their results there."""
-    trainer = functools.cache(lambda: Trainer(checkpoint, data_dir, comparison.protocol))
+class Scores(NamedTuple):
+    """A comparison's results: each method's runs on validation data, and the test's rows."""
 
-    def train(run: Run | None) -> Results:
-        logging.info("Running %s", run or "the pretrained model")
-        return trainer().results(run)
-
-    for run in (None, *itertools.chain(*comparison.methods.values())):
-        _stored(folder, comparison.protocol, run).read_or_train(functools.partial(train, run))
+    validation: dict[str, list[tuple[Run, Results]]]
+    test: dict[str, Results]
 
 
-def read_results(comparison: Comparison, folder: Path) -> dict[str, list[Results]]:
-    """Returns the finished runs of each method that has any, with the pretrained model first.
+def compare(
+    methods: Methods,
+    protocol: Protocol,
+    folder: Path,
+    score: Callable[[Sequence[Run], str], Results] | None = None,
+) -> Scores:
+    """Returns the scores in `folder`, and adds those that are missing by `Trainer.score`.
+
+    Only the run that is chosen on validation data is ever tested.
 
     Raises:
-        ValueError: If not even the pretrained model has been measured.
+        ValueError: If a score is missing, and there is no `score`.
     """
-    found: dict[str, list[Results]] = {}
-    wanted: dict[str, Sequence[Run | None]] = {PRETRAINED: [None], **comparison.methods}
-    for name, runs in wanted.items():
-        for run in runs:
-            if results := _stored(folder, comparison.protocol, run).read():
-                found.setdefault(name, []).append(results)
-    if PRETRAINED not in found:
-        raise ValueError(f"{folder} holds no results. To make them, pass --checkpoint.")
+
+    def stored(runs: Sequence[Run], split: str) -> Results:
+        settings = {**_settings(protocol, runs), "split": split}
+        file = StoredRun(folder / f"{digest(settings)}.json", settings)
+        if score:
+            return file.read_or_train(functools.partial(score, runs, split))
+        if (results := file.read()) is None:
+            raise ValueError(f"{folder} lacks some results. To make them, pass --checkpoint.")
+        return results
+
+    found, chosen = Scores({}, {"Pretrained": stored([], "test")}), {}
+    for name, runs in methods.items():
+        validated = [stored([run], "validation") for run in runs]
+        found.validation[name] = list(zip(runs, validated, strict=True))
+        chosen[name] = choose(runs, validated)
+        found.test[name] = stored([chosen[name]], "test")
+    for name in REPEATED:
+        found.test[f"{name}, twice"] = stored([chosen[name]] * 2, "test")
     return found

@@ -1,50 +1,32 @@
-"""The settings of a fine-tuning run."""
+"""The runs of the comparison, and the rule that chooses among them."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+
+from experiments.store import Results
+
+LORA_RANK = 8
+# A method that protects is held to this divergence on WikiText-2's validation part.
+ALLOWED_KL = 0.025
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Protocol:
-    """The data and the budget that all runs of a comparison share.
+    """The data and the budget that all runs share.
 
     Attributes:
-        new_text: The name of the text to learn, in `TEXTS`.
-        steps: The number of training steps.
-        batch_size: The number of sequences in a batch.
-        length: The number of predicted tokens in a sequence.
-        old_batches: How many batches of old text may be collected or replayed.
-        held_out_batches: How many batches of each text are measured, in each split.
-        splits: The held-out splits to measure.
-        seed: Sets the training batches and the adapters' initial values.
+        intents: The number of intents that a tune teaches.
+        steps: Its number of steps.
+        batch_size: The rows of a step, which have up to 256 tokens each.
+        requests: The validation and the test requests of each intent.
+        old_tokens: The validation and the test tokens of WikiText-2.
     """
 
-    new_text: str
-    steps: int = 40
-    batch_size: int = 4
-    length: int = 64
-    old_batches: int = 48
-    held_out_batches: int = 8
-    splits: tuple[str, ...] = ("test",)
-    seed: int = 0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Projection:
-    """The options of `collect_moments`, `principal_subspaces` and `constrain`."""
-
-    sketch_rank: int | None = None
-    normalize: bool = True
-    energy: float = 0.9
-    max_rank: int | None = None
-    before: bool = True
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Limit:
-    """The options of `collect_curvature` and `limit_forgetting`."""
-
-    max_kl: float
-    rank: int = 64
+    intents: int = 30
+    steps: int = 30
+    batch_size: int = 2
+    requests: tuple[int, int] = (10, 30)
+    old_tokens: tuple[int, int] = (2048, 4096)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,17 +34,48 @@ class Run:
     """One way to fine-tune.
 
     Attributes:
-        rate: AdamW's first learning rate, which decays to zero along a cosine.
-        weight_decay: AdamW's weight decay.
-        lora_rank: The rank of the adapters. If None, the blocks' own parameters are trained.
-        replay: The share of each batch that is replaced by old text.
-        protection: How jaxcl protects the old text, if it does.
-        interpolations: The run is also measured with these shares of its change of the weights.
+        rate: The peak learning rate.
+        lora_rank: The rank of the adapters. If None, the blocks' matrices are trained.
+        penalty: The weight in the loss of the KL divergence on the model's own samples.
+        max_kl: If given, the run is `jaxcl tune` with this limit.
     """
 
     rate: float
-    weight_decay: float = 0.0
     lora_rank: int | None = None
-    replay: float = 0.0
-    protection: Projection | Limit | None = None
-    interpolations: tuple[float, ...] = ()
+    penalty: float = 0.0
+    max_kl: float | None = None
+
+
+Methods = Mapping[str, Sequence[Run]]
+
+
+def _methods(rates: Sequence[float], penalties: Sequence[float]) -> Methods:
+    """Gives each method as many runs. Adapters get ten times the rates."""
+    return {
+        "Plain": [Run(rate=rate) for rate in rates],
+        "LoRA": [Run(rate=10 * rate, lora_rank=LORA_RANK) for rate in rates],
+        "Penalty": [Run(rate=3e-4, penalty=weight) for weight in penalties],
+        "jaxcl": [Run(rate=rate, max_kl=0.01) for rate in rates],
+        "jaxcl, LoRA": [Run(rate=10 * rate, lora_rank=LORA_RANK, max_kl=0.01) for rate in rates],
+    }
+
+
+COMPARISONS = {
+    "distilgpt2": _methods((1e-4, 3e-4, 1e-3), (1.0, 3.0, 10.0)),
+    "smollm2": _methods((3e-4, 1e-3), (3.0, 10.0)),
+}
+# These methods' chosen runs are followed by a second tune, on other intents.
+REPEATED = ("Plain", "jaxcl")
+
+
+def choose(runs: Sequence[Run], scores: Sequence[Results]) -> Run:
+    """Returns the run with the least validation loss.
+
+    If the method protects, runs within `ALLOWED_KL` come first, and then the nearest to it.
+    """
+
+    def rank(pair: tuple[Run, Results]) -> tuple[float, float]:
+        run, score = pair
+        return max(score["kl"], ALLOWED_KL) if run.penalty or run.max_kl else 0, score["loss"]
+
+    return min(zip(runs, scores, strict=True), key=rank)[0]

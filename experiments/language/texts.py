@@ -4,11 +4,10 @@ The old text is WikiText-2 (Merity et al., 2016). The new text is the source of 
 library, or the requests of CLINC150 (Larson et al., 2019) with their intents.
 """
 
+import collections
 import gzip
 import json
-import random
 import sysconfig
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -36,19 +35,23 @@ def python_source(data_dir: Path, split: str) -> str:
     return "\n".join(file.read_text(encoding="utf-8") for file in chosen)
 
 
-def clinc(data_dir: Path, split: str) -> str:
-    """Returns the requests in a fixed random order, each followed by its intent."""
+def intents(
+    data_dir: Path, split: str, group: int, size: int, count: int | None = None
+) -> list[dict[str, str]]:
+    """Returns requests as prompts, with their intents as completions.
+
+    The intents are divided at random into groups of `size`. Each gives its first `count` requests.
+    """
     part = "val" if split == "validation" else split
-    lines = _read(data_dir / f"clinc150.{part}.jsonl.gz").splitlines()
-    random.Random(0).shuffle(lines)  # The files are sorted by intent.
-    return "".join("Request: {text}\nIntent: {label}\n".format(**json.loads(x)) for x in lines)
-
-
-TEXTS: Mapping[str, Callable[[Path, str], str]] = {
-    "wikitext": wikitext,
-    "python": python_source,
-    "clinc": clinc,
-}
+    requests = collections.defaultdict(list)
+    for line in map(json.loads, _read(data_dir / f"clinc150.{part}.jsonl.gz").splitlines()):
+        requests[line["label"]].append(line["text"])
+    chosen = np.random.default_rng(0).permutation(sorted(requests))[group * size :][:size]
+    return [
+        {"prompt": f"Request: {text}\nIntent:", "completion": f" {label}"}
+        for label in chosen
+        for text in requests[label][:count]
+    ]
 
 
 def sample_batches(tokens: np.ndarray, shape: tuple[int, int, int], *, seed: int = 0) -> np.ndarray:

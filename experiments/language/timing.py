@@ -1,102 +1,104 @@
-"""Times the decomposition and the training steps, with and without protection.
+"""Times the steps of a default tune, in turn with plain steps of transformers in PyTorch.
 
-python -m experiments.language.timing --checkpoints=DIR --data_dir=DIR
+    python -m experiments.language.timing --checkpoint=NAME_OR_DIR
+
+PyTorch and transformers must be installed.
 """
 
+import os
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 from absl import app, flags
 
-from experiments.language import methods
-from experiments.language.comparisons import LIMIT, LORA_RANK, SKETCH
-from experiments.language.runs import Trainer
-from experiments.language.settings import Protocol, Run
+from experiments.language.pretrained import load_model
 from experiments.language.show import timing_table
-from experiments.language.training import Training, make_step
-from experiments.store import Results, write_json
-from jaxcl.cli.jax_setup import caching_in
-from jaxcl.runs.results import describe_environment
+from experiments.language.texts import python_source
+from experiments.store import Results, StoredRun
+from jaxcl._utils.files import write_text
+from jaxcl.tuning import Options, job, placement, protection, rows, training
 
-_CHECKPOINTS = flags.DEFINE_string(
-    "checkpoints", "checkpoints", "The folder that holds distilgpt2/ and smollm2/."
-)
-_DATA_DIR = flags.DEFINE_string("data_dir", "data", "The folder with WikiText-2 and CLINC150.")
-_OUTPUT = flags.DEFINE_string("output", "runs/language/timing.json", "The file to write.")
-_STEPS = flags.DEFINE_integer("steps", 3, "The timed steps of each kind.", lower_bound=1)
+# Takes a step on tokens (rows, length).
+Step = Callable[[np.ndarray], None]
+
+_CHARACTERS, _PYTORCH_EVERY = 200_000, 5
 
 
-def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+def pytorch_step(checkpoint: str, *, trains_all: bool) -> Step:
+    """Returns AdamW's step without dropout, on all weights or on those that a tune trains."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint).float().eval()
+    for name, weight in model.named_parameters():
+        is_in_block = ".h." in name or ".layers." in name
+        weight.requires_grad_(trains_all or (is_in_block and weight.ndim == 2))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-5, weight_decay=0.0, fused=True)
+
+    def step(tokens: np.ndarray) -> None:
+        batch = torch.tensor(tokens).long()
+        model(batch, labels=batch, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
     start = time.perf_counter()
-    result = jax.block_until_ready(function(*arguments))
+    result = jax.block_until_ready(function(*arguments, **options))
     return time.perf_counter() - start, result
 
 
-def _time_steps(trainings: Mapping[str, Training], batches: np.ndarray) -> dict[str, list[float]]:
-    """Returns the seconds of each step but the first, which compiles. The trainings take turns."""
-    steps = {name: make_step(training) for name, training in trainings.items()}
-    rounds = [{name: _timed(steps[name], batch)[0] for name in steps} for batch in batches]
-    return {name: [seconds[name] for seconds in rounds[1:]] for name in steps}
-
-
-def _time_projection(trainer: Trainer) -> Results:
-    """Times two decompositions, of which the first compiles, and steps in full and with LoRA."""
-    moments = methods.block_moments(trainer.model, trainer.old, SKETCH)
-    jax.block_until_ready(moments)
-    with caching_in(None):
-        first, _ = _timed(methods.block_subspaces, moments, SKETCH)
-    second, spaces = _timed(methods.block_subspaces, moments, SKETCH)
-    results: Results = {"decomposition": [first, second]}
-    for name, rank in (("full", None), ("lora", LORA_RANK)):
-        run = Run(rate=1e-4, lora_rank=rank)
-        plain = methods.plain_training(trainer.model, run, trainer.protocol)
-        protected = methods.projected(plain, spaces, trainer.new[0], SKETCH)
-        results[name] = _time_steps({"plain": plain, "protected": protected}, trainer.new)
-    return results
-
-
-def _time_limit(trainer: Trainer) -> dict[str, list[float]]:
-    plain = methods.plain_training(trainer.model, Run(rate=3e-4), trainer.protocol)
-    curvature = trainer.curvature(LIMIT.rank)
-    protected = methods.limited(plain, curvature, max_kl=LIMIT.max_kl)
-    return _time_steps({"plain": plain, "protected": protected}, trainer.new)
-
-
-def measure(checkpoints: Path, data_dir: Path, *, steps: int, length: int = 128) -> Results:
-    """Returns all times in seconds, for batches of four sequences."""
-
-    def trainer(model: str, text: str) -> Trainer:
-        # The times depend on the ranks but not on the amount of old text, so little is collected.
-        protocol = Protocol(new_text=text, steps=steps + 1, length=length, old_batches=2)
-        return Trainer(checkpoints / model, data_dir, protocol)
-
-    return {
-        "tokens": 4 * length,
-        "smollm2": _time_projection(trainer("smollm2", "clinc")),
-        "distilgpt2": _time_limit(trainer("distilgpt2", "python")),
-        "environment": describe_environment(),
-    }
+def measure(checkpoint: str, data: Path, options: Options, others: Mapping[str, Step]) -> Results:
+    """Returns the seconds before a tune's first step, of each of its steps, and of the others'."""
+    start, model = time.perf_counter(), placement.placed(load_model(checkpoint))
+    planned = job.prepare(model, [data], options)
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
+        samples, curvature = protection.collect_kept(model, planned.sources, Path(empty))
+    probed = [rows.batches(model, kept.probe) for _, kept in samples]
+    protected = protection.protect(model, curvature, probed, planned.limits)
+    (graph, params, frozen), schedule = training.split(model), planned.schedule
+    optimizer = training.limited(schedule, protected)
+    state = jax.tree.map(jax.numpy.copy, params), optimizer.init(params)
+    step, probes = training.make_step(graph, optimizer), placement.placed(protected.probes)
+    before, ours = time.perf_counter() - start, []
+    theirs: dict[str, list[float]] = {name: [] for name in others}
+    for index in range(schedule.steps):
+        batch = schedule.batch(planned.packed, index)
+        seconds, (state, _) = _timed(step, placement.placed(state), frozen, batch, probe=probes)
+        ours.append(seconds)
+        for name in others if index % _PYTORCH_EVERY == 0 else ():
+            theirs[name].append(_timed(others[name], np.vstack(batch.tokens))[0])
+    warm = {name: seconds[1:] for name, seconds in theirs.items()}
+    return {"start": before, "first": ours[0], "jaxcl": ours[1:], "pytorch": warm}
 
 
 def main(argv: Sequence[str]) -> None:
-    """Measures, writes the file and prints its table."""
+    """Measures on Python's standard library, stores the times, and prints their table."""
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
-    checkpoints, data_dir, output = (
-        Path(flag.value).expanduser() for flag in (_CHECKPOINTS, _DATA_DIR, _OUTPUT)
-    )
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        times = measure(checkpoints, data_dir, steps=_STEPS.value)
-    except (ValueError, OSError) as error:
-        raise app.UsageError(str(error)) from error
-    write_json(output, times)
-    print(timing_table(times).markdown())
+    checkpoint, options = flags.FLAGS.checkpoint, Options(steps=flags.FLAGS.steps)
+    kinds = {"the same weights": False, "all weights": True}
+    others = {name: pytorch_step(checkpoint, trains_all=kind) for name, kind in kinds.items()}
+    with tempfile.TemporaryDirectory() as folder, jax.set_mesh(placement.make_mesh()):
+        text = python_source(Path(folder), "train")[:_CHARACTERS]
+        write_text(data := Path(folder, "python.txt"), text)
+        times = measure(checkpoint, data, options, others)
+    stored = StoredRun(Path(flags.FLAGS.output), {"checkpoint": checkpoint})
+    print(timing_table(stored.write(times)).markdown())
 
 
 if __name__ == "__main__":
+    flags.DEFINE_string("checkpoint", "distilbert/distilgpt2", "A name on the Hub, or a folder.")
+    flags.DEFINE_integer("steps", 50, "The steps of the tune.", lower_bound=_PYTORCH_EVERY + 1)
+    flags.DEFINE_string("output", "runs/language/timing.json", "The file to write.")
     app.run(main)

@@ -1,12 +1,9 @@
-"""An ordinary training loop for a language model, and the measurements on held-out text.
-
-A batch has shape (size, length + 1). The model reads all of its tokens but the last.
-"""
+"""The baselines. They have the rows, the order, the trained weights and the optimizer of a tune."""
 
 import functools
-from collections.abc import Callable, Iterable
-from statistics import fmean
-from typing import Any, NamedTuple
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,95 +12,59 @@ import optax
 from flax import nnx
 from jax import Array
 
-from experiments.language.pretrained import Model
+from experiments.language.pretrained import Model, with_lora
+from jaxcl.tuning import Options, job, protection, rows, training
 
-Batch = np.ndarray | Array
+# Each step of the penalty reads this many rows of samples, of about 128 tokens each.
+_PENALISED_ROWS = 2
 
 
-def next_token_loss(model: Model, batch: Batch) -> Array:
-    """Returns the cross-entropy in nats a token."""
+def next_token_loss(model: Model, batch: np.ndarray | Array) -> Array:
+    """Returns the cross-entropy on tokens (n, length + 1), in nats a token."""
     logits = model(jnp.asarray(batch[:, :-1]))
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
-class Training(NamedTuple):
-    """A model to start from, the filter of its trainable parameters, and their optimizer."""
+def divergence(old: Model, new: Model, batch: rows.Rows) -> Array:
+    """Returns the mean KL(old ‖ new) of a batch's scored predictions."""
+    before, after = (jax.nn.log_softmax(rows.logits(model, batch)) for model in (old, new))
+    kl = optax.losses.kl_divergence_with_log_targets(after, before)
+    return jnp.mean(kl, where=batch.is_scored)
 
-    model: Model
-    trainable: Any
-    optimizer: optax.GradientTransformation
+
+def _own_samples(model: Model) -> rows.Rows:
+    """Returns all the samples that a tune would use, for its probes and for its curvature."""
+    with tempfile.TemporaryDirectory() as workdir:
+        samples, _ = protection.collect_kept(model, [], Path(workdir))
+    examples = [example for _, kept in samples for example in (*kept.probe, *kept.curvature)]
+    return rows.pack(examples, min(rows.SHORT, model.design.context))
 
 
-def make_step(training: Training) -> Callable[[Batch], nnx.State]:
-    """Returns a function that takes the next step on a batch, and returns the trainable weights.
-
-    Each step reuses the buffers of the weights that the step before it returned.
-    """
-    graph, weights = nnx.split(training.model)
-    params, frozen = nnx.split_state(weights, training.trainable, ...)
+def fine_tune(base: Model, data: Path, options: Options, *, penalty: float = 0.0) -> Model:
+    """Trains without a limit, and adds `penalty` times the divergence on the model's samples."""
+    planned, rank = job.prepare(base, [data], options), options.lora_rank
+    model = with_lora(base, rank=rank, rngs=nnx.Rngs(options.seed)) if rank else base
+    (graph, params, frozen), schedule = training.split(model), planned.schedule
+    optimizer, samples = schedule.optimizer(), _own_samples(base) if penalty else None
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def update(state: Any, frozen: nnx.State, batch: Batch) -> Any:
+    def step(state: Any, frozen: nnx.State, base: Model, new: rows.Rows, old: Any) -> Any:
         def loss(params: nnx.State) -> Array:
-            return next_token_loss(nnx.merge(graph, params, frozen), batch)
+            model = nnx.merge(graph, params, frozen)
+            value = rows.token_losses(rows.logits(model, new), new).sum() / new.is_scored.sum()
+            return value + penalty * divergence(base, model, old) if penalty else value
 
         params, opt_state = state
-        updates, opt_state = training.optimizer.update(jax.grad(loss)(params), opt_state, params)
+        updates, opt_state = optimizer.update(jax.grad(loss)(params), opt_state, params)
         return optax.apply_updates(params, updates), opt_state
 
-    # A copy is donated, so that other runs can start from the same model.
-    state = jax.tree.map(jnp.copy, (params, training.optimizer.init(params)))
+    def batch(source: rows.Rows, size: int, index: int) -> rows.Rows:
+        in_one_pass = schedule._replace(batch_size=size, pass_size=size)
+        return rows.Rows(*(array[0] for array in in_one_pass.batch(source, index)))
 
-    def step(batch: Batch) -> nnx.State:
-        nonlocal state
-        state = update(state, frozen, batch)
-        return state[0]
-
-    return step
-
-
-def fine_tune(training: Training, batches: Iterable[Batch]) -> Model:
-    """Returns a copy of the model after one step on each batch."""
-    model, step = nnx.clone(training.model), make_step(training)
-    for batch in batches:
-        nnx.update(model, jax.block_until_ready(step(batch)))
-    return model
-
-
-@jax.jit
-def _log_probabilities(model: Model, batch: Batch) -> Array:
-    return jax.nn.log_softmax(model(jnp.asarray(batch[:, :-1])))
-
-
-@jax.jit
-def _loss(log_probabilities: Array, batch: Batch) -> Array:
-    return -jnp.take_along_axis(log_probabilities, batch[:, 1:, None], axis=-1).mean()
-
-
-@jax.jit
-def _kl(log_probabilities: Array, reference: Array) -> Array:
-    return optax.losses.kl_divergence_with_log_targets(log_probabilities, reference).mean()
-
-
-def make_evaluation(
-    pretrained: Model, *, old: np.ndarray, new: np.ndarray
-) -> Callable[[Model], dict[str, float]]:
-    """Returns a function that measures a model on batches of old and of new text.
-
-    It gives the loss on each, and KL(pretrained ‖ model) on the old text, all in nats a token.
-    """
-    references = [_log_probabilities(pretrained, batch) for batch in old]
-
-    def evaluate(model: Model) -> dict[str, float]:
-        losses, divergences = [], []
-        for batch, reference in zip(old, references, strict=True):
-            predicted = _log_probabilities(model, batch)
-            losses.append(float(_loss(predicted, batch)))
-            divergences.append(float(_kl(predicted, reference)))
-        return {
-            "new_loss": fmean(float(_loss(_log_probabilities(model, x), x)) for x in new),
-            "old_loss": fmean(losses),
-            "old_kl": fmean(divergences),
-        }
-
-    return evaluate
+    state = jax.tree.map(jnp.copy, params), optimizer.init(params)
+    for index in range(schedule.steps):
+        new = batch(planned.packed, schedule.batch_size, index)
+        old = samples and batch(samples, _PENALISED_ROWS, index)
+        state = jax.block_until_ready(step(state, frozen, base, new, old))
+    return nnx.merge(graph, state[0], frozen)

@@ -18,6 +18,7 @@ from jax import Array
 
 from experiments.language.pretrained import load_model, load_tokenizer
 from experiments.language.texts import python_source, sample_batches, wikitext
+from experiments.language.training import next_token_loss
 from jaxcl._data.published.loading import load_dataset
 from jaxcl._networks.architectures import AlexNet, PreActivationResNet
 from jaxcl._networks.layers import cross_entropy
@@ -243,7 +244,7 @@ def distilgpt2(folders: Folders, *, steps: int = 30) -> Transfer:
         return nnx.merge(graph, params)(tokens[:, :-1])
 
     def loss(params: PyTree, tokens: Array) -> Array:
-        return cross_entropy(logits(params, tokens), tokens[:, 1:])
+        return next_token_loss(nnx.merge(graph, params), tokens)
 
     held_out = windows(python_source(folders.texts, "validation"), 8)
     return Transfer(

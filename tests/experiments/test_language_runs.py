@@ -1,5 +1,7 @@
+import gzip
 import json
-import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -7,126 +9,93 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from experiments.language import methods, show, texts, timing
-from experiments.language.comparisons import COMPARISONS, Comparison
+from experiments.language import scores, show, texts, timing
 from experiments.language.pretrained import load_model
-from experiments.language.runs import read_results, train_missing
-from experiments.language.settings import Limit, Projection, Protocol, Run
-from experiments.language.training import make_evaluation
-from tests.experiments.tiny_language import GPT2, LLAMA, write_checkpoint, write_data
+from experiments.language.runs import Trainer, compare
+from experiments.language.settings import Protocol, Run, choose
+from jaxcl.tuning import Options, placement
+from jaxcl.tuning.rows import Example
+from tests.tuning.common import GPT2, facts, write_records
 
 pytestmark = pytest.mark.slow
 
-STORED = Path(__file__).parents[2] / "experiments" / "results" / "language"
-PROTOCOL = Protocol(
-    new_text="clinc", steps=12, length=8, old_batches=8, held_out_batches=2, splits=("test",)
-)
-PROJECTION = Projection(energy=0.99)
-TINY = Comparison(
-    PROTOCOL,
-    {
-        "Plain": [Run(rate=1e-2, interpolations=(0.0, 1.0))],
-        "Projection": [Run(rate=1e-2, protection=PROJECTION)],
-        "Limit": [Run(rate=1e-2, protection=Limit(max_kl=1e-3, rank=8))],
-        "LoRA": [Run(rate=1e-2, lora_rank=4)],
-        "LoRA, projection": [Run(rate=1e-2, lora_rank=4, protection=PROJECTION)],
-    },
-)
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "experiments" / "results" / "language"
+PROTOCOL = Protocol(intents=2, steps=12, requests=(2, 3), old_tokens=(256, 256))
+METHODS = {
+    "Plain": [Run(rate=1e-9), Run(rate=1e-2)],
+    "LoRA": [Run(rate=1e-2, lora_rank=2)],
+    "Penalty": [Run(rate=1e-2, penalty=30.0)],
+    "jaxcl": [Run(rate=1e-2, max_kl=0.01)],
+}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("language")
-    write_checkpoint(folder / "distilgpt2", {**GPT2, "n_layer": 1})
-    write_checkpoint(folder / "smollm2", {**LLAMA, "num_hidden_layers": 1})
-    write_data(folder)
+    """Files with the names and formats of WikiText-2's and CLINC150's."""
+    folder, words = tmp_path_factory.mktemp("language"), ["the", "cat", "sat", "on", "a", "mat"]
+    files = {
+        f"wikitext2.{part}.txt.gz": " ".join(np.random.default_rng(seed).choice(words, 2000))
+        for seed, part in enumerate(("valid", "test"))
+    }
+    for part in ("train", "val", "test"):
+        requests = ({"text": f"{part} {index}", "label": f"L{index % 5}"} for index in range(30))
+        files[f"clinc150.{part}.jsonl.gz"] = "\n".join(map(json.dumps, requests))
+    for name, text in files.items():
+        (folder / name).write_bytes(gzip.compress(text.encode()))
     return folder
 
 
 @pytest.fixture(scope="module")
 def results(folder):
-    train_missing(TINY, folder / "runs", checkpoint=folder / "distilgpt2", data_dir=folder)
-    return read_results(TINY, folder / "runs")
+    trainer = Trainer(str(GPT2), folder, folder / "models", PROTOCOL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        return compare(METHODS, PROTOCOL, folder / "scores", trainer.score)
 
 
-@pytest.mark.parametrize(
-    ("protected", "plain"),
-    [("Projection", "Plain"), ("Limit", "Plain"), ("LoRA, projection", "LoRA")],
-)
-def test_a_protected_run_learns_and_forgets_less_than_a_plain_one(protected, plain, results):
-    scores = {name: runs[0]["test"] for name, runs in results.items()}
-    assert scores[protected]["new_loss"] < scores["Pretrained"]["new_loss"] - 0.05
-    assert scores[protected]["old_kl"] < scores[plain]["old_kl"] / 4
+def test_every_method_learns_and_those_that_protect_move_less(results):
+    start, plain = results.test["Pretrained"], results.test["Plain"]
+    assert start["kl"] == 0
+    assert all(results.test[name]["loss"] < start["loss"] - 0.05 for name in METHODS)
+    assert all(results.test[name]["kl"] < plain["kl"] / 4 for name in ("Penalty", "jaxcl"))
 
 
-def test_the_limit_binds(results):
-    assert results["Limit"][0]["predicted_kl"] == pytest.approx(1e-3, rel=0.02)
-
-
-def test_interpolation_runs_from_the_pretrained_model_to_the_tuned_one(results):
-    start, end = results["Plain"][0]["interpolations"]
-    assert start["test"] == pytest.approx(results["Pretrained"][0]["test"], abs=1e-6)
-    assert end["test"] == pytest.approx(results["Plain"][0]["test"], abs=1e-6)
+def test_only_the_chosen_run_is_tested_and_tuned_again(folder, results):
+    stored = [json.loads(path.read_bytes()) for path in (folder / "scores").iterdir()]
+    assert {run["rate"] for x in stored if x["split"] == "test" for run in x["runs"]} == {1e-2}
+    assert [name for name in results.test if "later" in results.test[name]] == [
+        "Plain, twice",
+        "jaxcl, twice",
+    ]
 
 
 def test_finished_runs_need_no_checkpoint_and_belong_to_their_protocol(folder, results):
-    train_missing(TINY, folder / "runs", checkpoint=folder / "absent", data_dir=folder)
-    assert read_results(TINY, folder / "runs") == results
-    with pytest.raises(ValueError, match="holds no results"):
-        read_results(TINY._replace(protocol=Protocol(new_text="clinc")), folder / "runs")
+    assert compare(METHODS, PROTOCOL, folder / "scores") == results
+    with pytest.raises(ValueError, match="lacks some results"):
+        compare(METHODS, Protocol(), folder / "scores")
 
 
-@pytest.mark.parametrize("model", COMPARISONS)
-def test_every_stored_run_is_found_and_read_whole(model, tmp_path):
-    comparison, folder = COMPARISONS[model], STORED / model
-    train_missing(comparison, folder, checkpoint=tmp_path / "absent", data_dir=tmp_path)
-    found = [run for runs in read_results(comparison, folder).values() for run in runs]
-    stored = [json.loads(path.read_text(encoding="utf-8")) for path in folder.iterdir()]
-    assert sorted(found, key=str) == sorted(stored, key=str)
+def test_a_method_that_protects_is_chosen_within_the_allowed_divergence():
+    losses = [{"loss": 1.0, "kl": 0.5}, {"loss": 2.0, "kl": 0.02}, {"loss": 3.0, "kl": 0.001}]
+    assert choose([Run(rate=rate) for rate in (1, 2, 3)], losses).rate == 1
+    penalised = [Run(rate=rate, penalty=1) for rate in (1, 2, 3)]
+    assert choose(penalised, losses).rate == 2
+    assert choose(penalised[:2], [{"loss": 1, "kl": 0.5}, {"loss": 2, "kl": 0.4}]).rate == 2
 
 
-def test_the_table_and_the_figure_show_every_run(results):
-    shown = show.show("distilgpt2", results)
-    assert len(shown["table"].rows) == 8
-    kl = {line.get_label(): line.get_xdata()[0] for line in shown["figure"].axes[1].lines}
-    assert kl["Limit"] == results["Limit"][0]["test"]["old_kl"]
-
-
-def test_the_headline_has_each_methods_lowest_new_loss():
-    def run(new_loss, old_kl):
-        return {"test": {"new_loss": new_loss, "old_loss": 4.0, "old_kl": old_kl}}
-
-    (row,) = show.headline_table({"Plain": [run(2.5, 0.1), run(2.3, 0.4), run(2.4, 0.7)]}).rows
-    assert list(map(str, row)) == ["Plain", "2.300", "4.000", "0.400"]
-
-
-def test_the_scores_are_means_over_the_predicted_tokens(folder):
-    pretrained = load_model(folder / "distilgpt2")
-    changed = jax.tree.map(lambda weight: 1.5 * weight, pretrained)
-    old, new = np.random.default_rng(0).integers(128, size=(2, 2, 4, 9), dtype=np.int32)
-
-    def predict(model, batches):
-        logits = jax.jit(lambda: model(batches.reshape(8, 9)[:, :-1]))()
-        return log_softmax(np.float64(logits).reshape(64, 128), axis=1)
-
-    p, q = predict(pretrained, old), predict(changed, old)
-    assert make_evaluation(pretrained, old=old, new=new)(changed) == pytest.approx(
-        {
-            "new_loss": -predict(changed, new)[range(64), new[..., 1:].ravel()].mean(),
-            "old_loss": -q[range(64), old[..., 1:].ravel()].mean(),
-            "old_kl": (np.exp(p) * (p - q)).sum(1).mean(),
-        },
-        rel=1e-4,
-    )
-
-
-def test_replay_replaces_a_share_of_each_batch_and_cycles_through_the_old_text():
-    new, old = np.zeros((3, 4, 2), int), np.array([[[1, 2], [3, 4]]])
-    mixed = methods.with_replay(new, old, 0.25)
-    assert mixed.shape == new.shape
-    assert mixed[:, 3].tolist() == [[1, 2], [3, 4], [1, 2]]
-    assert not mixed[:, :3].any()
-    assert not methods.with_replay(new, old, 0).any()
+def test_an_answer_is_right_only_if_greedy_decoding_writes_all_of_it():
+    model, prompts = load_model(GPT2), [[1, 2, 3], [4, 5], [6, 7, 8, 9], [3, 1]]
+    written = model.generate(prompts, length=3)
+    written[1][2] = (written[1][2] + 1) % model.tokenizer.size
+    examples = [Example.of(p + answer, len(p)) for p, answer in zip(prompts, written, strict=True)]
+    losses = [
+        -log_softmax(np.float64(model(tokens[None])[0]), axis=1)[index, tokens[index + 1]]
+        for tokens, is_scored in examples
+        for index in np.flatnonzero(is_scored)
+    ]
+    expected = {"loss": np.mean(losses), "accuracy": 75}
+    assert scores.answers(model, examples) == pytest.approx(expected, rel=1e-2)
 
 
 def test_batches_are_windows_that_do_not_overlap():
@@ -138,17 +107,35 @@ def test_batches_are_windows_that_do_not_overlap():
 
 
 def test_held_out_text_is_not_trained_on(folder):
-    for name, read in texts.TEXTS.items():
-        train = read(folder, "train")
+    for read in (texts.wikitext, texts.python_source):
         for split in ("validation", "test"):
             held_out = read(folder, split)
-            assert held_out[len(held_out) // 2 :][:2000] not in train, (name, split)
-    assert re.fullmatch(r"(Request: val \d+\nIntent: L\d\n){30}", texts.clinc(folder, "validation"))
+            assert held_out[len(held_out) // 2 :][:2000] not in read(folder, "train")
 
 
-def test_the_timing_fills_its_table(folder):
-    times = json.loads(json.dumps(timing.measure(folder, folder, steps=2, length=8)))
-    steps = times["distilgpt2"], times["smollm2"]["full"], times["smollm2"]["lora"]
-    assert {len(kind[name]) for kind in steps for name in ("plain", "protected")} == {2}
-    times["distilgpt2"] = {"plain": [2, 2, 9], "protected": [3, 1, 4]}
-    assert list(map(str, show.timing_table(times).rows[-1][1:])) == ["2.00", "3.00", "1.50"]
+def test_the_groups_of_intents_are_disjoint_and_the_same_in_every_split(folder):
+    def labels(split, group):
+        return {record["completion"] for record in texts.intents(folder, split, group, 2)}
+
+    assert labels("train", 0) == labels("validation", 0) == labels("test", 0)
+    assert len(labels("train", 0) | labels("train", 1)) == 4
+
+
+def test_the_timing_fills_its_table(tmp_path):
+    data, seen = write_records(tmp_path / "new.jsonl", facts("blue")), []
+    with jax.set_mesh(placement.make_mesh()):
+        times = timing.measure(str(GPT2), data, Options(steps=6), {"all": seen.append})
+    assert (len(times["jaxcl"]), len(times["pytorch"]["all"]), seen[0].ndim) == (5, 1, 2)
+    times |= {"jaxcl": [2, 7], "pytorch": {"all": [1, 5]}}
+    assert list(map(str, show.timing_table(times).rows[-1][1:])) == ["3.00", "1.50"]
+
+
+def test_an_8b_step_compiles_to_the_stored_sizes(tmp_path, not_emulated):
+    command = [sys.executable, "-m", "experiments.language.large_step"]
+    subprocess.run([*command, f"--output={tmp_path / 'sizes.json'}"], cwd=ROOT, check=True)
+    found, stored = (
+        json.loads(path.read_bytes())["bytes"]
+        for path in (tmp_path / "sizes.json", STORED / "large_step.json")
+    )
+    for kind, sizes in stored.items():  # The temporary bytes depend on the compiler's version.
+        assert found[kind]["arguments"] == pytest.approx(sizes["arguments"], rel=0.01)
