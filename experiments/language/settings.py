@@ -49,21 +49,18 @@ class Run:
 Methods = Mapping[str, Sequence[Run]]
 
 
-def _methods(rates: Sequence[float], penalties: Sequence[float]) -> Methods:
-    """Gives each method as many runs. Adapters get ten times the rates."""
+def _methods(rates: Sequence[float]) -> Methods:
+    """Gives each method a run at each rate. Adapters get ten times the rates."""
     return {
         "Plain": [Run(rate=rate) for rate in rates],
         "LoRA": [Run(rate=10 * rate, lora_rank=LORA_RANK) for rate in rates],
-        "Penalty": [Run(rate=3e-4, penalty=weight) for weight in penalties],
+        "Penalty": [Run(rate=rate, penalty=1.0) for rate in rates],
         "jaxcl": [Run(rate=rate, max_kl=0.01) for rate in rates],
         "jaxcl, LoRA": [Run(rate=10 * rate, lora_rank=LORA_RANK, max_kl=0.01) for rate in rates],
     }
 
 
-COMPARISONS = {
-    "distilgpt2": _methods((1e-4, 3e-4, 1e-3), (1.0, 3.0, 10.0)),
-    "smollm2": _methods((3e-4, 1e-3), (3.0, 10.0)),
-}
+COMPARISONS = {"distilgpt2": _methods((1e-4, 3e-4, 1e-3)), "smollm2": _methods((3e-4, 1e-3))}
 # These methods' chosen runs are followed by a second tune, on other intents.
 REPEATED = ("Plain", "jaxcl")
 
@@ -71,11 +68,11 @@ REPEATED = ("Plain", "jaxcl")
 def choose(runs: Sequence[Run], scores: Sequence[Results]) -> Run:
     """Returns the run with the least validation loss.
 
-    If the method protects, runs within `ALLOWED_KL` come first, and then the nearest to it.
+    If the method protects, any runs within `ALLOWED_KL` come first.
     """
 
-    def rank(pair: tuple[Run, Results]) -> tuple[float, float]:
+    def rank(pair: tuple[Run, Results]) -> tuple[bool, float]:
         run, score = pair
-        return max(score["kl"], ALLOWED_KL) if run.penalty or run.max_kl else 0, score["loss"]
+        return bool(run.penalty or run.max_kl) and score["kl"] > ALLOWED_KL, score["loss"]
 
     return min(zip(runs, scores, strict=True), key=rank)[0]

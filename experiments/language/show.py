@@ -29,12 +29,12 @@ def comparison_table(models: Mapping[str, Scores]) -> Table:
 def tuning_table(models: Mapping[str, Scores]) -> Table:
     """Returns the validation scores of every run."""
     rows: list[list[Cell]] = [
-        [_TITLES[model], name, f"{run.rate:.0e}", f"{run.penalty:g}", *_cells(results)]
+        [_TITLES[model], name, f"{run.rate:.0e}", *_cells(results)]
         for model, scores in models.items()
         for name, runs in scores.validation.items()
         for run, results in runs
     ]
-    return Table(["Model", "Method", "Rate", "Penalty", "Loss", "Intents", "KL"], rows)
+    return Table(["Model", "Method", "Rate", "Loss", "Intents", "KL"], rows)
 
 
 def timing_table(times: Results) -> Table:

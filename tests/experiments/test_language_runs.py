@@ -81,7 +81,7 @@ def test_a_method_that_protects_is_chosen_within_the_allowed_divergence():
     assert choose([Run(rate=rate) for rate in (1, 2, 3)], losses).rate == 1
     penalised = [Run(rate=rate, penalty=1) for rate in (1, 2, 3)]
     assert choose(penalised, losses).rate == 2
-    assert choose(penalised[:2], [{"loss": 1, "kl": 0.5}, {"loss": 2, "kl": 0.4}]).rate == 2
+    assert choose(penalised[:2], [{"loss": 1, "kl": 0.5}, {"loss": 2, "kl": 0.4}]).rate == 1
 
 
 def test_an_answer_is_right_only_if_greedy_decoding_writes_all_of_it():
