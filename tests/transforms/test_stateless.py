@@ -45,8 +45,11 @@ def step(transformation):
 def test_the_updates_are_those_of_the_stateful_form(name):
     @jax.jit
     def both_forms(spaces):
+        # A projection's state refines its bases in their last digits, so both forms get those.
+        refined = spaces if name == "damp" else build(name, spaces).init(PARAMS).subspaces
+        given = {True: refined, False: spaces}
         return [
-            [step(build(name, spaces, stateless=flag, **overrides)) for flag in (True, False)]
+            [step(build(name, given[flag], stateless=flag, **overrides)) for flag in (True, False)]
             for overrides in ({}, {"free": "bias", "frozen": ["right", "new_head"]})
         ]
 
