@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 
-from experiments.language.runs import Scores
+from experiments.language.runs import Scores, compare
+from experiments.language.settings import COMPARISONS, Protocol
 from experiments.store import Results, read_json
 from jaxcl.reporting.cells import Cell, Mean, Table
 
@@ -63,4 +64,8 @@ def memory_table(results: Results) -> Table:
 
 def everything_in(workdir: Path) -> Iterator[tuple[str, Table]]:
     """Yields the name and content of each table of the language models."""
+    models = {name: compare(runs, Protocol(), workdir / name) for name, runs in COMPARISONS.items()}
+    yield "language/comparison", comparison_table(models)
+    yield "language/tuning", tuning_table(models)
+    yield "language/timing", timing_table(read_json(workdir / "timing.json"))
     yield "language/memory", memory_table(read_json(workdir / "large_step.json"))

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from experiments.language import scores, show, texts, timing
 from experiments.language.pretrained import load_model
 from experiments.language.runs import Trainer, compare
-from experiments.language.settings import Protocol, Run, choose
+from experiments.language.settings import COMPARISONS, Protocol, Run, choose
 from jaxcl.tuning import Options, placement
 from jaxcl.tuning.rows import Example
 from tests.tuning.common import GPT2, facts, write_records
@@ -74,6 +74,13 @@ def test_finished_runs_need_no_checkpoint_and_belong_to_their_protocol(folder, r
     assert compare(METHODS, PROTOCOL, folder / "scores") == results
     with pytest.raises(ValueError, match="lacks some results"):
         compare(METHODS, Protocol(), folder / "scores")
+
+
+@pytest.mark.parametrize("model", COMPARISONS)
+def test_the_stored_runs_are_all_used_and_the_budgets_are_equal(model):
+    found = compare(COMPARISONS[model], Protocol(), STORED / model)
+    (budget,) = {len(runs) for runs in found.validation.values()}
+    assert budget * len(found.validation) + len(found.test) == len([*(STORED / model).iterdir()])
 
 
 def test_a_method_that_protects_is_chosen_within_the_allowed_divergence():
