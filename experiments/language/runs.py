@@ -40,9 +40,8 @@ class Trainer:
 
     def _data(self, split: str, group: int, count: int | None = None) -> Path:
         records = texts.intents(self.data_dir, split, group, self.protocol.intents, count)
-        write_text(
-            path := self.scratch / f"{split}-{group}.jsonl", "\n".join(map(json.dumps, records))
-        )
+        path = self.scratch / f"{split}-{group}.jsonl"
+        write_text(path, "\n".join(map(json.dumps, records)))
         return path
 
     def folder(self, runs: Sequence[Run]) -> str | Path:
@@ -73,10 +72,8 @@ class Trainer:
         model, index = load_model(self.folder(runs)), _SPLITS.index(split)
 
         def answers(group: int) -> Results:
-            path, length = (
-                self._data(split, group, self.protocol.requests[index]),
-                model.design.context,
-            )
+            path = self._data(split, group, self.protocol.requests[index])
+            length = model.design.context
             examples = read_examples(path, model.tokenizer, window=length, max_length=length)
             return scores.answers(model, examples)
 

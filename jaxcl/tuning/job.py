@@ -96,7 +96,8 @@ def _run(
     dtype, base.dtype = base.dtype, jnp.float32  # Only the gradients are taken in bfloat16.
     _say("Sampling the text to keep and collecting its curvature, unless they are cached.")
     samples, curvature = protection.collect_kept(base, job.sources, workdir)
-    for source, (name, one) in zip(job.sources[::-1], samples[::-1], strict=False):
+    given = samples[len(samples) - len(job.sources) :]  # The model's own come first.
+    for source, (name, one) in zip(job.sources, given, strict=True):
         _say(f"The probe of {name} has {len(one.probe):,} of its {len(source.seeds):,} inputs.")
     _say(f"The KL is measured on: {'; '.join(name for name, _ in samples)}.")
     key, rank = jax.random.key(options.seed), options.lora_rank
