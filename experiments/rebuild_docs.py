@@ -29,8 +29,8 @@ from experiments import (
     lrfr_many_tasks,
     lrfr_pruning,
     lrfr_sparsity,
-    quick_tuning,
     small_benchmarks,
+    tuning,
 )
 from experiments.classifier.show import shown as classifier_tables
 from experiments.comparison import MAIN_COLUMNS
@@ -54,7 +54,7 @@ _BLOCK = re.compile(r"<!-- (\S+/\S+) -->\n(?:(?!<!--).)*(<!-- end -->)?", re.S)
 _SOURCES = (
     ("pmnist", "full", (lmsp_accuracy, lmsp_transfer)),
     ("pmnist", "small", (lmsp_rank_anchors, lmsp_kernels, lmsp_regimes, lrfr_pruning)),
-    ("cifar100_quick", "full", (lmsp_accuracy, quick_tuning)),
+    ("cifar100_quick", "full", (lmsp_accuracy, tuning)),
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
     ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity)),

@@ -28,6 +28,8 @@ RUNS = {
         methods.lmsp(anchors=3, rank=4, top_k=2, max_rank=WIDTH, candidate_dtype="float16"),
         SGD,
     ),
+    "lmsp_merging": (methods.lmsp(anchors=3, rank=4, top_k=2, merge=True), SGD),
+    "lrfr_merging": (methods.lrfr(energy=0.9, merge=True), ADAM),
     "adam_nscl": (methods.adam_nscl(energy=0.9), ADAM),
     "adns": (methods.adns(first_factor=3.0, last_factor=2.0, tasks=3, head_epochs=2), ADAM),
     "lrfr": (methods.lrfr(energy=0.9), ADAM),

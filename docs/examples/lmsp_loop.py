@@ -29,7 +29,7 @@ def main() -> None:
     for task in tasks:
         # LMSP has one stage, before which it picks the spaces to scale. LRFR has two.
         for prepare in (method.before_task, *method.later_stages):
-            key, before_key, train_key, after_key = jax.random.split(key, 4)
+            key, before_key, train_key = jax.random.split(key, 3)
             state = prepare(before_key, state, params, task)
             params = method.start_params(state, params)  # Only AdNS changes them.
             plan, variables = state.plan, methods.Variables(params, extra=state.extra)
@@ -40,6 +40,8 @@ def main() -> None:
                     optimizer, plan, variables, opt_state, methods.Step(step_key, batch)
                 )
             params, state = variables.params, state.replace(plan=plan, extra=variables.extra)
+        key, merge_key, after_key = jax.random.split(key, 3)
+        state, params = method.after_stages(merge_key, state, params, task)  # Only for merge=True.
         state = method.after_task(after_key, state, params, task)  # Fits the local spaces.
 
     for index, task in enumerate(tasks):

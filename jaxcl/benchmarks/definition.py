@@ -35,6 +35,7 @@ class Benchmark:
         test_statistics: Batch norm's statistics at test time: "batch", "running" or "none".
         by_method: {method: settings}, where a method's authors changed the protocol.
         small_by_method: {method: settings}, where those changes differ at the small scale.
+        tuned_by_method: {method: settings}, which replace those in every preset but "paper".
         small_options: {method: options}, where its presets differ at the small scale.
         gives_task_id: Whether a method may be told the task of each test example.
         default_method: The method that `jaxcl run` takes if it is given none.
@@ -50,6 +51,7 @@ class Benchmark:
     test_statistics: str = "none"
     by_method: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     small_by_method: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
+    tuned_by_method: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     small_options: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     gives_task_id: bool = True
     default_method: str = "lmsp"
@@ -87,9 +89,12 @@ class Benchmark:
         small = self.small_options.get(method, {}) if scale == "small" else {}
         return {**self.presets[preset].get(method, {}), **small}
 
-    def protocol(self, scale: str, method: str, *, own_network: bool = False) -> Settings:
+    def protocol(
+        self, scale: str, method: str, *, preset: str = "tuned", own_network: bool = False
+    ) -> Settings:
         """Returns all the settings of a run other than the method's own options."""
-        changes = self.by_method.get(method, {})
+        tuned = {} if preset == "paper" else self.tuned_by_method.get(method, {})
+        changes = {**self.by_method.get(method, {}), **tuned}
         if scale == "small":
             changes = {**self.small, **changes, **self.small_by_method.get(method, {})}
         settings = {**_OPTIMIZER, **self.full, **changes, "evaluate_on": "test"}

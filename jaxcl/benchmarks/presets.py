@@ -35,7 +35,16 @@ _TUNED_ON_MNIST: Settings = {
     "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
     "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 0.1, 0.03), "samples": 1000},
 }
-_LARGE: Settings = {"anchors": 25, "rank": 25, "candidate_dtype": "float32", "diagnostics": True}
+_LARGE: Settings = {
+    "anchors": 25,
+    "rank": 25,
+    "sweeps": 8,
+    "max_rows": None,
+    "warm_start": False,
+    "whiten": False,
+    "candidate_dtype": "float32",
+    "diagnostics": True,
+}
 
 MNIST: Presets = {
     "paper": {
@@ -117,7 +126,7 @@ ALEXNET = _convolutional_presets(
     energy_step=0.003,
     samples=(24, 100, 100, 125, 125),
     capacity=2000,
-    lmsp={"rank": 16},
+    lmsp={"rank": 16, "scaling_rank": 192},
     kl_budget=_KL_ON_IMAGES,
     owm={"alpha": (1e-5, 1e-5, 1e-5, 1e-4, 1e-2), "annealing_epochs": 25, "max_norm": 10.0},
     units=tuple(_unit_group(f"layer{depth}", f"norm{depth}") for depth in range(1, 6)),
@@ -135,10 +144,8 @@ def _tuned_to(presets: Presets, **changes: Settings) -> Presets:
     }
 
 
-# The choices of `experiments.quick_tuning`. For TRGP it chooses the authors' settings.
-QUICK_ALEXNET = _tuned_to(
-    ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0}, lmsp={"scaling_rate": 4.0}
-)
+# The choices of `experiments.tuning`. For TRGP it chooses the authors' settings.
+QUICK_ALEXNET = _tuned_to(ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0})
 
 USER_SPLIT = _convolutional_presets(samples=128, units=(), batch_size=16)
 # The examples to sample for each layer. A block's shortcut follows its two convolutions.

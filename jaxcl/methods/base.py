@@ -274,6 +274,8 @@ class Method(NamedTuple):
             checkpoint is rebuilt from these alone, and so can run no code.
         start_params: `(state, params) -> params`, the parameters from which a stage trains, once
             its hook has run. AdNS starts from a head that `before_task` has trained.
+        after_stages: `(key, state, params, task) -> (state, params)`, between the last stage and
+            `after_task`. With `merge=True` it takes back a part of that stage's change.
     """
 
     init: Callable[[PyTree, Task], MethodState] = lambda params, task: MethodState()
@@ -288,3 +290,6 @@ class Method(NamedTuple):
     report: Callable[[MethodState], Report] = lambda state: Report(0, 0, {})
     records: tuple[type, ...] = ()
     start_params: Callable[[MethodState, PyTree], PyTree] = lambda state, params: params
+    after_stages: Callable[[Array, MethodState, PyTree, Task], tuple[MethodState, PyTree]] = (
+        lambda key, state, params, task: (state, params)
+    )

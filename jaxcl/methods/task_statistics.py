@@ -14,7 +14,13 @@ from flax.core import FrozenDict
 from jax import Array
 
 from jaxcl._protection.collect.collectors import collect_moments, collect_samples
-from jaxcl._protection.collect.statistics import Moments, Samples, check_finite
+from jaxcl._protection.collect.statistics import (
+    Moments,
+    Reservoir,
+    Samples,
+    check_finite,
+    layer_keys,
+)
 from jaxcl._protection.projection.spaces import Subspaces, protect_task
 from jaxcl._tracing.batch_norm import normalizes_by_batch
 from jaxcl._tracing.gradients import LayerGradients, layer_gradients
@@ -22,6 +28,7 @@ from jaxcl._tracing.layer_inputs import read_layer_inputs
 from jaxcl._tracing.layout import Layout
 from jaxcl._tracing.model import trace_model
 from jaxcl._utils.checks import PerLayer, option_values
+from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.devices import replicated, sharded
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
@@ -165,6 +172,33 @@ def _sum_and_stack(measure: Callable[[Task], tuple[T, U]], parts: Task) -> tuple
 def _joined(stack: Array, axis: int = 0) -> Array:
     """Concatenates the parts on the first axis of `stack`, along their own `axis`."""
     return jax.lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)
+
+
+def draw_rows(
+    key: Array, samples: Samples, deltas: dict[str, Array], *, count: int | None
+) -> tuple[Samples, dict[str, Array]]:
+    """Keeps `count` random rows of each layer that has more, and the same rows of its `deltas`."""
+    samples.check_finite()  # The rows that are kept may all be finite.
+    return (samples, deltas) if count is None else _draw_rows(key, samples, deltas, count=count)
+
+
+@functools.partial(quick_jit, static_argnames="count")
+def _draw_rows(
+    key: Array, samples: Samples, deltas: dict[str, Array], *, count: int
+) -> tuple[Samples, dict[str, Array]]:
+    def draw(key: Array, reservoir: Reservoir) -> tuple[Reservoir, Array]:
+        # Rows of zeros, which padding leaves, come last.
+        scores = jax.random.uniform(key, reservoir.priorities.shape) + reservoir.rows.any(axis=1)
+        _, kept = jax.lax.top_k(scores, count)
+        return jax.tree.map(lambda array: array[kept], reservoir), kept
+
+    keys, distinct, kept = layer_keys(key, samples.layout), dict(samples.distinct), {}
+    for path, reservoir in samples.distinct.items():
+        if reservoir.priorities.shape[-1] > count:
+            draw_groups = samples.layout.layers[path].over_groups(draw)
+            distinct[path], kept[path] = draw_groups(keys[path], reservoir)
+    deltas = {path: rows[kept.get(samples.sources[path], ...)] for path, rows in deltas.items()}
+    return samples.replace(distinct=distinct), deltas
 
 
 def fold_batches(

@@ -49,7 +49,8 @@ def get_config(
     check_choice("scale", scale, SCALES)
     chosen = find_benchmark(benchmark)
     settings = chosen.options(preset, scale, name_of(method))
-    protocol = dict(chosen.protocol(scale, name_of(method), own_network=network is not None))
+    has_network = network is not None
+    protocol = dict(chosen.protocol(scale, name_of(method), preset=preset, own_network=has_network))
     protocol["epochs"] = protocol["epochs"] or config_dict.placeholder(int)
     own = {} if network is None else {"network": network.options(supplied=SUPPLIED)}
     if network is not None:
@@ -86,4 +87,5 @@ def scale_of(benchmark: str, method: str, config: ConfigDict) -> str:
     """Returns the scale whose protocol the config has, or "custom" if there is none."""
     protocol = {**config.protocol.to_dict(), "evaluate_on": "test"}
     at = functools.partial(find_benchmark(benchmark).protocol, own_network="network" in config)
-    return next((scale for scale in SCALES if at(scale, method) == protocol), "custom")
+    found = (s for s in SCALES for preset in PRESETS if at(s, method, preset=preset) == protocol)
+    return next(found, "custom")

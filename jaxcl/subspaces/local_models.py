@@ -31,6 +31,9 @@ from jaxcl.subspaces.linalg import (
 )
 
 _LLOYD_ITERATIONS = 10
+# The rank of the factorisation that all anchors start from, as a multiple of their own.
+_SHARED_RANKS = 4
+_START_NOISE = 0.03
 # At this limit, the local bases of a layer with 1,000 inputs take 260 MB per task.
 _MAX_DIRECTIONS = 2**16
 
@@ -165,6 +168,7 @@ def altmin(
     rank: int,
     sweeps: int,
     ridge: float,
+    start: Array | None = None,
 ) -> LocalModel:
     """Fits a low-rank model to a kernel-weighted matrix by alternating minimisation (AltMin).
 
@@ -173,13 +177,14 @@ def altmin(
     diag(√u) A Bᵀ diag(√v) converges to the truncated SVD of diag(√u) R diag(√v).
 
     Args:
-        key: The random key for the initial B.
+        key: The random key for the first B, or for a little noise on `start`.
         matrix: R, (rows, columns).
         row_weights: u ≥ 0, (rows,).
         column_weights: v ≥ 0, (columns,).
         rank: The number of columns of A and B. Static under `jit`.
         sweeps: The number of sweeps.
         ridge: λ.
+        start: A first B, such that the columns of diag(√v) B are orthonormal or zero.
     """
 
     def sweep(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -190,9 +195,32 @@ def altmin(
     chex.assert_shape([row_weights, column_weights], [(rows,), (columns,)])
     # A start with diag(√v) B Gaussian is as well conditioned for narrow kernels as for wide ones.
     noise = jax.random.normal(key, (columns, rank), jnp.float32)
-    start = divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])
+    noise = divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])
+    # No sweep finds a direction that the start lacks altogether.
+    start = noise if start is None else start + _START_NOISE * noise
     left, right = jax.lax.fori_loop(0, sweeps, sweep, (jnp.zeros((rows, rank), jnp.float32), start))
     return LocalModel(left, right, row_weights, column_weights)
+
+
+def _shared_factors(key: Array, matrix: Array, rank: int) -> tuple[Array, Array]:
+    """Returns U and V with R ≈ U Vᵀ, by two steps of randomised subspace iteration."""
+    right = jax.random.normal(key, (matrix.shape[1], min(rank, *matrix.shape)), jnp.float32)
+    for _ in range(2):
+        left, _ = qr(matmul(matrix, right))
+        right = matmul(matrix.T, left)
+    return left, right
+
+
+def _best_start(
+    left: Array, right: Array, row_weights: Array, column_weights: Array, *, rank: int
+) -> Array:
+    """Returns the B that is optimal at one anchor if R = U Vᵀ, from two small Gram matrices."""
+    values, vectors = eigh(matmul(left.T, row_weights[:, None] * left))
+    right = matmul(right, vectors * jnp.sqrt(jnp.maximum(values, 0)))
+    values, vectors = eigh(matmul(right.T, column_weights[:, None] * right))
+    roots = jnp.sqrt(jnp.where(values > GRAM_NOISE_FLOOR * values[0], values, 0))
+    start = matmul(right, divide_or_zero(vectors, roots)[:, :rank])
+    return jnp.pad(start, ((0, 0), (0, rank - start.shape[1])))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -218,7 +246,7 @@ class LocalFit:
     bandwidth: float = 0.5
     distance: str = "angular"
     anchor_rule: str = "random"
-    sweeps: int = 8
+    sweeps: int = 2
     ridge: float = 0.0
 
     def __post_init__(self) -> None:
@@ -261,10 +289,17 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
             anchors, vectors, kernel=fit.kernel, distance=fit.distance, bandwidth=fit.bandwidth
         )
 
-    fit_one = functools.partial(
-        altmin, start_key, matrix, rank=fit.rank, sweeps=fit.sweeps, ridge=fit.ridge
-    )
-    models = parallel_map(fit_one, weights(row_key, matrix), weights(column_key, matrix.T))
+    # Started from one factorisation that they all share, the anchors need only a sweep or two.
+    kernels = weights(row_key, matrix), weights(column_key, matrix.T)
+    shared = _shared_factors(start_key, matrix, _SHARED_RANKS * fit.rank)
+    starts = jax.lax.map(lambda kernel: _best_start(*shared, *kernel, rank=fit.rank), kernels)
+
+    def fit_one(u: Array, v: Array, start: Array) -> LocalModel:
+        return altmin(
+            start_key, matrix, u, v, rank=fit.rank, sweeps=fit.sweeps, ridge=fit.ridge, start=start
+        )
+
+    models = parallel_map(fit_one, *kernels, starts)
     return models.replace(left=scale * models.left)
 
 

@@ -64,8 +64,16 @@ class Trainer:
                     progress = progress._replace(state=state, params=params)
             progress = self._train(train_key, progress, progress.position or Position(stage), data)
         with self.stopwatch.phase("boundary"):
-            state = self.method.after_task(after_key, progress.state, progress.params, data.train)
-            return progress._replace(state=jax.block_until_ready(state), tasks=progress.tasks + 1)
+            state, params = self.method.after_stages(
+                jax.random.fold_in(task_key, len(hooks)),
+                progress.state,
+                progress.params,
+                data.train,
+            )
+            state = jax.block_until_ready(
+                self.method.after_task(after_key, state, params, data.train)
+            )
+            return progress._replace(state=state, params=params, tasks=progress.tasks + 1)
 
     def score(
         self, key: Array, progress: Progress, task: Task, *, index: int, is_new: bool

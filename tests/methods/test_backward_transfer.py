@@ -24,9 +24,13 @@ def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3()
     parts = train.take(jnp.arange(600)), train.take(jnp.arange(600, 3600))
     params = jax.jit(network.init)(KEY, train.inputs[:1])
 
-    def backward_transfer(correlation_threshold):
+    def backward_transfer(correlation_threshold, whiten=False):
         method = methods.lmsp(
-            anchors=25, rank=25, correlation_threshold=correlation_threshold, penalty_weight=0.01
+            anchors=25,
+            rank=25,
+            correlation_threshold=correlation_threshold,
+            penalty_weight=0.01,
+            whiten=whiten,
         )
         tasks = [lambda part=part: TaskData(part, test) for part in parts]
         schedule = Schedule(epochs=2, batch_size=10, learning_rate=0.01)
@@ -36,3 +40,5 @@ def test_more_of_the_same_digits_improves_the_first_task_most_through_regime_3()
     # Without regime 3 the first task gains a little too, through the directions left free.
     assert backward_transfer(0.0) == pytest.approx(15.3, abs=2)
     assert backward_transfer(1.0) == pytest.approx(3.1, abs=2)
+    # A whitened Q learns faster, and so leaves the shared weights less to learn.
+    assert backward_transfer(0.0, whiten=True) == pytest.approx(9.7, abs=2)

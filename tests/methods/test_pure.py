@@ -64,6 +64,7 @@ def learn(method, key, params, wrap=lambda hook: hook, *, tasks=3):
             state = wrap(hook)(key, state, params, task)
             state, params = train(method.step, state, method.start_params(state, params), task)
             state = wrap(method.after_epoch)(key, state, params, task)
+        state, params = wrap(method.after_stages)(key, state, params, task)
         state = wrap(method.after_task)(key, state, params, task)
     return [method.task_params(state, params, index) for index in range(tasks)], state
 
@@ -87,6 +88,11 @@ def test_a_whole_run_under_jit_and_vmap_equals_each_seeds_eager_run(name):
         alone = run(key, params)
         assert_same_run(method, jax.tree.map(lambda leaf, i=seed: leaf[i], together), alone)
     assert not np.allclose(*together[0][-1]["hidden"], atol=1e-2)
+
+
+def test_the_merging_stage_runs_under_jit():
+    run = functools.partial(learn, method := build("lmsp", merge=True), tasks=2)
+    assert_same_run(method, jax.jit(run)(KEY, init_params()), run(KEY, init_params()))
 
 
 @pytest.mark.parametrize(("name", "tasks"), [("cuber", 2), ("lmsp", 3), ("lrfr", 2)])

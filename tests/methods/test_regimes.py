@@ -14,6 +14,7 @@ from jaxcl.methods.projection.records import (
     Vectors,
 )
 from jaxcl.methods.projection.step import Constraint
+from jaxcl.methods.projection.union_scaling import merge_scaled_spaces
 from jaxcl.testing import assert_orthonormal
 from tests.common import WIDTH, normal, orthonormal, padded_subspace, projector
 
@@ -101,9 +102,8 @@ def test_a_zero_gradient_selects_nothing():
 @pytest.mark.parametrize(("rank", "axes"), [(WIDTH, slice(2, 8)), (3, slice(5, 8))])
 def test_a_merged_space_is_the_union_cut_to_the_strongest_inputs(rank, axes):
     rows = np.diag(np.arange(1, WIDTH + 1, dtype=np.float32))
-    (basis,) = lmsp.merge_scaled_spaces(chosen(), rows, rank, options(cut=0.5)).scaled.bases(
-        PROTECTED
-    )
+    choice = merge_scaled_spaces(chosen(), PROTECTED, rows, rank, options(cut=0.5))
+    (basis,) = choice.scaled.bases(PROTECTED)
     np.testing.assert_allclose(projector(basis), projector(EYE[:, axes]), atol=1e-5)
 
 

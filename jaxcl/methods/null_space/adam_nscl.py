@@ -13,6 +13,7 @@ from jaxcl._utils.checks import check_choice, check_count, check_interval
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Step, StepRule, Task, Variables
 from jaxcl.methods.chains import train_params
+from jaxcl.methods.merging import with_merging
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.null_step import NullMemory, NullPlan, NullTask
 from jaxcl.methods.regularization.importance import add_importance, weighted_distance
@@ -30,6 +31,7 @@ def adam_nscl(
     ewc_weight: float = 100.0,
     stages: int = 1,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Projects the optimizer's update onto the null space of the old tasks' layer inputs.
 
@@ -50,6 +52,7 @@ def adam_nscl(
         ewc_weight: The weight of that penalty.
         stages: How often each task is trained. Two give LRFR's epochs without its pruning.
         max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
+        merge: As in `gpm`.
     """
     check_count("stages", stages)
     check_interval("ewc_weight", ewc_weight, "[0, inf)")
@@ -76,7 +79,7 @@ def adam_nscl(
         return null_step.finish_task(state, moments, params, norm_layers=norm_layers, **rule)
 
     chain = functools.partial(null_step.in_null_space, normalize=normalize)
-    return Method(
+    method = Method(
         init=init,
         later_stages=(Method().before_task,) * (stages - 1),
         step=StepRule(
@@ -90,6 +93,7 @@ def adam_nscl(
         report=null_step.report_null_memory,
         records=(NullPlan, NullTask, NullMemory),
     )
+    return with_merging(method) if merge else method
 
 
 def _ewc_penalty(plan: NullPlan, variables: Variables, step: Step) -> Array | float:

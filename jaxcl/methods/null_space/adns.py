@@ -33,6 +33,7 @@ from jaxcl._utils.devices import sharded
 from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl._utils.sharding import gathered
 from jaxcl.methods.base import Method, MethodState, Report, Step, Task, Variables
+from jaxcl.methods.merging import with_merging
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.adam_nscl import adam_nscl
 from jaxcl.methods.null_space.null_step import NullPlan
@@ -69,6 +70,7 @@ def adns(
     norm_layers: str = "frozen",
     ewc_weight: float = 100.0,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Trains in a null space that all old tasks share, and distils from each task's new head.
 
@@ -96,6 +98,7 @@ def adns(
         norm_layers: "frozen", "per_task" or "ewc", for biases, norm scales and running statistics.
         ewc_weight: The weight of the "ewc" penalty.
         max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
+        merge: As in `gpm`.
     """
     check_interval("first_factor", first_factor, "[1, inf)")
     check_interval("last_factor", last_factor, f"[1, {first_factor}]")
@@ -157,7 +160,7 @@ def adns(
         )
         return null_step.with_layers(state, shared.layers)
 
-    return base._replace(
+    method = base._replace(
         before_task=before_task,
         start_params=_start_params,
         step=base.step._replace(before_step=before_step),
@@ -165,6 +168,7 @@ def adns(
         report=_report,
         records=(*base.records, TeacherPlan),
     )
+    return with_merging(method) if merge else method
 
 
 def falling_factor(finished: int, *, first: float, last: float, tasks: int) -> float:

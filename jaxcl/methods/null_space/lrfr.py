@@ -30,6 +30,7 @@ from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, MethodState, Report, Step, Task, Variables
 from jaxcl.methods.chains import train_params
+from jaxcl.methods.merging import with_merging
 from jaxcl.methods.null_space import null_step
 from jaxcl.methods.null_space.adam_nscl import adam_nscl
 from jaxcl.methods.null_space.null_step import NullPlan
@@ -50,6 +51,7 @@ def lrfr(
     moment_batch_size: int = 32,
     norm_layers: str = "per_task",
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Prunes the network for each task, and trains only in the null space of old tasks' inputs.
 
@@ -74,6 +76,7 @@ def lrfr(
         moment_batch_size: The size of those batches.
         norm_layers: "per_task" or "frozen", for biases, norm scales and running statistics.
         max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
+        merge: As in `gpm`.
     """
     check_choice("ranking", ranking, ("columns", "norm_scales"))
     check_interval("sparsity", sparsity, "[0, inf)")
@@ -135,7 +138,7 @@ def lrfr(
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         return base.after_task(key, state, apply_masks(params, state.plan.masks), task)
 
-    return base._replace(
+    method = base._replace(
         init=init,
         before_task=sparsify,
         later_stages=(prune,),
@@ -149,6 +152,7 @@ def lrfr(
         needs_task_id=True,
         report=_report,
     )
+    return with_merging(method) if merge else method
 
 
 @jax.jit

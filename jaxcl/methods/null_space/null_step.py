@@ -38,6 +38,7 @@ class NullPlan(struct.PyTreeNode):
         anchors: The mean of those parameters' old values, weighted by that information.
         masks: (units,), 1 for the units that the task uses, along the parameter's last axis.
         sparsity: (), the weight of the penalty on the norm of each of its units.
+        is_lifted: Whether updates may leave the null space, in the last stage of `merge=True`.
     """
 
     protected: Subspaces | None = None
@@ -45,6 +46,7 @@ class NullPlan(struct.PyTreeNode):
     anchors: dict[str, Array] = struct.field(default_factory=dict)
     masks: dict[str, Array] = struct.field(default_factory=dict)
     sparsity: dict[str, Array] = struct.field(default_factory=dict)
+    is_lifted: bool = struct.field(pytree_node=False, default=False)
 
 
 class NullTask(struct.PyTreeNode):
@@ -72,7 +74,7 @@ def in_null_space(
     optimizer: optax.GradientTransformation, *, plan: NullPlan, normalize: bool, **_: Any
 ) -> optax.GradientTransformation:
     """Enforces C ΔW = 0 for the old tasks' covariance C, by projecting the optimizer's update."""
-    if plan.protected is None:
+    if plan.protected is None or plan.is_lifted:
         return optimizer
     projection = project_to_null_space(plan.protected, normalize=normalize, stateless=True)
     return optax.chain(optimizer, projection)

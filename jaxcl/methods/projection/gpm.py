@@ -13,6 +13,7 @@ from jaxcl._utils.checks import PerLayer, check_count, check_interval, check_lay
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree, within
 from jaxcl.methods.base import Method, MethodState, Report, Task
+from jaxcl.methods.merging import with_merging
 from jaxcl.methods.projection.step import CONSTRAINED_STEP, Constraint
 from jaxcl.methods.task_statistics import Probe, task_layout, with_task_lookups
 from jaxcl.subspaces.linalg import divide_or_zero, matmul
@@ -24,6 +25,7 @@ def gpm(
     energy_step: float = 0.0,
     samples: PerLayer[int] = 300,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Projects each gradient off the principal directions of the old tasks' layer inputs.
 
@@ -36,8 +38,11 @@ def gpm(
             each.
         max_rank: The most directions that a layer protects. It fixes all shapes, so that steps and
             hooks compile once. A layer that needs more is frozen.
+        merge: Whether to train each task once more without the constraint, and keep the share of
+            that change which the Fisher information favours (BECAME). Old outputs then change.
     """
-    return _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=None)
+    method = _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=None)
+    return with_merging(method) if merge else method
 
 
 def sgp(
@@ -47,6 +52,7 @@ def sgp(
     energy_step: float = 0.0,
     samples: PerLayer[int] = 300,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Damps each gradient along the old tasks' principal directions, by how much each one matters.
 
@@ -59,9 +65,11 @@ def sgp(
         energy_step: As in `gpm`.
         samples: As in `gpm`.
         max_rank: As in `gpm`.
+        merge: As in `gpm`.
     """
     check_interval("alpha", alpha, "[0, inf)")
-    return _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=alpha)
+    method = _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=alpha)
+    return with_merging(method) if merge else method
 
 
 def _principal_method(

@@ -8,6 +8,7 @@ depart from it. The parts:
     _protection/projection/rules.py   `local_subspaces`, which fits them in every layer.
     regimes.py                        Sections 4.2 and 4.3: Definitions 3 to 5, the three regimes.
     step.py                           Eqs. 5 to 7, the training step.
+    union_scaling.py                  Not in the paper: one Q on the union of the selected spaces.
 """
 
 import dataclasses
@@ -23,12 +24,12 @@ from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
+from jaxcl.methods.merging import with_merging
 from jaxcl.methods.projection import regimes
 from jaxcl.methods.projection.accounting import report_memory
 from jaxcl.methods.projection.records import (
     RECORDS,
     Candidates,
-    Choice,
     Memory,
     Vectors,
     add_task,
@@ -36,8 +37,12 @@ from jaxcl.methods.projection.records import (
     init_memory,
 )
 from jaxcl.methods.projection.step import CONSTRAINED_STEP
-from jaxcl.methods.task_statistics import Probe, with_task_lookups
-from jaxcl.subspaces.basis import Subspace, strongest
+from jaxcl.methods.projection.union_scaling import (
+    inherit_scalings,
+    merge_scaled_spaces,
+    whiten_steps,
+)
+from jaxcl.methods.task_statistics import Probe, draw_rows, with_task_lookups
 from jaxcl.subspaces.linalg import matmul
 from jaxcl.subspaces.local_models import LocalFit, reconstruction_error
 
@@ -53,6 +58,7 @@ def lmsp(
     sweeps: int = LocalFit.sweeps,
     ridge: float = LocalFit.ridge,
     samples: PerLayer[int] = 300,
+    max_rows: int | None = 2048,
     cut: float = 0.25,
     top_k: int = 128,
     projection_threshold: float = 0.02,
@@ -61,9 +67,12 @@ def lmsp(
     scaling: str = "merged",
     scaling_rank: PerLayer[int] = 128,
     scaling_rate: PerLayer[float] = 1.0,
+    warm_start: bool = True,
+    whiten: bool = True,
     candidate_dtype: str = "float16",
     diagnostics: bool = False,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Projects gradients off local low-rank spaces of old inputs, and reuses the most similar ones.
 
@@ -84,6 +93,8 @@ def lmsp(
         ridge: AltMin's ridge weight.
         samples: The number of examples from which spaces and gradients are measured, for all
             layers or for each.
+        max_rows: The most rows of a layer's inputs that the spaces are fitted to. A convolution
+            has a row for every patch of every example, so its rows are drawn at random.
         cut: The singular value above which a direction joins a union, as in `local_subspaces`.
         top_k: The most spaces that a layer scales.
         projection_threshold: λ₁, the share of the gradient's norm that a scaled space must hold.
@@ -95,11 +106,16 @@ def lmsp(
         scaling_rank: The largest rank of a merged space, for all layers or for each. A larger
             union is cut to the directions that hold most of the new task's input energy.
         scaling_rate: Q's learning rate as a multiple of the weights', for all layers or for each.
+        warm_start: Whether a merged Q starts from the last task's, and not from the identity. Each
+            task then builds on all that the one before it has learnt, as in fine-tuning.
+        whiten: Whether a merged Q's steps are whitened by the weights that it scales. At a
+            `scaling_rate` of 1, a task then learns as fast in those spaces as outside them.
         candidate_dtype: "float32" or "float16", for storing the local spaces and their gradients.
             What is protected, and what Q scales, is always float32.
         diagnostics: Whether to measure Eq. 3's error and Definition 5's λ₃, which only `report`
             reads. They change no result.
         max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
+        merge: As in `gpm`.
     """
     fit = LocalFit(
         anchors=anchors,
@@ -124,6 +140,9 @@ def lmsp(
     check_choice("candidate_dtype", candidate_dtype, ("float32", "float16"))
     check_layers(check_count, "samples", samples)
     check_layers(check_count, "scaling_rank", scaling_rank)
+    if max_rows is not None:
+        check_count("max_rows", max_rows)
+    inherits = warm_start and scaling == "merged"
 
     # Lines 1 and 2: the first task has no old spaces and no plan, so it is plain training.
     init = functools.partial(
@@ -132,10 +151,13 @@ def lmsp(
 
     # Lines 3 to 6: when a task ends, find its local spaces.
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        probe_key, anchors_key = jax.random.split(key)
+        probe_key, anchors_key, rows_key = jax.random.split(key, 3)
         probe, learnt = Probe.draw(probe_key, task, samples), regimes.current_params(state, params)
         # The representation matrices R are the layers' inputs under the learnt model W̃.
         representations = with_task_lookups(probe.samples(learnt), learnt, task)
+        # Line 9 will need each space's own gradient, when the task's data is gone.
+        deltas = probe.gradients(learnt).outputs if options.has_regime_3 else {}
+        representations, deltas = draw_rows(rows_key, representations, deltas, count=max_rows)
         # Line 4 samples m anchors. Line 5 solves Eq. 4 at each, and extracts its basis S.
         subspaces, local_spaces = local_subspaces(
             anchors_key,
@@ -147,8 +169,6 @@ def lmsp(
             return_local_spaces=True,
             **dataclasses.asdict(fit),
         )
-        # Line 9 will need each space's own gradient, when the task's data is gone.
-        deltas = probe.gradients(learnt).outputs if options.has_regime_3 else {}
         candidates = {}
         for path, (bases, models, energy_kept) in local_spaces.items():
             rows, weights = representations.layers[path], models.column_weights
@@ -165,22 +185,30 @@ def lmsp(
         memory: Memory = state.memory
         if not memory.tasks:
             return state
-        probe = Probe.draw(key, task, samples)
+        probe_key, rows_key = jax.random.split(key)
+        probe = Probe.draw(probe_key, task, samples)
         # Line 8: the new task's gradient at the old weights.
-        gradients, _, layout = probe.gradients(params)
-        inputs = probe.samples(params).layers if scaling == "merged" else {}
+        start = regimes.task_params(state, params, len(memory.tasks) - 1) if inherits else params
+        gradients, _, layout = probe.gradients(start)
+        inputs = {}
+        if scaling == "merged":
+            inputs = draw_rows(rows_key, probe.samples(start), {}, count=max_rows)[0].layers
         merged_ranks, choices = layout.per_layer("scaling_rank", scaling_rank), {}
         for path, old, protected in memory.shared_layers(layout):
             # Line 9: sufficient projection (Definition 3) and positive correlation (Definition 4).
             shares, cosines = regimes.compare(old, protected, gradients[path])
             choice = regimes.choose_regimes(old, protected, shares, cosines, options)
             if scaling == "merged":
-                choice = merge_scaled_spaces(choice, inputs[path], merged_ranks[path], options)
+                choice = merge_scaled_spaces(
+                    choice, protected, inputs[path], merged_ranks[path], options
+                )
             ratio = best_orthogonality(old, shares, gradients[path], cut) if diagnostics else None
             choices[path] = choice.replace(orthogonality=ratio)
-        return regimes.start_task(memory.replace(choices=choices), params, layout, options)
+        state = regimes.start_task(memory.replace(choices=choices), params, layout, options)
+        state = whiten_steps(state, params) if whiten and scaling == "merged" else state
+        return inherit_scalings(state) if inherits else state
 
-    return Method(
+    method = Method(
         init=init,
         after_task=after_task,
         before_task=before_task,
@@ -190,6 +218,7 @@ def lmsp(
         report=report_memory,
         records=RECORDS,
     )
+    return with_merging(method) if merge else method
 
 
 @quick_jit
@@ -217,26 +246,6 @@ def _cast(tree: PyTree, dtype: str) -> PyTree:
     return jax.tree.map(
         lambda array: jax.device_put(array_module(array).asarray(array, dtype)), tree
     )
-
-
-def merge_scaled_spaces(
-    choice: Choice, rows: Array, rank: int, options: regimes.RegimeOptions
-) -> Choice:
-    """Replaces the scaled spaces by the `rank` directions of their union that `rows` use most.
-
-    This is jaxcl's own addition. One full Q on the union learns more than a diagonal Q on each.
-    """
-    if choice.scaled is None:
-        return choice
-    merged = options.compact(_strongest_of_union(choice.scaled.array, rows, rank, options.cut))
-    return choice.replace(
-        scaled=Vectors(jax.device_put(array_module(merged).array([merged.basis])))
-    )
-
-
-@functools.partial(quick_jit, static_argnames="rank")
-def _strongest_of_union(bases: Array, rows: Array, rank: int, cut: float) -> Subspace:
-    return strongest(regimes.join_spaces(bases, cut), rows, rank=rank)
 
 
 def best_orthogonality(

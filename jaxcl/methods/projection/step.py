@@ -54,6 +54,8 @@ class Constraint(struct.PyTreeNode):
         scaling_rates: {path: Q's learning rate, as a multiple of the weights' rate}.
         importances: SGP's {path: λ (capacity,)}, which damp the gradient instead of projecting it.
         has_fixed_shapes: Whether `max_rank` has fixed all shapes, which the fast path then keeps.
+        whitenings: {path: K (spaces, rank, rank)}, symmetric. The optimizer trains E in Q₀ + E K.
+        is_lifted: Whether projection and penalty are off, in the last stage of `merge=True`.
     """
 
     protected: Subspaces
@@ -63,6 +65,8 @@ class Constraint(struct.PyTreeNode):
     scaling_rates: dict[str, float] = struct.field(default_factory=dict)
     importances: dict[str, Array] = struct.field(default_factory=dict)
     has_fixed_shapes: bool = struct.field(pytree_node=False, default=False)
+    whitenings: dict[str, Array] = struct.field(default_factory=dict)
+    is_lifted: bool = struct.field(pytree_node=False, default=False)
 
 
 def identity_scalings(bases: Array, *, diagonal: bool) -> Array:
@@ -111,7 +115,7 @@ def _effective_params(plan: Constraint | None, variables: Variables) -> PyTree:
 
 
 def _penalty(plan: Constraint | None, variables: Variables, step: Step) -> Array | float:
-    if plan is None:
+    if plan is None or plan.is_lifted:
         return 0.0
     weights, leaves = leaves_by_path(variables.params), plan.protected.layout.by_path
     return plan.penalty_weight * sum(
@@ -124,13 +128,17 @@ def _projected(
     optimizer: optax.GradientTransformation, *, plan: Constraint | None, **_: Any
 ) -> optax.GradientTransformation:
     """Applies the second constraint of Eq. 7, which is also Eq. 5, with the README's chain."""
-    if plan is None:
+    if plan is None or plan.is_lifted:
         return optimizer
     if plan.importances:
         # Damping is not idempotent, so it comes once, and last, where Adam cannot undo it.
         damping = damp_gradients(plan.protected, plan.importances, stateless=True)
         return optax.chain(optimizer, damping)
     return constrain(project_gradients(plan.protected, stateless=True), optimizer)
+
+
+def _whitened(plan: Constraint, arrays: dict[str, Array]) -> dict[str, Array]:
+    return arrays | {path: matmul(arrays[path], k) for path, k in plan.whitenings.items()}
 
 
 def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -155,8 +163,9 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
             path: scaling - identity_scalings(plan.scaled[path], diagonal=scaling.ndim == 2)
             for path, scaling in variables.extra.items()
         }
-        steps, scalings_state = for_scalings.update(gradients.extra, state.extra, offsets, **extra)
-        steps = {path: plan.scaling_rates[path] * steps[path] for path in steps}
+        whitened = _whitened(plan, gradients.extra)
+        steps, scalings_state = for_scalings.update(whitened, state.extra, offsets, **extra)
+        steps = {p: plan.scaling_rates[p] * step for p, step in _whitened(plan, steps).items()}
         return updates._replace(extra=steps), Variables(weights_state, scalings_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -12,6 +12,7 @@ from jaxcl._utils.checks import PerLayer, check_count, check_layers
 from jaxcl._utils.eager import is_traced
 from jaxcl._utils.pytrees import PyTree
 from jaxcl.methods.base import Method, MethodState, Task
+from jaxcl.methods.merging import with_merging
 from jaxcl.methods.projection import regimes
 from jaxcl.methods.projection.accounting import report_memory
 from jaxcl.methods.projection.gpm import rising_energy
@@ -37,6 +38,7 @@ def trgp(
     projection_threshold: float = 0.5,
     scaling_rate: PerLayer[float] = 1.0,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Projects gradients as GPM does, and rescales the weights in the most similar old subspaces.
 
@@ -53,6 +55,7 @@ def trgp(
         projection_threshold: ε₁, the share of the gradient's norm that those must hold.
         scaling_rate: Q's learning rate as a multiple of the weights', for all layers or for each.
         max_rank: The most directions that a layer protects. It fixes all shapes, as in `gpm`.
+        merge: As in `gpm`.
     """
     options = regimes.RegimeOptions(
         top_k=top_k,
@@ -60,7 +63,8 @@ def trgp(
         scaling_rate=scaling_rate,
         max_rank=max_rank,
     )
-    return _trust_region_method(energy, energy_step, samples, options)
+    method = _trust_region_method(energy, energy_step, samples, options)
+    return with_merging(method) if merge else method
 
 
 def cuber(
@@ -74,6 +78,7 @@ def cuber(
     penalty_weight: float = 2.0,
     scaling_rate: PerLayer[float] = 1.0,
     max_rank: int | None = None,
+    merge: bool = False,
 ) -> Method:
     """Extends TRGP by also training in the subspaces of old tasks whose gradient agrees.
 
@@ -91,6 +96,7 @@ def cuber(
         penalty_weight: λ, the weight of the penalty on changes within released subspaces.
         scaling_rate: As in `trgp`.
         max_rank: As in `trgp`.
+        merge: As in `gpm`.
     """
     options = regimes.RegimeOptions(
         top_k=top_k,
@@ -123,7 +129,8 @@ def cuber(
         return state.replace(memory=memory, plan=plan)
 
     method = _trust_region_method(energy, energy_step, samples, options)
-    return method._replace(after_epoch=after_epoch)
+    method = method._replace(after_epoch=after_epoch)
+    return with_merging(method) if merge else method
 
 
 def _may_hold_any(masks: dict[str, Array]) -> bool:
@@ -154,7 +161,7 @@ def _trust_region_method(
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
         # The key is split as in LMSP, so that a seed gives both methods the same examples.
-        probe = Probe.draw(jax.random.split(key)[0], task, samples)
+        probe = Probe.draw(jax.random.split(key, 3)[0], task, samples)
         learnt, previous = regimes.current_params(state, params), state.memory.subspaces
         moments = with_task_lookups(probe.moments(learnt), learnt, task)
         subspaces, masks = task_subspaces(

@@ -14,6 +14,7 @@ A step thus multiplies only the batch's few rows, and never forms a gradient of 
 Q. The features x [W̃₀ | Ñ | S] are one product with a constant, which a first layer does in bulk.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -95,6 +96,7 @@ def reduce_layer(
     bases: Array | None,
     scalings: Array | None,
     release: Release | None,
+    whitening: Array | None = None,
 ) -> tuple[ReducedLayer, Coordinates, Frame]:
     """Moves a layer to reduced coordinates.
 
@@ -104,6 +106,7 @@ def reduce_layer(
         bases: S, (spaces, width, rank), within the protected and released directions.
         scalings: Q₀.
         release: The layer's spaces in regime 3.
+        whitening: K, if Q's steps have one. U then spans K T, and Q = Q₀ + D Uᵀ K.
     """
     released = free[:, : release.directions.capacity if release else 0]
     held = moved = readout = span = change = None
@@ -118,7 +121,9 @@ def reduce_layer(
         readout = einsum("kdr,do->kro", bases, jnp.hstack([weights, released]))
         change = jnp.zeros_like(scalings)
         if scalings.ndim == 3:
-            span, readout = jax.vmap(qr)(readout)
+            whiten = (lambda x: x) if whitening is None else functools.partial(matmul, whitening)
+            span, readout = jax.vmap(qr)(whiten(readout))
+            span = whiten(span)
             change = jnp.zeros_like(span.mT)
 
     start = Coordinates(jnp.zeros((weights.shape[1], free.shape[1]), jnp.float32), change)

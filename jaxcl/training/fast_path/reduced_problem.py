@@ -216,7 +216,10 @@ def _without(plan: Constraint, paths: set[str]) -> Constraint:
 
     layout = Layout(tuple(rest(plan.protected.layout.by_path).values()))
     protected = plan.protected.replace(layers=rest(plan.protected.layers), layout=layout)
-    parts = {name: rest(getattr(plan, name)) for name in ("scaled", "released", "importances")}
+    parts = {
+        name: rest(getattr(plan, name))
+        for name in ("scaled", "released", "importances", "whitenings")
+    }
     return plan.replace(protected=protected, **parts)
 
 
@@ -234,7 +237,8 @@ def speed_up(problem: Problem, *, batch_size: int, keep_shapes: bool = False) ->
     width. A step then costs more, but its code is reused when later tasks leave fewer free.
     """
     task, plan, (params, scalings) = problem.task, problem.plan, problem.variables
-    if not (isinstance(problem.rule, FastPathRule) and plan and problem.optimizer.is_plain_sgd):
+    is_projected = isinstance(problem.rule, FastPathRule) and plan and not plan.is_lifted
+    if not (is_projected and problem.optimizer.is_plain_sgd):
         return problem
     layout, is_fixed = plan.protected.layout, keep_shapes or plan.has_fixed_shapes
     resolve_policies(layout, params, free=None, frozen=None)
@@ -269,6 +273,7 @@ def speed_up(problem: Problem, *, batch_size: int, keep_shapes: bool = False) ->
             plan.scaled.get(path),
             scalings.get(path),
             plan.released.get(path),
+            plan.whitenings.get(path),
         )
         to_features = layers[path].to_features
         if in_bulk and task.size * (to_features.nbytes // leaf.width) <= _MAX_BULK_BYTES:
