@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from jaxcl._networks.architectures import BLOCK_NAMES
 
-# "large" is "tuned" with LMSP at the size that its paper gives it.
+# "large" is "tuned" with LMSP at the size that its paper gives it, and with plain steps on Q.
 PRESETS = ("tuned", "paper", "large")
 
 Settings: TypeAlias = Mapping[str, Any]
@@ -30,10 +30,11 @@ _ON_MNIST: Settings = {
     "trgp": {**_ENERGY, "projection_threshold": 0.2},
 }
 
+_LMSP_ON_MNIST: Settings = {"scaling_rank": (128, 100, 100), "samples": 1000}
 _TUNED_ON_MNIST: Settings = {
     **_ON_MNIST,
     "cuber": {**_ENERGY, "projection_threshold": 0.2, "correlation_threshold": 0.1},
-    "lmsp": {"scaling_rank": (128, 100, 100), "scaling_rate": (4.0, 0.1, 0.03), "samples": 1000},
+    "lmsp": {**_LMSP_ON_MNIST, "cut": 0.03, "scaling_rate": (4.0, 2.0, 0.3)},
 }
 _LARGE: Settings = {
     "anchors": 25,
@@ -65,7 +66,10 @@ MNIST: Presets = {
         },
     },
     "tuned": _TUNED_ON_MNIST,
-    "large": {**_TUNED_ON_MNIST, "lmsp": {**_TUNED_ON_MNIST["lmsp"], **_LARGE}},
+    "large": {
+        **_TUNED_ON_MNIST,
+        "lmsp": {**_LMSP_ON_MNIST, **_LARGE, "scaling_rate": (4.0, 0.1, 0.03)},
+    },
 }
 
 

@@ -262,7 +262,8 @@ class Method(NamedTuple):
         init: `(params, task) -> state`, given the first task. Raises if the options do not suit
             the model.
         before_task: Prepares the plan and the extra leaves.
-        later_stages: One hook for each further stage. After each the task is trained again.
+        later_stages: One hook for each further stage. After each the task is trained again,
+            and after the last comes `after_stages`.
         step: How the method changes each training step.
         after_epoch: May revise the plan. If it returns a new state, the optimizer starts afresh.
         after_task: Adds the task to the memory.

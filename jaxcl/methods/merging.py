@@ -7,7 +7,8 @@ constraint forgets little, but also learns too little. So once a task has been t
     θ₁ + λΔ,   with   λ = ΔᵀFΔ / Δᵀ(F + Λ)Δ,
 
 where F is the task's diagonal Fisher information at θ₂, and Λ is the sum of the old tasks'. That λ
-minimises the sum of all tasks' losses along Δ, if each is taken as a quadratic.
+minimises the sum of all tasks' losses along Δ, if each is taken as a quadratic. A task that is
+fitted almost perfectly has little Fisher information, and so little protection.
 """
 
 import functools
@@ -19,7 +20,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._utils.pytrees import PyTree, tree_nbytes, within
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, tree_nbytes, within
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Hook, Method, MethodState, Report, Task, Variables
 from jaxcl.methods.task_statistics import Probe, fold_batches
@@ -27,6 +28,10 @@ from jaxcl.subspaces.linalg import divide_or_zero
 
 # λ is a ratio of sums over all parameters, so a small sample fixes it well.
 _SAMPLES, _BATCH_SIZE = 1024, 32
+_WRONG_ORDER = (
+    "With merge=True, train after each hook in later_stages, then call `state, params = "
+    "method.after_stages(key, state, params, task)`, and only then after_task."
+)
 
 
 class Merges(struct.PyTreeNode):
@@ -34,14 +39,16 @@ class Merges(struct.PyTreeNode):
 
     Attributes:
         inner: The method's own memory.
-        information: Λ, in float32, with the structure of the parameters.
-        ratios: The λ of each task so far.
+        information: {path: Λ}, in float32.
+        ratios: The λ of each finished task.
+        ratio: That of the current task, once it has been merged.
         start: θ₁, during the stage without the constraint, and else None.
     """
 
     inner: PyTree
-    information: PyTree
+    information: dict[str, Array] = struct.field(default_factory=dict)
     ratios: tuple[Array, ...] = ()
+    ratio: Array | None = None
     start: Variables | None = None
 
 
@@ -60,7 +67,7 @@ def _add_powers(
 
 def _fisher(
     key: Array, to_params: Callable[[PyTree], PyTree], point: PyTree, task: Task, *, frozen: bool
-) -> PyTree:
+) -> dict[str, Array]:
     """Estimates the diagonal Fisher information of `point`, in the model `to_params(point)`.
 
     That is the mean square of an example's gradient. It is found from the mean and the variance of
@@ -78,7 +85,8 @@ def _fisher(
     zeros = optax.tree.zeros_like((point, point), jnp.float32)
     size = min(_BATCH_SIZE, max(2, sample.size // 8))  # A variance needs several batches.
     mean, square = fold_batches(add, zeros, batches_key, sample, size)
-    return jax.tree.map(lambda m, s: m**2 + size * jnp.maximum(s - m**2, 0), mean, square)
+    squares = jax.tree.map(lambda m, s: m**2 + size * jnp.maximum(s - m**2, 0), mean, square)
+    return leaves_by_path(squares)
 
 
 @jax.jit
@@ -127,38 +135,39 @@ def with_merging(method: Method) -> Method:
 
     def init(params: PyTree, task: Task) -> MethodState:
         state = method.init(params, task)
-        return state.replace(memory=Merges(state.memory, optax.tree.zeros_like(params, "float32")))
+        return state.replace(memory=Merges(state.memory))
 
     def after_stages(
         key: Array, state: MethodState, params: PyTree, task: Task
     ) -> tuple[MethodState, PyTree]:
         memory, end = state.memory, Variables(params, state.extra)
+        if memory.start is None:
+            raise InputError(_WRONG_ORDER)
 
         def trained(shared: PyTree) -> PyTree:
             return method.step.effective_params(state.plan, Variables(shared, state.extra))
 
         new = _fisher(key, trained, params, task, frozen=method.step.freezes_statistics(state.plan))
-        # A table of heads may have grown since the last task.
-        old = jax.tree.map(within, optax.tree.zeros_like(new), memory.information)
-        ratio = merge_ratio(memory.start.params, params, new, old)
+        old = optax.tree.zeros_like(new)
+        # Since the last task, a head may have been added, or a table of heads may have grown.
+        old |= {path: within(old[path], known) for path, known in memory.information.items()}
+        ratio = merge_ratio(leaves_by_path(memory.start.params), leaves_by_path(params), new, old)
         params, extra = _between(memory.start, end, ratio)
         plan = state.plan and state.plan.replace(is_lifted=False)
-        return MethodState(Merges(memory.inner, old, (*memory.ratios, ratio)), plan, extra), params
+        return MethodState(Merges(memory.inner, old, memory.ratios, ratio), plan, extra), params
 
     def after_task(key: Array, state: MethodState, params: PyTree, task: Task) -> MethodState:
-        if state.memory.start is not None:
-            raise InputError(
-                "With merge=True, call `state, params = method.after_stages(key, state, params, "
-                "task)` before after_task. These parameters were trained without the constraint."
-            )
+        if state.memory.ratio is None:
+            raise InputError(_WRONG_ORDER)
         state = _under_constraint(method.after_task)(key, state, params, task)
         # Through `task_params`, a parameter of which the task keeps its own copy costs nothing.
-        served = functools.partial(task_params, state, index=len(state.memory.ratios) - 1)
+        served = functools.partial(task_params, state, index=len(state.memory.ratios))
         # Running statistics follow later changes of the weights only if all tasks share them.
         frozen = method.needs_task_id or method.step.freezes_statistics(state.plan)
         new = _fisher(key, served, params, task, frozen=frozen)
         information = optax.tree.add(state.memory.information, new)
-        return state.replace(memory=state.memory.replace(information=information))
+        ratios = (*state.memory.ratios, state.memory.ratio)
+        return state.replace(memory=Merges(state.memory.inner, information, ratios))
 
     def start_params(state: MethodState, params: PyTree) -> PyTree:
         is_lifted = state.memory.start is not None

@@ -91,17 +91,18 @@ def test_every_method_keeps_a_part_of_the_stage_without_its_constraint(name):
     chex.assert_trees_all_close(kept, expected, outcome.params, atol=1e-6)
 
 
-def test_a_loop_that_skips_the_merge_is_refused():
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_loop_that_skips_the_merge_is_refused(stages):
     method, params = methods.gpm(merge=True), init_params()
     task = make_task(0, resumable.BASIS[:, :6])
     state = method.init(params, task)
-    for prepare in (method.before_task, *method.later_stages):
+    for prepare in (method.before_task, *method.later_stages)[:stages]:
         state = prepare(KEY, state, params, task)
     with pytest.raises(InputError, match="after_stages"):
         method.after_task(KEY, state, params, task)
 
 
-def test_a_table_of_heads_may_grow():
+def test_a_table_of_heads_may_grow_and_a_head_may_be_added():
     def apply_fn(index, params, inputs):
         return jnp.tanh(inputs @ params["hidden"]) @ params["heads"][index]
 
@@ -112,7 +113,7 @@ def test_a_table_of_heads_may_grow():
     ]
     params = {"hidden": start["hidden"], "heads": start["head"][None]}
     state = learn(method, params, tasks[:1]).state
-    grown = {**params, "heads": jnp.stack([start["head"]] * 2)}
+    grown = {**params, "heads": jnp.stack([start["head"]] * 2), "added": start["head"]}
     (lift,) = method.later_stages
     state, _ = method.after_stages(KEY, lift(KEY, state, grown, tasks[1]), grown, tasks[1])
     old, new = state.memory.information["heads"]

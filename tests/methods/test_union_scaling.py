@@ -100,7 +100,25 @@ def test_drawn_rows_keep_their_gradients_and_leave_out_padding():
 
 
 def test_a_row_that_is_not_finite_is_refused_even_if_it_is_not_drawn():
-    method, params = methods.lmsp(max_rows=1, correlation_threshold=1.0), init_params()
     task = TASKS[0].replace(inputs=TASKS[0].inputs.at[5, 0].set(np.nan))
     with pytest.raises(InputError, match="NaN"):
-        method.after_task(KEY, method.init(params, task), params, task)
+        draw_rows(KEY, Probe(task, (64,)).samples(init_params()), {}, count=1)
+
+
+def test_max_rows_leaves_a_row_for_every_example_of_the_sample():
+    params, task = init_params(), TASKS[0]
+    method = methods.lmsp(**FULL, samples=64, max_rows=2)
+    state = method.after_task(KEY, method.init(params, task), params, task)
+    assert state.memory.subspaces.ranks["hidden"] == WIDTH
+
+
+@pytest.mark.parametrize("scale", [0.01, 10.0])
+def test_weight_decay_pulls_a_whitened_q_at_its_own_rate(scale):
+    method, params, task = methods.lmsp(**FULL), optax.tree.scale(scale, init_params()), TASKS[0]
+    state = method.after_task(KEY, method.init(params, task), params, task)
+    state = method.before_task(KEY, state, params, task)
+    variables = Variables(params, optax.tree.scale(2, state.extra))
+    optimizer = method.step.optimizer(optax.adamw(0.1, weight_decay=0.5))
+    zeros = optax.tree.zeros_like(variables)
+    updates, _ = optimizer.update(zeros, optimizer.init(variables), variables, plan=state.plan)
+    chex.assert_trees_all_close(updates.extra, optax.tree.scale(-0.05, state.extra), atol=1e-4)

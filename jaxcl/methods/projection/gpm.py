@@ -39,7 +39,8 @@ def gpm(
         max_rank: The most directions that a layer protects. It fixes all shapes, so that steps and
             hooks compile once. A layer that needs more is frozen.
         merge: Whether to train each task once more without the constraint, and keep the share of
-            that change which the Fisher information favours (BECAME). Old outputs then change.
+            that change which the Fisher information favours (BECAME). Old outputs then change,
+            by much if the tasks conflict.
     """
     method = _principal_method(energy, energy_step, samples, max_rank=max_rank, alpha=None)
     return with_merging(method) if merge else method

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._protection.projection.rules import local_subspaces
-from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_layers
+from jaxcl._utils.checks import PerLayer, check_choice, check_count, check_layers, option_values
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module
 from jaxcl._utils.pytrees import PyTree
@@ -93,8 +93,8 @@ def lmsp(
         ridge: AltMin's ridge weight.
         samples: The number of examples from which spaces and gradients are measured, for all
             layers or for each.
-        max_rows: The most rows of a layer's inputs that the spaces are fitted to. A convolution
-            has a row for every patch of every example, so its rows are drawn at random.
+        max_rows: The most rows of a layer's inputs that the spaces are fitted to, or `samples` if
+            that is more. A convolution has a row for every patch, so its rows are drawn at random.
         cut: The singular value above which a direction joins a union, as in `local_subspaces`.
         top_k: The most spaces that a layer scales.
         projection_threshold: λ₁, the share of the gradient's norm that a scaled space must hold.
@@ -142,6 +142,7 @@ def lmsp(
     check_layers(check_count, "scaling_rank", scaling_rank)
     if max_rows is not None:
         check_count("max_rows", max_rows)
+        max_rows = max(max_rows, *option_values(samples))
     inherits = warm_start and scaling == "merged"
 
     # Lines 1 and 2: the first task has no old spaces and no plan, so it is plain training.

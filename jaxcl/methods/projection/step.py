@@ -54,7 +54,7 @@ class Constraint(struct.PyTreeNode):
         scaling_rates: {path: Q's learning rate, as a multiple of the weights' rate}.
         importances: SGP's {path: λ (capacity,)}, which damp the gradient instead of projecting it.
         has_fixed_shapes: Whether `max_rank` has fixed all shapes, which the fast path then keeps.
-        whitenings: {path: K (spaces, rank, rank)}, symmetric. The optimizer trains E in Q₀ + E K.
+        whitenings: {path: (K, K⁻¹)}, symmetric (rank, rank). The optimizer trains E in I + E K.
         is_lifted: Whether projection and penalty are off, in the last stage of `merge=True`.
     """
 
@@ -65,7 +65,7 @@ class Constraint(struct.PyTreeNode):
     scaling_rates: dict[str, float] = struct.field(default_factory=dict)
     importances: dict[str, Array] = struct.field(default_factory=dict)
     has_fixed_shapes: bool = struct.field(pytree_node=False, default=False)
-    whitenings: dict[str, Array] = struct.field(default_factory=dict)
+    whitenings: dict[str, tuple[Array, Array]] = struct.field(default_factory=dict)
     is_lifted: bool = struct.field(pytree_node=False, default=False)
 
 
@@ -137,8 +137,10 @@ def _projected(
     return constrain(project_gradients(plan.protected, stateless=True), optimizer)
 
 
-def _whitened(plan: Constraint, arrays: dict[str, Array]) -> dict[str, Array]:
-    return arrays | {path: matmul(arrays[path], k) for path, k in plan.whitenings.items()}
+def _whitened(
+    plan: Constraint, arrays: dict[str, Array], *, inverse: bool = False
+) -> dict[str, Array]:
+    return arrays | {p: matmul(arrays[p], pair[inverse]) for p, pair in plan.whitenings.items()}
 
 
 def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -163,7 +165,7 @@ def _optimizer(optimizer: optax.GradientTransformation) -> optax.GradientTransfo
             path: scaling - identity_scalings(plan.scaled[path], diagonal=scaling.ndim == 2)
             for path, scaling in variables.extra.items()
         }
-        whitened = _whitened(plan, gradients.extra)
+        whitened, offsets = _whitened(plan, gradients.extra), _whitened(plan, offsets, inverse=True)
         steps, scalings_state = for_scalings.update(whitened, state.extra, offsets, **extra)
         steps = {p: plan.scaling_rates[p] * step for p, step in _whitened(plan, steps).items()}
         return updates._replace(extra=steps), Variables(weights_state, scalings_state)

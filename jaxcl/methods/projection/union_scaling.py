@@ -70,7 +70,7 @@ def whiten_steps(state: MethodState, params: PyTree) -> MethodState:
     """Makes a step of Q move W̃ as far as a free step of the weights would.
 
     With T = SᵀW, a gradient step on Q moves SᵀW̃ by Sᵀ G TᵀT, so most directions hardly move at a
-    rate that the strongest can bear. Training E in Q = Q₀ + E (T Tᵀ)^(−1/2) takes that factor out.
+    rate that the strongest can bear. Training E in Q = I + E (T Tᵀ)^(−1/2) takes that factor out.
     """
     weights, layers = leaves_by_path(params), state.plan.protected.layout.layers
     whitenings = {
@@ -81,10 +81,11 @@ def whiten_steps(state: MethodState, params: PyTree) -> MethodState:
 
 
 @quick_jit
-def _whitening(bases: Array, weights: Array) -> Array:
+def _whitening(bases: Array, weights: Array) -> tuple[Array, Array]:
     (basis,) = bases
     inside = matmul(basis.T, weights)
     values, vectors = eigh(matmul(inside, inside.T))
     rank = jnp.clip(basis.any(axis=0).sum(), 1, weights.shape[1])
     damping = jnp.maximum(_DAMPING * values.sum() / rank, _LEAST_DAMPING)
-    return matmul(vectors * jax.lax.rsqrt(jnp.maximum(values, 0) + damping), vectors.T)[None]
+    roots = jnp.sqrt(jnp.maximum(values, 0) + damping)
+    return matmul(vectors / roots, vectors.T), matmul(vectors * roots, vectors.T)

@@ -273,7 +273,7 @@ def speed_up(problem: Problem, *, batch_size: int, keep_shapes: bool = False) ->
             plan.scaled.get(path),
             scalings.get(path),
             plan.released.get(path),
-            plan.whitenings.get(path),
+            plan.whitenings[path][0] if path in plan.whitenings else None,
         )
         to_features = layers[path].to_features
         if in_bulk and task.size * (to_features.nbytes // leaf.width) <= _MAX_BULK_BYTES:
