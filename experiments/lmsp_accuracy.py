@@ -38,10 +38,8 @@ def rows(benchmark: str) -> Mapping[str, Row]:
     chosen |= {f"lmsp-{preset}": Row("lmsp", preset) for preset in ("large", "paper")}
     if benchmark in ("demo", "pmnist"):
         chosen |= {name: Row("lmsp", "large", settings) for name, settings in _SMALLER.items()}
-        # At the rate of all other methods, and not at the GPM paper's ten times higher one.
-        slow = {"learning_rate": 0.01}
-        chosen |= {f"{name}-slow": Row(name, protocol=slow) for name in ("multitask", "agem", "er")}
-        chosen["owm-loose"] = Row("owm", settings={"alpha": (10.0,)})
+        published = ("finetune", "multitask", "owm", "agem", "er", "trgp")
+        chosen |= {f"{name}-paper": Row(name, "paper") for name in published}
     elif benchmark == "cifar100_quick":
         chosen["gpm-paper"] = Row("gpm", "paper")
     elif benchmark != "cifar100_split":

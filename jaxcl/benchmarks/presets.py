@@ -148,7 +148,11 @@ def _tuned_to(presets: Presets, **changes: Settings) -> Presets:
     }
 
 
-# The choices of `experiments.tuning`. For TRGP it chooses the authors' settings.
+# The choices of `experiments.tuning`, where they differ from the settings above.
+_FAST_FIRST_LAYER = {"scaling_rate": (4.0, 0.3, 0.1)}
+PERMUTED_MNIST = _tuned_to(
+    MNIST, owm={"alpha": 100.0}, trgp=_FAST_FIRST_LAYER, cuber=_FAST_FIRST_LAYER
+)
 QUICK_ALEXNET = _tuned_to(ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0})
 
 USER_SPLIT = _convolutional_presets(samples=128, units=(), batch_size=16)

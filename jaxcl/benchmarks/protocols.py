@@ -172,12 +172,16 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         datasets=("demo_digits",),
         full={"tasks": 5, "epochs": 10, "batch_size": 10, "learning_rate": 0.01},
         small={"tasks": 3, "epochs": 2},
+        tuned_by_method=_rates(multitask=0.01, agem=0.01, er=0.01),
     ),
     "pmnist": _permuted_digits(
         summary="Ten tasks of Permuted MNIST, on an MLP.",
         datasets=("mnist",),
         full={"tasks": 10, "epochs": 5, "batch_size": 10, "learning_rate": 0.01},
         small={"tasks": 5, "epochs": 1},
+        presets=presets.PERMUTED_MNIST,
+        # The choices of `experiments.tuning`.
+        tuned_by_method=_rates(finetune=3e-4, multitask=0.01, separate=0.02, agem=1e-3, er=3e-3),
     ),
     "cifar100_split": _CIFAR100_SPLIT,
     "cifar100_quick": dataclasses.replace(
