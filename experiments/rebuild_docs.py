@@ -29,6 +29,7 @@ from experiments import (
     lrfr_many_tasks,
     lrfr_pruning,
     lrfr_sparsity,
+    merging,
     small_benchmarks,
     tuning,
 )
@@ -52,12 +53,12 @@ _BLOCK = re.compile(r"<!-- (\S+/\S+) -->\n(?:(?!<!--).)*(<!-- end -->)?", re.S)
 
 # (benchmark, scale, modules)
 _SOURCES = (
-    ("pmnist", "full", (lmsp_accuracy, lmsp_transfer)),
+    ("pmnist", "full", (lmsp_accuracy, lmsp_transfer, tuning)),
     ("pmnist", "small", (lmsp_rank_anchors, lmsp_kernels, lmsp_regimes, lrfr_pruning)),
     ("cifar100_quick", "full", (lmsp_accuracy, tuning)),
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
-    ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity)),
+    ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity, merging)),
     ("five_datasets", "small", (lmsp_size,)),
     *((benchmark, "small", (small_benchmarks,)) for benchmark in small_benchmarks.BENCHMARKS),
 )

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from experiments import command, lmsp_time, quick_tuning, rebuild_docs
+from experiments import command, lmsp_accuracy, lmsp_time, rebuild_docs, tuning
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import Table
-from jaxcl.runs.identity import default_workdir
-from jaxcl.runs.settings import as_json, get_config
+from jaxcl.runs.identity import completed, default_workdir
+from jaxcl.runs.settings import as_json, comparable, get_config
 
 pytestmark = pytest.mark.slow
 
@@ -61,15 +61,29 @@ def test_the_docs_figures_plot_the_stored_runs(rebuilt):
         np.testing.assert_allclose(points, new_points, rtol=1e-4, err_msg=path.name)
 
 
-def test_the_quick_presets_are_the_settings_that_validation_chose():
-    seeds = quick_tuning.EXPERIMENT.seeds
-    runs = Runs(benchmark="cifar100_quick", scale="full", seeds=seeds, root=STORED)
-    results = runs.of(quick_tuning.ROWS)
-    best = quick_tuning.chosen(results)
-    assert results.keys() == quick_tuning.ROWS.keys()
-    for method, name in best.items():
-        preset = as_json(get_config("cifar100_quick", method))
-        assert preset["method"] == results[name][0]["config"]["method"]
+@pytest.mark.parametrize("benchmark", tuning.GRIDS)
+def test_the_presets_are_the_settings_that_validation_chose_from_equal_budgets(benchmark):
+    runs = Runs(benchmark=benchmark, scale="full", seeds=tuning.EXPERIMENT.seeds, root=STORED)
+    results = runs.of(tuning.rows(benchmark))
+    assert results.keys() == tuning.rows(benchmark).keys()
+    assert {len(settings) for settings in tuning.GRIDS[benchmark].settings.values()} == {4}
+    for method, name in tuning.chosen(results).items():
+        preset, config = (
+            as_json(get_config(benchmark, method)),
+            completed(results[name][0])["config"],
+        )
+        assert comparable(preset)["method"] == comparable(config)["method"]
+        assert preset["protocol"]["learning_rate"] == config["protocol"]["learning_rate"]
+
+
+def test_permuted_mnists_table_has_three_seeds_of_each_method_from_one_commit():
+    runs = Runs(benchmark="pmnist", scale="full", seeds=(0, 1, 2), root=STORED)
+    names = [line[0] for line in rebuild_docs.shown()["pmnist-full/lmsp_accuracy"].rows]
+    results = runs.of({name: lmsp_accuracy.rows("pmnist")[name] for name in names})
+    assert {len(row) for row in results.values()} == {3}
+    (commit,) = {run["environment"]["commit"] for row in results.values() for run in row}
+    assert commit.isalnum()
+    assert set(names) - {"lmsp-paper"} == tuning.GRIDS["pmnist"].settings.keys()
 
 
 def test_every_table_is_on_exactly_one_page():
