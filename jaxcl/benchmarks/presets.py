@@ -141,11 +141,11 @@ def _tuned_to(presets: Presets, **changes: Settings) -> Presets:
     """Returns the presets with some methods' options changed, except in the preset "paper"."""
     return {
         preset: {
-            method: options if preset == "paper" else {**options, **changes.get(method, {})}
-            for method, options in settings.items()
+            **settings,
+            **{name: {**settings.get(name, {}), **changes[name]} for name in changes},
         }
         for preset, settings in presets.items()
-    }
+    } | {"paper": presets["paper"]}
 
 
 # The choices of `experiments.tuning`, where they differ from the settings above.
