@@ -22,7 +22,6 @@ from experiments import (
     lmsp_kernels,
     lmsp_rank_anchors,
     lmsp_regimes,
-    lmsp_size,
     lmsp_transfer,
     lrfr_accuracy,
     lrfr_curves,
@@ -59,7 +58,6 @@ _SOURCES = (
     ("cifar100_split", "small", (lmsp_accuracy,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
     ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity, merging)),
-    ("five_datasets", "small", (lmsp_size,)),
     *((benchmark, "small", (small_benchmarks,)) for benchmark in small_benchmarks.BENCHMARKS),
 )
 _HEADLINE = ("finetune", "ewc", "er", "gpm", "kl_budget", "trgp", "lmsp", "separate")
@@ -87,7 +85,7 @@ def _main_comparisons() -> Iterator[tuple[str, Table | Figure]]:
     digits, quick = _accuracy_runs("pmnist"), _accuracy_runs("cifar100_quick")
     variants = [name for name in digits if "-" in name and name != "lmsp-paper"]
     methods = [name for name in digits if name not in variants]
-    yield "pmnist-full/lmsp_accuracy", table(digits, methods, MAIN_COLUMNS)
+    yield "pmnist-full/lmsp_accuracy", table(digits, methods, ("Task id", *MAIN_COLUMNS))
     yield "pmnist-full/variants", table(digits, variants, MAIN_COLUMNS)
     columns = ("Seeds", "ACC", "BWT", "ACC without id", "Predict MB", "Learn MB")
     yield "cifar100_quick-full/lmsp_accuracy", results_table(quick, columns)
