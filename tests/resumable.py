@@ -18,17 +18,18 @@ BASIS = orthonormal(np.random.default_rng(0), WIDTH, WIDTH)
 # Each epoch has two chunks, since its last batch is short.
 SGD = training.Schedule(epochs=2, batch_size=12, learning_rate=0.05, patience=1)
 ADAM = training.Schedule(epochs=2, batch_size=12, learning_rate=0.01, optimizer="adam")
+_SMALL = {"anchors": 3, "rank": 4, "top_k": 2}
+LMSP_OPTIONS = {
+    "lmsp": {**_SMALL, "correlation_threshold": 0.05},
+    "lmsp_fixed": {**_SMALL, "max_rank": WIDTH, "candidate_dtype": "float16"},
+}
 RUNS = {
     "finetune": (methods.finetune(), ADAM),
     "gpm": (methods.gpm(energy=0.9), SGD),
     "trgp": (methods.trgp(energy=0.9, projection_threshold=0.1), SGD),
     "cuber": (methods.cuber(energy=0.9, projection_threshold=0.1, penalty_weight=0.01), SGD),
-    "lmsp": (methods.lmsp(anchors=3, rank=4, top_k=2, correlation_threshold=0.05), SGD),
-    "lmsp_fixed": (
-        methods.lmsp(anchors=3, rank=4, top_k=2, max_rank=WIDTH, candidate_dtype="float16"),
-        SGD,
-    ),
-    "lmsp_merging": (methods.lmsp(anchors=3, rank=4, top_k=2, merge=True), SGD),
+    **{name: (methods.lmsp(**options), SGD) for name, options in LMSP_OPTIONS.items()},
+    "lmsp_merging": (methods.lmsp(**_SMALL, merge=True), SGD),
     "lrfr_merging": (methods.lrfr(energy=0.9, merge=True), ADAM),
     "adam_nscl": (methods.adam_nscl(energy=0.9), ADAM),
     "adns": (methods.adns(first_factor=3.0, last_factor=2.0, tasks=3, head_epochs=2), ADAM),

@@ -275,7 +275,8 @@ def test_a_command_recognises_and_resumes_its_folder_of_format_1(scenario, flags
         assert cli.main(same) == 0
         assert message in capsys.readouterr().err
         found, expected = read_results(workdir), read_results(stored)
-        assert found["config"]["method"].pop("max_rank", None) is None  # A later option.
+        assert found["config"]["method"].pop("max_rank", None) is None  # Later options.
+        assert found["config"]["method"].pop("merge", False) is False
         for key in ("config", "scale", "unofficial_size", "accuracy"):
             assert found[key] == expected[key]
         (workdir / "results.json").unlink()

@@ -81,6 +81,7 @@ def test_pmnist_is_the_published_protocol(tmp_path):
             "energy_step": 0.0,
             "samples": (300,),
             "max_rank": None,
+            "merge": False,
         },
     }
     params = prepare_run("pmnist", "gpm", config, seed=0, data_dir=tmp_path).stream.params

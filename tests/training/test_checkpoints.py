@@ -18,7 +18,7 @@ from jaxcl.training.checkpoints import storage
 from jaxcl.training.checkpoints.folder import list_checkpoints
 from jaxcl.training.fast_path import reduced_problem
 from tests.common import KEY, init_params
-from tests.resumable import RUNS, is_within, run, stream
+from tests.resumable import LMSP_OPTIONS, RUNS, is_within, run, stream
 
 ROOT = Path(__file__).parents[2]
 unbroken = functools.cache(run)
@@ -53,7 +53,7 @@ def contents(folder):
 
 
 # A joint run has one task, and test_contract.py resumes it.
-@pytest.mark.parametrize("name", [name for name in methods.METHODS if name != "multitask"])
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("multitask", "lmsp_fixed")])
 def test_a_run_stopped_after_a_task_and_within_the_next_ends_as_if_unbroken(name, tmp_path):
     stop(name, tmp_path, lambda progress: progress.tasks == 2)
     stage = len(RUNS[name][0].later_stages)
@@ -249,10 +249,13 @@ def test_only_a_method_s_own_records_are_saved_or_built(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["cuber", "lmsp", "lmsp_fixed", "lrfr"])
-def test_stored_checkpoints_of_format_1_resume(name, tmp_path):
+def test_stored_checkpoints_of_format_1_resume(name, tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "tests" / "stored" / f"checkpoints_v1_{name}", tmp_path / "a")
     assert storage.read_stored(list_checkpoints(folder)[0]).arrays
-    outcome, expected = run(name, folder), unbroken(name)
+    if name in LMSP_OPTIONS:  # With the options that these runs began with.
+        plain = methods.lmsp(**LMSP_OPTIONS[name], sweeps=8, whiten=False, warm_start=False)
+        monkeypatch.setitem(RUNS, name, (plain, RUNS[name][1]))
+    outcome, expected = run(name, folder), run(name)
     assert outcome.steps == expected.steps
     for task in range(3):
         ours, served = (

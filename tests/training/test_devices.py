@@ -164,6 +164,9 @@ def second_task(name):
     (method, schedule), params = resumable.RUNS[name], init_params()
     old, new = (make().train for make in resumable.stream(2))
     state = method.before_task(KEY, method.init(params, old), params, old)
+    for prepare in method.later_stages:
+        state = prepare(KEY, state, params, old)
+    state, params = method.after_stages(KEY, state, params, old)
     state = method.before_task(KEY, method.after_task(KEY, state, params, old), params, new)
     variables = Variables(params, state.extra)
     problem = Problem.start(method.step, new, state.plan, variables, schedule.optimizer_settings)
