@@ -1,4 +1,4 @@
-"""Tunes each method of a benchmark's table in the same number of runs, on validation data.
+"""Tunes the methods of a benchmark's grid in four runs each, on validation data.
 
 On `cifar100_quick`, `kl_budget` has its runs in `experiments.limit`, which also measures its KL.
 """

@@ -7,7 +7,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxcl._utils.compiling import quick_jit
@@ -62,8 +61,8 @@ def inherit_scalings(state: MethodState) -> MethodState:
 def _change_basis(scalings: Array, old_bases: Array, bases: Array) -> Array:
     """Computes I + C (Q − I) Cᵀ with C = Sᵀ S_old. It keeps W̃ as it was if S spans S_old."""
     overlap = matmul(bases.mT, old_bases)
-    change = matmul(matmul(overlap, scalings - np.eye(scalings.shape[-1])), overlap.mT)
-    return identity_scalings(bases, diagonal=False) + change
+    offsets = scalings - identity_scalings(old_bases, diagonal=False)
+    return identity_scalings(bases, diagonal=False) + matmul(matmul(overlap, offsets), overlap.mT)
 
 
 def whiten_steps(state: MethodState, params: PyTree) -> MethodState:
