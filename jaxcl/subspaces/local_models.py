@@ -71,7 +71,8 @@ def _squared_distances(anchors: Array, vectors: Array) -> Array:
 
 def _angular(anchors: Array, vectors: Array) -> Array:
     """Returns angles in radians. A zero vector counts as orthogonal to every vector."""
-    return jnp.arccos(jnp.clip(matmul(_unit_vectors(anchors), _unit_vectors(vectors).T), -1, 1))
+    products = matmul(_unit_vectors(anchors), vectors.T)
+    return jnp.arccos(jnp.clip(divide_or_zero(products, jnp.linalg.norm(vectors, axis=1)), -1, 1))
 
 
 def _euclidean(anchors: Array, vectors: Array) -> Array:
@@ -99,9 +100,11 @@ def random_anchors(key: Array, vectors: Array, count: int) -> Array:
 
     Zero rows, such as dead units, are never drawn, because they have no neighbourhood.
     """
-    is_zero = jnp.all(vectors == 0, axis=1)
+    is_zero = jnp.linalg.norm(vectors, axis=1) == 0
     order = jnp.argsort(jax.random.uniform(key, is_zero.shape) + 2 * is_zero)
-    return vectors[order[jnp.arange(count) % jnp.maximum(jnp.sum(~is_zero), 1)]]
+    drawn = order[jnp.arange(count) % jnp.maximum(jnp.sum(~is_zero), 1)]
+    # Indexing the columns of R would make XLA transpose all of it, slowly.
+    return matmul(jax.nn.one_hot(drawn, len(vectors)), vectors)
 
 
 def kmeans_anchors(key: Array, vectors: Array, count: int) -> Array:
@@ -177,14 +180,15 @@ def altmin(
     diag(√u) A Bᵀ diag(√v) converges to the truncated SVD of diag(√u) R diag(√v).
 
     Args:
-        key: The random key for the first B, or for a little noise on `start`.
+        key: The random key for the start.
         matrix: R, (rows, columns).
         row_weights: u ≥ 0, (rows,).
         column_weights: v ≥ 0, (columns,).
         rank: The number of columns of A and B. Static under `jit`.
         sweeps: The number of sweeps.
         ridge: λ.
-        start: A first B, such that the columns of diag(√v) B are orthonormal or zero.
+        start: A first B, such that the columns of diag(√v) B are orthonormal or zero. By
+            default it comes from a randomised factorisation of R.
     """
 
     def sweep(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -193,11 +197,13 @@ def altmin(
 
     rows, columns = matrix.shape
     chex.assert_shape([row_weights, column_weights], [(rows,), (columns,)])
-    # A start with diag(√v) B Gaussian is as well conditioned for narrow kernels as for wide ones.
+    if start is None:  # A random B can be so ill-conditioned that a direction is lost for good.
+        factors = _shared_factors(key, matrix, _SHARED_RANKS * rank)
+        start = _best_start(*factors, row_weights, column_weights, rank=rank)
+    # No sweep finds a direction that the start lacks altogether, so diag(√v) B gets some noise.
     noise = jax.random.normal(key, (columns, rank), jnp.float32)
-    noise = divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])
-    # No sweep finds a direction that the start lacks altogether.
-    start = noise if start is None else start + _START_NOISE * noise
+    start *= jnp.sign(jnp.sum(start * noise, axis=0))  # Rounding decides an eigenvector's sign.
+    start += _START_NOISE * divide_or_zero(noise, jnp.sqrt(columns * column_weights)[:, None])
     left, right = jax.lax.fori_loop(0, sweeps, sweep, (jnp.zeros((rows, rank), jnp.float32), start))
     return LocalModel(left, right, row_weights, column_weights)
 
@@ -282,8 +288,8 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
     matrix = divide_or_zero(matrix, scale)
 
     def weights(key: Array, vectors: Array) -> Array:
-        if fit.distance == "angular":
-            vectors = _unit_vectors(vectors)  # So that k-means clusters by angle too.
+        if (fit.anchor_rule, fit.distance) == ("kmeans", "angular"):
+            vectors = _unit_vectors(vectors)  # So that it clusters by angle too.
         anchors = ANCHOR_RULES[fit.anchor_rule](key, vectors, fit.anchors)
         return kernel_weights(
             anchors, vectors, kernel=fit.kernel, distance=fit.distance, bandwidth=fit.bandwidth

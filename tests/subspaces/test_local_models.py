@@ -119,6 +119,7 @@ def test_the_objective_never_rises(seed, size, ridge):
 @settings(max_examples=40)
 @given(seeds, sizes, ranks(6))
 @example(0, (ROWS, COLUMNS, RANK), 6)
+@example(100_000, (3, 20, 3), 6)  # The start is ill-conditioned.
 def test_altmin_reaches_the_weighted_svd(seed, size, data_rank):
     rank = size[2]
     # The sweeps converge by the gap after the model's last singular value.
@@ -133,6 +134,15 @@ def test_altmin_reaches_the_weighted_svd(seed, size, data_rank):
     np.testing.assert_allclose(model.left @ model.right.T, optimum, atol=1e-3)
     overlaps = np.asarray(basis_of(model)).T @ np.linalg.svd(optimum)[0][:, :rank]
     np.testing.assert_allclose(abs(overlaps), np.diag(np.arange(rank) < data_rank), atol=1e-2)
+
+
+def test_no_start_loses_a_direction():
+    def misfit(seed):
+        matrix, rows, columns = weighted_problem(seed, spectrum=(9, 7, 5))
+        model = fit_one(KEY, matrix, rows, columns, rank=3, sweeps=3, ridge=0.0)
+        return objective(model, matrix, 0)
+
+    assert max(map(misfit, range(600))) < 1e-8
 
 
 def test_a_half_step_solves_each_rows_ridge_problem():
