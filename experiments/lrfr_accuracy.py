@@ -7,12 +7,13 @@ from jaxcl.benchmarks.published_scores import LRFR_BENCHMARKS
 from jaxcl.reporting.figures import memory_figure, rank_figure
 from jaxcl.reporting.tables import Rows, results_table
 
-_METHODS = ("finetune", "ewc", "mas", "gem", "agem", "mega", "owm", "gpm", "adam_nscl", "adns")
+_METHODS = ("finetune", "ewc", "mas", "gem", "agem", "mega", "owm", "gpm")
 ROWS = {
     **{name: Row(name) for name in _METHODS},
+    **{name: Row(name, "paper") for name in ("adam_nscl", "adns")},
     # LRFR's network, norm layers and epochs, without its pruning.
     "control": Row(
-        "adam_nscl", "tuned", {"norm_layers": "per_task", "stages": 2}, {"shortcut": "plain"}
+        "adam_nscl", "paper", {"norm_layers": "per_task", "stages": 2}, {"shortcut": "plain"}
     ),
     "lrfr": Row("lrfr"),
     "lrfr-columns": Row("lrfr", "paper"),

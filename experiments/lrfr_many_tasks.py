@@ -3,10 +3,9 @@
 Run it with `--scale=small`. It reduces that protocol further, so that a run takes minutes.
 """
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from experiments import lrfr_accuracy
 from experiments.command import Experiment, Shown, run
@@ -21,7 +20,7 @@ PROTOCOL = {"tasks": 20, "width": 8, "epochs": 3, "milestones": (2,), "batch_siz
 # No layer is wider than this, so it limits nothing. It lets all tasks share their compiled steps.
 _MAX_RANK = 576
 # The slides' constraint C ΔW = 0, in place of the threshold relative to λ_min.
-_EXACT: Mapping[str, Any] = {"factor": None, "energy": 1.0}
+EXACT: Mapping[str, Any] = {"factor": None, "energy": 1.0}
 # The best for the ranking by norm scales in `lrfr_sparsity`.
 _SPARSITY = 1e-3
 _SHOWN_TASKS = (1, 2, 5, 10, 20)
@@ -39,16 +38,18 @@ def reduced(name: str, protocol: Mapping[str, Any] = PROTOCOL, **settings: Any) 
 ROWS = {
     **{name: reduced(name) for name in ("adam_nscl", "adns", "control")},
     "lrfr": reduced("lrfr", sparsity=_SPARSITY),
-    "control-exact": reduced("control", **_EXACT),
-    "lrfr-exact": reduced("lrfr", sparsity=_SPARSITY, **_EXACT),
+    "control-exact": reduced("control", **EXACT),
+    "lrfr-exact": reduced("lrfr", sparsity=_SPARSITY, **EXACT),
 }
 
 
-def _when_learnt(run: Results, first: int, last: int) -> float:
-    return float(np.mean([row[-1] for row in run["accuracy"][first - 1 : last]]))
+def when_learnt(runs: Sequence[Results], first: int, last: int) -> Mean | None:
+    """Returns the mean accuracy of the tasks `first` to `last`, each just after it is learnt."""
+    scores = ([row[-1] for row in run["accuracy"][first - 1 : last]] for run in runs)
+    return mean_of(map(statistics.mean, scores), digits=1)
 
 
-def _share(runs: Sequence[Results], name: str, task: int) -> Mean | None:
+def share_of_inputs(runs: Sequence[Results], name: str, task: int) -> Mean | None:
     """Returns a dimension after a task, as a percentage of all layers' inputs."""
     shares = (
         100 * sum(sizes[task - 1] for sizes in found[name].values()) / sum(found["widths"].values())
@@ -59,7 +60,7 @@ def _share(runs: Sequence[Results], name: str, task: int) -> Mean | None:
 
 def _shares(results: Rows) -> Table:
     lines = [
-        [title, name, *(_share(runs, key, task) for task in _SHOWN_TASKS)]
+        [title, name, *(share_of_inputs(runs, key, task) for task in _SHOWN_TASKS)]
         for key, title in (("covariance_ranks", "Covariance rank"), ("null_sizes", "Null space"))
         for name, runs in results.items()
     ]
@@ -71,10 +72,7 @@ def show(results: Rows) -> Shown:
     """Returns the scores with those of early and late tasks when learnt, and the ranks."""
     table = results_table(results, ("Seeds", "ACC", "BWT"))
     for title, tasks in {"Task 1": (1, 1), "2 to 10": (2, 10), "11 to 20": (11, 20)}.items():
-        cells = {
-            name: mean_of((_when_learnt(run, *tasks) for run in runs), digits=1)
-            for name, runs in results.items()
-        }
+        cells = {name: when_learnt(runs, *tasks) for name, runs in results.items()}
         table = with_column(table, title, cells)
     return {
         "lrfr_many_tasks": table,

@@ -4,6 +4,7 @@ Run it with `--scale=small` on `cifar100_20`. A control trains twice as long und
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from experiments import lrfr_many_tasks, tuning
 from experiments.command import Experiment, Shown, run
@@ -14,18 +15,24 @@ from jaxcl.reporting.tables import Rows, results_table
 _VALIDATION = tuning.GRIDS["cifar100_quick"].protocol
 
 
+def null_space_rows(protocol: Mapping[str, Any]) -> Mapping[str, Row]:
+    """Returns Adam-NSCL and LRFR's control, each trained twice and each with the merging stage."""
+    forms = {"twice": {"stages": 2, "merge": False}, "merge": {"stages": 1, "merge": True}}
+    return {
+        f"{name}-{form}": lrfr_many_tasks.reduced(name, protocol, **settings)
+        for name in ("adam_nscl", "control")
+        for form, settings in forms.items()
+    }
+
+
 def rows(benchmark: str) -> Mapping[str, Row]:
     """Returns each method with the merging stage, and its control."""
+    if benchmark == "cifar100_20":
+        return null_space_rows({**lrfr_many_tasks.PROTOCOL, **_VALIDATION})
     found = {}
-    if benchmark == "cifar100_quick":
-        for name in ("gpm", "lmsp"):
-            found[f"{name}-twice"] = Row(name, protocol={**_VALIDATION, "epochs": 12})
-            found[f"{name}-merge"] = Row(name, settings={"merge": True}, protocol=_VALIDATION)
-        return found
-    protocol = {**lrfr_many_tasks.PROTOCOL, **_VALIDATION}
-    for name in ("adam_nscl", "control"):
-        found[f"{name}-twice"] = lrfr_many_tasks.reduced(name, protocol, stages=2, merge=False)
-        found[f"{name}-merge"] = lrfr_many_tasks.reduced(name, protocol, stages=1, merge=True)
+    for name in ("gpm", "lmsp"):
+        found[f"{name}-twice"] = Row(name, protocol={**_VALIDATION, "epochs": 12})
+        found[f"{name}-merge"] = Row(name, settings={"merge": True}, protocol=_VALIDATION)
     return found
 
 

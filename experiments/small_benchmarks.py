@@ -17,7 +17,11 @@ def rows(benchmark: str) -> Mapping[str, Row]:
         protocol = {"without": "svhn"} if benchmark == "five_datasets" else {}
         chosen = {name: Row(name, protocol=protocol) for name in ("trgp", "lmsp", "kl_budget")}
         return {**chosen, "lmsp-large": Row("lmsp", "large", protocol=protocol)}
-    return {name: Row(name) for name in ("adam_nscl", "lrfr", "kl_budget")}
+    return {
+        "adam_nscl": Row("adam_nscl", "paper"),
+        "lrfr": Row("lrfr"),
+        "kl_budget": Row("kl_budget"),
+    }
 
 
 def show(results: Rows) -> Shown:

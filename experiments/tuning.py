@@ -81,6 +81,8 @@ GRIDS = {
         {"tasks": 4, "validation_share": 0.2, "evaluate_on": "validation"},
         0.5,
         {
+            **dict.fromkeys(("finetune", "er"), _rates(0.05, 0.025, 0.01, 0.005)),
+            **dict.fromkeys(("multitask", "separate", "hat"), _rates(0.05, 0.025, 0.1, 0.2)),
             "gpm": [{"energy": (energy,)} for energy in (0.97, 0.94, 0.9, 0.8)],
             "trgp": _ON_IMAGES,
             "cuber": _ON_IMAGES,

@@ -1,4 +1,4 @@
-"""The speed of steps beside a PyTorch baseline, of task boundaries, and of long runs.
+"""The speed of steps beside a PyTorch baseline, of task boundaries, and of whole runs.
 
     python -m experiments.speed --output=speed.json
 
@@ -20,6 +20,7 @@ from experiments.speed.cases import CASES
 from experiments.speed.show import TABLES, bases_figure
 from experiments.speed.steps import time_case
 from experiments.speed.tasks import time_tasks
+from experiments.speed.whole_runs import time_whole_runs
 from experiments.store import read_json, write_json
 from jaxcl.runs.results import describe_environment
 
@@ -28,6 +29,7 @@ _CASES = flags.DEFINE_list("cases", list(CASES), "The steps to time.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "The rounds of each.", lower_bound=1)
 _WIDEST = flags.DEFINE_integer("widest", 8192, "The widest matrix, from 256.", lower_bound=512)
 _TASKS = flags.DEFINE_integer("tasks", 100, "The tasks of the long runs.", lower_bound=1)
+_DATA_DIR = flags.DEFINE_string("data_dir", "data", "The folder with MNIST, for the whole runs.")
 _OUTPUT = flags.DEFINE_string("output", "speed.json", "The JSON file of measurements.")
 _FIGURE = flags.DEFINE_string("figure", None, "Where to save the figure of bases, if anywhere.")
 for _flag, _names in ((_PARTS, TABLES), (_CASES, CASES)):
@@ -43,6 +45,8 @@ def _apart(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
 def _measure(part: str) -> Any:
     if part == "steps":
         return {name: _apart(time_case, CASES[name], rounds=_ROUNDS.value) for name in _CASES.value}
+    if part == "whole":
+        return time_whole_runs(_DATA_DIR.value)
     widths = [2**power for power in range(8, _WIDEST.value.bit_length())]
     if part == "numpy":
         return _apart(time_numpy, widths[-2])

@@ -1,4 +1,4 @@
-"""The benchmark's measurements as tables and a figure."""
+"""The benchmark's measurements as tables and figures."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -97,12 +97,44 @@ def _tasks(methods: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
     return markdown_table(header, rows)
 
 
+def _whole(methods: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+    phases = {"total": "Total", "train": "Steps", "boundary": "Boundaries", "compile": "Compiling"}
+    rows = [
+        [
+            method,
+            str(run["epochs"]),
+            f"{run['acc']:.2f}",
+            *(f"{run['seconds'][phase]:.1f}" for phase in phases),
+        ]
+        for method, runs in methods.items()
+        for run in runs
+    ]
+    return markdown_table(["Method", "Epochs", "ACC", *phases.values()], rows)
+
+
 TABLES: Mapping[str, Callable[[Any], str]] = {
     "steps": _steps,
     "bases": _bases,
     "numpy": _numpy,
     "tasks": _tasks,
+    "whole": _whole,
 }
+
+
+def whole_figure(methods: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
+    """Plots each method's ACC against the seconds of a whole run, with its epochs at each point."""
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for method, runs in methods.items():
+        points = [(run["seconds"]["total"], run["acc"]) for run in runs]
+        axes.plot(*zip(*points, strict=True), "o-", label=method)
+        for run, point in zip(runs, points, strict=True):
+            axes.annotate(str(run["epochs"]), point, xytext=(4, -11), textcoords="offset points")
+    axes.set(xlabel="Seconds of a whole run, at 1, 2 and 5 epochs a task", ylabel="ACC (%)")
+    axes.set_xlim(left=0)
+    axes.legend(frameon=False)
+    style_axes(axes)
+    return figure
 
 
 def bases_figure(bases: Mapping[str, Any]) -> Figure:

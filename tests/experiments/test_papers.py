@@ -14,7 +14,7 @@ from PIL import Image
 
 from experiments import command, lmsp_accuracy, lmsp_time, rebuild_docs, tuning
 from experiments.rows import Row, Runs
-from experiments.speed import bases, cases, show, steps, tasks
+from experiments.speed import bases, cases, show, steps, tasks, whole_runs
 from jaxcl.methods import METHODS
 from jaxcl.reporting.cells import Table
 from jaxcl.runs.identity import completed, default_workdir
@@ -180,3 +180,11 @@ def test_altmin_is_near_its_optimum_and_never_holds_a_matrix_for_each_anchor():
 def test_the_long_run_notes_each_task():
     first, second = tasks.time_tasks("gpm", 2)
     assert 0 < first["stored_megabytes"] < second["stored_megabytes"]
+
+
+def test_a_whole_run_compiles_afresh_and_is_plotted():
+    run = whole_runs.time_run("gpm", 1, "--benchmark=demo", "--tasks=1")
+    assert run["acc"] > 50
+    assert 0 < run["seconds"]["compile"] < run["seconds"]["total"]
+    (line,) = show.whole_figure({"gpm": [run]}).axes[0].lines
+    assert line.get_xydata().tolist() == [[run["seconds"]["total"], run["acc"]]]
