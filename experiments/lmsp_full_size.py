@@ -1,4 +1,4 @@
-"""CIFAR-100 Split as published, but with fewer epochs: the whole AlexNet, all data and ten tasks."""
+"""CIFAR-100 Split as published but for its epochs: the whole AlexNet, all data and ten tasks."""
 
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import with_column
