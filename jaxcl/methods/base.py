@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcl._tracing.model import ApplyFn
 from jaxcl._utils.eager import is_traced
-from jaxcl._utils.pytrees import PyTree, replace_leaves, tree_nbytes
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes
 from jaxcl._utils.shuffling import permutation
 from jaxcl.errors import InputError
 
@@ -195,12 +195,11 @@ class StepRule(NamedTuple):
             The new plan, variables and optimizer state, and the batch's loss without the penalty.
         """
         plan, step = self.before_step(plan, variables, step)
+        frozen = self.freezes_statistics(plan)
 
         def objective(variables: Variables) -> tuple[Array, Any]:
             loss, statistics = step.batch.training_loss(
-                self.effective_params(plan, variables),
-                step.key,
-                frozen=self.freezes_statistics(plan),
+                self.effective_params(plan, variables), step.key, frozen=frozen
             )
             return loss + self.penalty(plan, variables, step), (loss, statistics)
 
@@ -208,6 +207,9 @@ class StepRule(NamedTuple):
         updates, opt_state = self.optimizer(optimizer).update(
             gradients, opt_state, variables, plan=plan, step=step, value=loss
         )
+        if frozen:  # The model reads them then, so an optimizer would train them like weights.
+            leaves = leaves_by_path(variables.params)
+            statistics = {p: leaves[p] for p in step.batch.statistics_paths(variables.params)}
         variables = optax.apply_updates(variables, updates)
         if statistics:
             variables = variables._replace(params=replace_leaves(variables.params, statistics))

@@ -20,7 +20,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxcl._utils.pytrees import PyTree, leaves_by_path, tree_nbytes, within
+from jaxcl._utils.pytrees import PyTree, leaves_by_path, replace_leaves, tree_nbytes, within
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Hook, Method, MethodState, Report, Task, Variables
 from jaxcl.methods.task_statistics import Probe, fold_batches
@@ -103,6 +103,14 @@ def merge_ratio(start: PyTree, end: PyTree, new: PyTree, old: PyTree) -> Array:
 
 
 @jax.jit
+def _without_idle_changes(start: PyTree, end: PyTree, new: PyTree, old: PyTree) -> PyTree:
+    """Takes back the changes of what only old tasks read, such as the decay of their heads."""
+    return jax.tree.map(
+        lambda a, b, f, o: jnp.where((f == 0) & (o > 0), a, b), start, end, new, old
+    )
+
+
+@jax.jit
 def _between(start: PyTree, end: PyTree, ratio: Array) -> PyTree:
     return jax.tree.map(lambda a, b: a + (ratio * (b - a)).astype(a.dtype), start, end)
 
@@ -140,8 +148,7 @@ def with_merging(method: Method) -> Method:
     def after_stages(
         key: Array, state: MethodState, params: PyTree, task: Task
     ) -> tuple[MethodState, PyTree]:
-        memory, end = state.memory, Variables(params, state.extra)
-        if memory.start is None:
+        if (memory := state.memory).start is None:
             raise InputError(_WRONG_ORDER)
 
         def trained(shared: PyTree) -> PyTree:
@@ -151,8 +158,10 @@ def with_merging(method: Method) -> Method:
         old = optax.tree.zeros_like(new)
         # Since the last task, a head may have been added, or a table of heads may have grown.
         old |= {path: within(old[path], known) for path, known in memory.information.items()}
-        ratio = merge_ratio(leaves_by_path(memory.start.params), leaves_by_path(params), new, old)
-        params, extra = _between(memory.start, end, ratio)
+        start = leaves_by_path(memory.start.params)
+        end = _without_idle_changes(start, leaves_by_path(params), new, old)
+        ratio, params = merge_ratio(start, end, new, old), replace_leaves(params, end)
+        params, extra = _between(memory.start, Variables(params, state.extra), ratio)
         plan = state.plan and state.plan.replace(is_lifted=False)
         return MethodState(Merges(memory.inner, old, memory.ratios, ratio), plan, extra), params
 

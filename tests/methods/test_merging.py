@@ -14,6 +14,8 @@ from jaxcl.methods import Task
 from jaxcl.methods.merging import merge_ratio
 from tests import resumable
 from tests.common import KEY, WIDTH, init_params, make_task, normal, unrounded
+from tests.made_up import image_stream
+from tests.methods.test_contract import TinyConvNet
 
 OPTIONS = {
     **{name: {"energy": 1.0} for name in ("gpm", "sgp", "trgp", "cuber", "adam_nscl", "lrfr")},
@@ -85,10 +87,49 @@ def test_every_method_keeps_a_part_of_the_stage_without_its_constraint(name):
     first, ratio = method.report(outcome.state).diagnostics["merge_ratios"]
     (start, end, kept), inputs = jax.device_get(seen[1]), np.asarray(tasks[0].inputs)
     assert first == 1
+    if name in ("gpm", "trgp", "adam_nscl"):  # These protect all of the first task's inputs.
+        np.testing.assert_allclose(inputs @ (start["hidden"] - seen[0][2]["hidden"]), 0, atol=1e-3)
     assert 0 < ratio < 1
     assert np.abs(inputs @ (end["hidden"] - start["hidden"])).max() > 0.01
     expected = jax.tree.map(lambda a, b: a + ratio * (b - a), start, end)
     chex.assert_trees_all_close(kept, expected, outcome.params, atol=1e-6)
+
+
+def test_the_decay_of_an_old_head_is_taken_back_and_does_not_lower_the_ratio():
+    def apply_fn(head, params, inputs):
+        return jnp.tanh(inputs @ params["hidden"]) @ params[head]
+
+    old, new = (
+        make_task(seed, resumable.BASIS[:, :6], apply_fn=functools.partial(apply_fn, head))
+        for seed, head in enumerate(("old", "new"))
+    )
+    method, start = methods.gpm(energy=0.9, merge=True), init_params()
+    params = {"hidden": start["hidden"], "old": start["head"], "new": start["head"]}
+    outcome = learn(method, params, [old])
+    params, state = outcome.params, method.later_stages[0](KEY, outcome.state, outcome.params, new)
+
+    def merged(decay):
+        end = {**params, "hidden": params["hidden"] + 0.01, "old": decay * params["old"]}
+        return method.after_stages(KEY, state, end, new)
+
+    chex.assert_trees_all_equal(merged(0.0), merged(1.0))
+    np.testing.assert_array_equal(merged(0.0)[1]["old"], params["old"])
+
+
+@pytest.mark.parametrize("name", ["gpm", "adam_nscl"])
+def test_frozen_running_statistics_are_not_trained_like_weights(name):
+    options = {"norm_layers": "frozen"} if name == "adam_nscl" else {}
+    method, stream = (
+        methods.METHODS[name](merge=True, **options),
+        image_stream(TinyConvNet, width=4),
+    )
+    schedule = training.Schedule(epochs=1, batch_size=8, learning_rate=0.1)
+    first, both = (
+        training.learn_tasks(KEY, method, stream.params, stream.tasks[:count], schedule=schedule)
+        for count in (1, 2)
+    )
+    chex.assert_trees_all_equal(first.params["batch_stats"], both.params["batch_stats"])
+    assert np.any(first.params["params"]["norm"]["scale"] != both.params["params"]["norm"]["scale"])
 
 
 @pytest.mark.parametrize("stages", [1, 2])

@@ -52,6 +52,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_every_method_has_a_run_to_resume():
+    assert methods.METHODS.keys() <= RUNS.keys()
+
+
 # A joint run has one task, and test_contract.py resumes it.
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("multitask", "lmsp_fixed")])
 def test_a_run_stopped_after_a_task_and_within_the_next_ends_as_if_unbroken(name, tmp_path):
