@@ -29,10 +29,11 @@ def rows(benchmark: str) -> Mapping[str, Row]:
     """Returns each method with the merging stage, and its control."""
     if benchmark == "cifar100_20":
         return null_space_rows({**lrfr_many_tasks.PROTOCOL, **_VALIDATION})
-    found = {}
+    # With patience, a stage would pick its best epoch on the examples that score it.
+    found, protocol = {}, {**_VALIDATION, "patience": 0}
     for name in ("gpm", "lmsp"):
-        found[f"{name}-twice"] = Row(name, protocol={**_VALIDATION, "epochs": 12})
-        found[f"{name}-merge"] = Row(name, settings={"merge": True}, protocol=_VALIDATION)
+        found[f"{name}-twice"] = Row(name, protocol={**protocol, "epochs": 12})
+        found[f"{name}-merge"] = Row(name, settings={"merge": True}, protocol=protocol)
     return found
 
 

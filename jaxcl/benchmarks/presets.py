@@ -153,9 +153,11 @@ _FAST_FIRST_LAYER = {"scaling_rate": (4.0, 0.3, 0.1)}
 PERMUTED_MNIST = _tuned_to(
     MNIST, owm={"alpha": 100.0}, trgp=_FAST_FIRST_LAYER, cuber=_FAST_FIRST_LAYER
 )
-QUICK_ALEXNET = _tuned_to(
-    ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0}, lmsp={"cut": 0.5}
-)
+_QUICK = _tuned_to(ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0})
+QUICK_ALEXNET: Presets = {
+    **_tuned_to(_QUICK, lmsp={"cut": 0.5}),
+    "large": _tuned_to(_QUICK, lmsp={"scaling_rate": 4.0})["large"],  # For plain steps on Q.
+}
 
 USER_SPLIT = _convolutional_presets(samples=128, units=(), batch_size=16)
 # The examples to sample for each layer. A block's shortcut follows its two convolutions.

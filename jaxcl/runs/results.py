@@ -42,13 +42,17 @@ def _commit() -> str | None:
     return found.stdout.strip() or None
 
 
+# It is read with the code, since the clone may move on during a long run.
+_COMMIT = _commit()
+
+
 def describe_environment() -> dict[str, Any]:
     """Returns the versions of the libraries, and a description of the machine and its devices."""
     libraries = ("jax", "jaxlib", "flax", "optax", "numpy")
     has_affinity = hasattr(os, "sched_getaffinity")
     return {
         "jaxcl": jaxcl.__version__,
-        "commit": _commit(),
+        "commit": _COMMIT,
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in libraries},
         "machine": platform.machine(),

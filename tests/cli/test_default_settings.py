@@ -55,6 +55,11 @@ def test_lmsp_has_the_papers_size_only_in_the_presets_that_ask_for_it(benchmark)
     assert size("paper") == size("large") == 25 * 25 * 4 > 6 * size("tuned")
 
 
+def test_the_large_lmsp_does_not_take_what_was_tuned_for_a_whitened_q():
+    options = get_config("cifar100_quick", "lmsp", preset="large").method
+    assert (options.whiten, options.cut, options.scaling_rate) == (False, 0.25, (4.0,))
+
+
 @pytest.mark.parametrize("benchmark", ["cifar100_10", "cifar100_20", "tiny_imagenet_25"])
 def test_lrfrs_paper_preset_has_the_penalty_of_a_summed_loss(benchmark):
     options = get_config(benchmark, "lrfr", preset="paper").method

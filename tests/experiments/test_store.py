@@ -9,7 +9,7 @@ import pytest
 
 import jaxcl
 from experiments.store import StoredRun, digest
-from jaxcl.runs.results import describe_environment
+from jaxcl.runs import results
 
 pytestmark = pytest.mark.slow
 
@@ -77,8 +77,9 @@ def test_results_record_the_commit_of_a_clone_and_not_of_a_repository_around_it(
 
     def recorded(package):
         monkeypatch.setattr(jaxcl, "__file__", str(package / "__init__.py"))
-        return describe_environment()["commit"]
+        return results._commit()
 
+    imported = results.describe_environment()["commit"]
     (source := tmp_path / "source.py").touch()
     git("init"), git("add", "."), git("commit", "--message=First")
     commit = git("rev-parse", "--short=12", "HEAD").strip()
@@ -86,3 +87,4 @@ def test_results_record_the_commit_of_a_clone_and_not_of_a_repository_around_it(
     assert recorded(tmp_path / "site-packages" / "jaxcl") is None
     source.write_text("changed = True")
     assert recorded(tmp_path / "jaxcl") == f"{commit}-dirty"
+    assert results.describe_environment()["commit"] == imported  # The code that runs is the same.
