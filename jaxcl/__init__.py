@@ -33,7 +33,7 @@ from jaxcl.transforms.null_projection import project_to_null_space
 from jaxcl.transforms.replace import replace_subspaces
 from jaxcl.transforms.state import ProjectGradientsState, ProjectToNullSpaceState
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConstrainState",

@@ -196,6 +196,7 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         },
         small={"tasks": 3, "epochs": 2},
         presets=presets.QUICK_ALEXNET,
+        tuned_by_method=_rates(finetune=0.025, hat=0.2),  # The choices of `experiments.tuning`.
     ),
     "five_datasets": Benchmark(
         summary="CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, on a reduced ResNet-18.",
