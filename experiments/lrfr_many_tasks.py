@@ -38,6 +38,7 @@ def reduced(name: str, protocol: Mapping[str, Any] = PROTOCOL, **settings: Any) 
 ROWS = {
     **{name: reduced(name) for name in ("adam_nscl", "adns", "control")},
     "lrfr": reduced("lrfr", sparsity=_SPARSITY),
+    "control-unnormalized": reduced("control", normalize=False),
     "control-exact": reduced("control", **EXACT),
     "lrfr-exact": reduced("lrfr", sparsity=_SPARSITY, **EXACT),
 }

@@ -21,6 +21,8 @@ ROWS = {
     },
     **{f"norm_scales mu={mu:g}": reduced("lrfr", _PROTOCOL, sparsity=mu) for mu in _NORM_SCALES},
     "control": reduced("control", _PROTOCOL),
+    "norm_scales mu=0.001 unnormalized": reduced("lrfr", _PROTOCOL, sparsity=1e-3, normalize=False),
+    "control unnormalized": reduced("control", _PROTOCOL, normalize=False),
 }
 
 

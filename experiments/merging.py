@@ -3,6 +3,7 @@
 Run it with `--scale=small` on `cifar100_20`. A control trains twice as long under its constraint.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,20 +16,28 @@ from jaxcl.reporting.tables import Rows, results_table
 _VALIDATION = tuning.GRIDS["cifar100_quick"].protocol
 
 
-def null_space_rows(protocol: Mapping[str, Any]) -> Mapping[str, Row]:
-    """Returns Adam-NSCL and LRFR's control, each trained twice and each with the merging stage."""
-    forms = {"twice": {"stages": 2, "merge": False}, "merge": {"stages": 1, "merge": True}}
+def pair(name: str, protocol: Mapping[str, Any], **settings: Any) -> dict[str, Row]:
+    """Returns a null-space method that trains twice, and the same with the merging stage."""
+    reduced = functools.partial(lrfr_many_tasks.reduced, name, protocol, **settings)
     return {
-        f"{name}-{form}": lrfr_many_tasks.reduced(name, protocol, **settings)
-        for name in ("adam_nscl", "control")
-        for form, settings in forms.items()
+        f"{name}-twice": reduced(stages=2, merge=False),
+        f"{name}-merge": reduced(stages=1, merge=True),
     }
+
+
+def _null_space_rows() -> Mapping[str, Row]:
+    protocol = {**lrfr_many_tasks.PROTOCOL, **_VALIDATION}
+    # The merging stage's steps are not normalised, so a gain might only come from their length.
+    longer = pair("control", protocol, normalize=False)
+    longer["adam_nscl-twice"] = pair("adam_nscl", protocol, normalize=False)["adam_nscl-twice"]
+    usual = pair("adam_nscl", protocol) | pair("control", protocol)
+    return usual | {f"{name}-unnormalized": row for name, row in longer.items()}
 
 
 def rows(benchmark: str) -> Mapping[str, Row]:
     """Returns each method with the merging stage, and its control."""
     if benchmark == "cifar100_20":
-        return null_space_rows({**lrfr_many_tasks.PROTOCOL, **_VALIDATION})
+        return _null_space_rows()
     # With patience, a stage would pick its best epoch on the examples that score it.
     found, protocol = {}, {**_VALIDATION, "patience": 0}
     for name in ("gpm", "lmsp"):

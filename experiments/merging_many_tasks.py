@@ -1,4 +1,4 @@
-"""Tests the comparisons of `experiments.merging` on all 20 tasks of `cifar100_20`.
+"""Tests merging for Adam-NSCL, where it wins on validation data, on all of `cifar100_20`.
 
 Run it with `--scale=small`.
 """
@@ -7,7 +7,7 @@ from experiments import lrfr_many_tasks, merging
 from experiments.command import Experiment, Shown, run
 from jaxcl.reporting.tables import Rows, results_table
 
-ROWS = merging.null_space_rows(lrfr_many_tasks.PROTOCOL)
+ROWS = merging.pair("adam_nscl", lrfr_many_tasks.PROTOCOL)
 
 
 def show(results: Rows) -> Shown:

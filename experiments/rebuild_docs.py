@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 
 from experiments import (
     lmsp_accuracy,
+    lmsp_full_size,
     lmsp_kernels,
     lmsp_rank_anchors,
     lmsp_regimes,
@@ -27,8 +28,10 @@ from experiments import (
     lrfr_curves,
     lrfr_many_tasks,
     lrfr_pruning,
+    lrfr_shared_norms,
     lrfr_sparsity,
     merging,
+    merging_many_tasks,
     small_benchmarks,
     tuning,
 )
@@ -54,10 +57,10 @@ _BLOCK = re.compile(r"<!-- (\S+/\S+) -->\n(?:(?!<!--).)*(<!-- end -->)?", re.S)
 _SOURCES = (
     ("pmnist", "full", (lmsp_accuracy, lmsp_transfer, tuning)),
     ("pmnist", "small", (lmsp_rank_anchors, lmsp_kernels, lmsp_regimes, lrfr_pruning)),
-    ("cifar100_quick", "full", (lmsp_accuracy, tuning)),
-    ("cifar100_split", "small", (lmsp_accuracy,)),
+    ("cifar100_quick", "full", (lmsp_accuracy, tuning, merging, lrfr_shared_norms)),
+    ("cifar100_split", "full", (lmsp_full_size,)),
     ("cifar100_10", "small", (lrfr_accuracy, lrfr_curves)),
-    ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity, merging)),
+    ("cifar100_20", "small", (lrfr_many_tasks, lrfr_sparsity, merging, merging_many_tasks)),
     *((benchmark, "small", (small_benchmarks,)) for benchmark in small_benchmarks.BENCHMARKS),
 )
 _HEADLINE = ("finetune", "ewc", "er", "gpm", "kl_budget", "trgp", "lmsp", "separate")
@@ -68,6 +71,7 @@ _FIGURES = {
     "cifar100_10-small/lrfr_ranks": "ranks.png",
     "cifar100_10-small/lrfr_curves": "curves.png",
     "speed/figure": "bases.png",
+    "speed/whole_figure": "time.png",
 }
 
 
@@ -105,8 +109,7 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
             results = runs.of(experiment.rows(benchmark))
             missing = {module.__name__.rpartition(".")[2]: "No run is stored."}
             for name, item in (experiment.show(results) if results else missing).items():
-                if (benchmark, name) != ("cifar100_split", "lmsp_spaces"):  # It has one method.
-                    yield f"{benchmark}-{scale}/{name}", item
+                yield f"{benchmark}-{scale}/{name}", item
     yield from _main_comparisons()
 
     for benchmark in ("split_mnist", "own_domains"):
@@ -119,6 +122,7 @@ def _everything() -> Iterator[tuple[str, Table | Figure | str | None]]:
     for name, show in speed.TABLES.items():
         yield f"speed/{name}", show(parts[name]["measured"])
     yield "speed/figure", speed.bases_figure(parts["bases"]["measured"])
+    yield "speed/whole_figure", speed.whole_figure(parts["whole"]["measured"])
     yield from language.everything_in(_STORED / "language")
 
     yield from classifier_tables(_STORED / "classifier").items()

@@ -137,7 +137,7 @@ ALEXNET = _convolutional_presets(
 )
 
 
-def _tuned_to(presets: Presets, **changes: Settings) -> Presets:
+def tuned_to(presets: Presets, **changes: Settings) -> Presets:
     """Returns the presets with some methods' options changed, except in the preset "paper"."""
     return {
         preset: {
@@ -150,13 +150,13 @@ def _tuned_to(presets: Presets, **changes: Settings) -> Presets:
 
 # The choices of `experiments.tuning`, where they differ from the settings above.
 _FAST_FIRST_LAYER = {"scaling_rate": (4.0, 0.3, 0.1)}
-PERMUTED_MNIST = _tuned_to(
+PERMUTED_MNIST = tuned_to(
     MNIST, owm={"alpha": 100.0}, trgp=_FAST_FIRST_LAYER, cuber=_FAST_FIRST_LAYER
 )
-_QUICK = _tuned_to(ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0})
+_QUICK = tuned_to(ALEXNET, gpm={"energy": 0.9}, cuber={"scaling_rate": 4.0})
 QUICK_ALEXNET: Presets = {
-    **_tuned_to(_QUICK, lmsp={"cut": 0.5}),
-    "large": _tuned_to(_QUICK, lmsp={"scaling_rate": 4.0})["large"],  # For plain steps on Q.
+    **tuned_to(_QUICK, lmsp={"cut": 0.5}),
+    "large": tuned_to(_QUICK, lmsp={"scaling_rate": 4.0})["large"],  # For plain steps on Q.
 }
 
 USER_SPLIT = _convolutional_presets(samples=128, units=(), batch_size=16)

@@ -89,11 +89,14 @@ def _null_space(
     factor: float,
     adns: Settings,
     adns_rates: Settings,
+    **tuned: Settings,
 ) -> Benchmark:
     """Returns one of the three benchmarks of the null-space methods, Adam-NSCL, AdNS and LRFR."""
     small_adns_rates = {name: round(10 * value, 10) for name, value in adns_rates.items()}
     spec, is_cifar = CATALOG[dataset].spec, dataset == "cifar100"
     norm = Normalization((0.507, 0.487, 0.441), (0.267, 0.256, 0.276)) if is_cifar else _IMAGENET
+    adns = {**adns, "tasks": tasks, "head_learning_rate": adns_rates["head_learning_rate"]}
+    published = presets.pre_activation_resnet(factor=factor, batch_size=batch_size, adns=adns)
     return Benchmark(
         summary=f"{spec.title} in {tasks} tasks, on a pre-activation ResNet-18.",
         datasets=(dataset,),
@@ -123,11 +126,7 @@ def _null_space(
             "max_images": 0 if is_cifar else 1000,
             "width": 16,
         },
-        presets=presets.pre_activation_resnet(
-            factor=factor,
-            batch_size=batch_size,
-            adns={**adns, "tasks": tasks, "head_learning_rate": adns_rates["head_learning_rate"]},
-        ),
+        presets=presets.tuned_to(published, **tuned),
         test_statistics="running",
         default_method="lrfr",
         by_method={"lrfr": {"shortcut": "plain"}, "adns": adns_rates},
@@ -243,6 +242,7 @@ BENCHMARKS: Mapping[str, Benchmark] = {
         factor=30.0,
         adns=presets.adns(factors=(180.0, 150.0), weight=1.0, head_epochs=15),
         adns_rates=_adam_rates(1e-4, 5e-5, 1e-3),
+        adam_nscl={"merge": True},  # It wins in `experiments.merging`.
     ),
     "tiny_imagenet_25": _null_space(
         "tiny_imagenet",

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from experiments import command, lmsp_accuracy, lmsp_time, rebuild_docs, tuning
+from experiments import command, lmsp_accuracy, lmsp_time, merging, rebuild_docs, tuning
 from experiments.rows import Row, Runs
 from experiments.speed import bases, cases, show, steps, tasks, whole_runs
 from jaxcl.methods import METHODS
@@ -74,6 +74,14 @@ def test_the_presets_are_the_settings_that_validation_chose_from_equal_budgets(b
         )
         assert comparable(preset)["method"] == comparable(config)["method"]
         assert preset["protocol"]["learning_rate"] == config["protocol"]["learning_rate"]
+
+
+def test_a_preset_merges_where_that_wins_on_validation_data():
+    runs = Runs(benchmark="cifar100_20", scale="small", seeds=merging.EXPERIMENT.seeds, root=STORED)
+    scores = {row: found[0]["acc"] for row, found in runs.of(merging.rows("cifar100_20")).items()}
+    best = max((row for row in scores if row.startswith("adam_nscl")), key=scores.get)
+    assert get_config("cifar100_20", "adam_nscl").method.merge == ("merge" in best)
+    assert not get_config("cifar100_20", "adam_nscl", preset="paper").method.merge
 
 
 def test_permuted_mnists_table_has_three_seeds_of_each_method_from_one_commit():
