@@ -119,6 +119,8 @@ class Task(struct.PyTreeNode):
 
     def statistics_paths(self, params: PyTree) -> list[str]:
         """Returns the paths of the running statistics among the parameters."""
+        if self.train_fn is None:
+            return []
         return list(jax.eval_shape(Task.training_loss, self, params, jax.random.key(0))[1])
 
     def loss(self, params: PyTree) -> Array:
