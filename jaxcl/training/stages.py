@@ -197,7 +197,10 @@ class Trainer:
             if not self.fast:
                 return problem
             is_short = optax.tree.size(progress.params) * task.size * schedule.epochs < _SHORT_STAGE
-            return speed_up(problem, batch_size=schedule.batch_size, keep_shapes=pad and is_short)
+            problem = speed_up(
+                problem, batch_size=schedule.batch_size, keep_shapes=pad and is_short
+            )
+            return jax.block_until_ready(problem)  # Its features take time, which is this phase's.
 
     def _resume(self, progress: Progress, at: Position, task: Task) -> tuple[Problem, Position]:
         """Returns the stage's problem with any arrays that `at` has saved, and where it goes on."""
