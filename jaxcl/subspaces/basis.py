@@ -12,7 +12,7 @@ from jax import Array
 from jaxcl._utils.compiling import quick_jit
 from jaxcl._utils.eager import array_module, is_traced
 from jaxcl._utils.sharding import gathered, with_auto_axes
-from jaxcl.subspaces.linalg import divide_or_zero, eigh, left_svd, matmul, qr
+from jaxcl.subspaces.linalg import GRAM_NOISE_FLOOR, divide_or_zero, eigh, left_svd, matmul, qr
 
 WIDE_CAPACITY = 1024
 
@@ -168,13 +168,15 @@ def refined(basis: Array) -> Array:
     return with_auto_axes(refine, basis, like=basis)
 
 
-def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
+def extend(subspace: Subspace, directions: Array, count: Array, *, passes: int = 2) -> Subspace:
     """Appends orthonormalised directions to a basis, and leaves its existing columns unchanged.
 
     Args:
         subspace: The subspace to extend.
         directions: (width, n) with n ≤ width, most important first.
         count: How many of them to append. They must be independent of `subspace`.
+        passes: The passes of Gram-Schmidt. One loses orthogonality on weak directions, and a second
+            restores it.
 
     Returns:
         A subspace of capacity min(width, capacity + n). If the directions are not finite, as after
@@ -185,10 +187,9 @@ def extend(subspace: Subspace, directions: Array, count: Array) -> Subspace:
         return subspace
     count = jnp.minimum(count, subspace.width - subspace.rank).astype(jnp.int32)
     wanted = jnp.arange(offered) < count
-    # One pass of Gram-Schmidt loses orthogonality on weak directions; a second restores it.
     directions = jax.lax.fori_loop(
         0,
-        2,
+        passes,
         lambda _, new: qr(project_off(subspace, new * wanted))[0],
         directions.astype("float32"),
     )
@@ -222,6 +223,7 @@ def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
         bases: (spaces, width, rank). Each has orthonormal or zero columns.
         cut: The bases are concatenated and projected off `subspace`. Directions whose singular
             value then exceeds `cut` are kept. A direction in exactly one space has the value 1.
+            A value below 0.08% of the largest is round-off, and is never kept.
 
     Returns:
         The extended subspace, with the most widely shared new directions first.
@@ -232,7 +234,9 @@ def union(subspace: Subspace, bases: Array, *, cut: float) -> Subspace:
     else:
         squares, right = eigh(matmul(stack.T, stack))
         directions = matmul(stack, right)
-    return extend(subspace, directions, jnp.sum(squares > cut**2))
+    count = jnp.sum(squares > jnp.maximum(cut**2, GRAM_NOISE_FLOOR * jnp.max(squares, initial=0)))
+    # Above round-off, the projection and the eigenvectors are as good as a first pass.
+    return extend(subspace, directions, count, passes=1)
 
 
 @jax.jit

@@ -63,66 +63,76 @@ def _unit_vectors(vectors: Array) -> Array:
     return divide_or_zero(vectors, jnp.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
-def _squared_distances(anchors: Array, vectors: Array) -> Array:
+def _squared_distances(anchors: Array, vectors: Array, lengths: Array) -> Array:
     """Returns ‖a − v‖², (m, n), between the rows of `anchors` (m, k) and of `vectors` (n, k)."""
-    squares = jnp.sum(anchors**2, axis=1)[:, None] + jnp.sum(vectors**2, axis=1)
+    squares = jnp.sum(anchors**2, axis=1)[:, None] + lengths**2
     return jnp.maximum(squares - 2 * matmul(anchors, vectors.T), 0)
 
 
-def _angular(anchors: Array, vectors: Array) -> Array:
+def _angular(anchors: Array, vectors: Array, lengths: Array) -> Array:
     """Returns angles in radians. A zero vector counts as orthogonal to every vector."""
     products = matmul(_unit_vectors(anchors), vectors.T)
-    return jnp.arccos(jnp.clip(divide_or_zero(products, jnp.linalg.norm(vectors, axis=1)), -1, 1))
+    return jnp.arccos(jnp.clip(divide_or_zero(products, lengths), -1, 1))
 
 
-def _euclidean(anchors: Array, vectors: Array) -> Array:
+def _euclidean(anchors: Array, vectors: Array, lengths: Array) -> Array:
     """Returns distances in units of the vectors' RMS length, so one bandwidth suits all layers."""
-    mean_square = jnp.mean(jnp.sum(vectors**2, axis=1))
-    return jnp.sqrt(divide_or_zero(_squared_distances(anchors, vectors), mean_square))
+    squares = _squared_distances(anchors, vectors, lengths)
+    return jnp.sqrt(divide_or_zero(squares, jnp.mean(lengths**2)))
 
 
-DISTANCES: Mapping[str, Callable[[Array, Array], Array]] = {
+DISTANCES: Mapping[str, Callable[[Array, Array, Array], Array]] = {
     "angular": _angular,
     "euclidean": _euclidean,
 }
 
 
 def kernel_weights(
-    anchors: Array, vectors: Array, *, kernel: str, distance: str, bandwidth: float
+    anchors: Array,
+    vectors: Array,
+    *,
+    kernel: str,
+    distance: str,
+    bandwidth: float,
+    lengths: Array | None = None,
 ) -> Array:
-    """Returns the weights K(d(a, v) / h), (m, n), of `vectors` (n, k) around `anchors` (m, k)."""
-    return jnp.clip(KERNELS[kernel](DISTANCES[distance](anchors, vectors) / bandwidth), 0, 1)
+    """Returns the weights K(d(a, v) / h), (m, n), of `vectors` (n, k) around `anchors` (m, k).
+
+    A caller that has the vectors' `lengths` (n,) can pass them.
+    """
+    lengths = jnp.linalg.norm(vectors, axis=1) if lengths is None else lengths
+    distances = DISTANCES[distance](anchors, vectors, lengths)
+    return jnp.clip(KERNELS[kernel](distances / bandwidth), 0, 1)
 
 
 # Algorithm 1, line 4: sample m anchor points. A rule runs once on rows and once on columns.
-def random_anchors(key: Array, vectors: Array, count: int) -> Array:
+def random_anchors(key: Array, vectors: Array, lengths: Array, count: int) -> Array:
     """Draws `count` rows of `vectors` (n, k) uniformly, without replacement while rows remain.
 
-    Zero rows, such as dead units, are never drawn, because they have no neighbourhood.
+    Rows of length zero, such as dead units, are never drawn, because they have no neighbourhood.
     """
-    is_zero = jnp.linalg.norm(vectors, axis=1) == 0
+    is_zero = lengths == 0
     order = jnp.argsort(jax.random.uniform(key, is_zero.shape) + 2 * is_zero)
     drawn = order[jnp.arange(count) % jnp.maximum(jnp.sum(~is_zero), 1)]
     # Indexing the columns of R would make XLA transpose all of it, slowly.
     return matmul(jax.nn.one_hot(drawn, len(vectors)), vectors)
 
 
-def kmeans_anchors(key: Array, vectors: Array, count: int) -> Array:
+def kmeans_anchors(key: Array, vectors: Array, lengths: Array, count: int) -> Array:
     """Returns k-means centres (count, k) of the non-zero rows of `vectors` (n, k)."""
-    is_used = jnp.any(vectors != 0, axis=1)
 
     def move_centres(_: int, centres: Array) -> Array:
-        nearest = jnp.argmin(_squared_distances(centres, vectors), axis=0)
-        members = (nearest == jnp.arange(count)[:, None]) & is_used
+        nearest = jnp.argmin(_squared_distances(centres, vectors, lengths), axis=0)
+        members = (nearest == jnp.arange(count)[:, None]) & (lengths > 0)
         sizes = jnp.sum(members, axis=1, keepdims=True)
         return jnp.where(sizes > 0, divide_or_zero(matmul(members, vectors), sizes), centres)
 
     return jax.lax.fori_loop(
-        0, _LLOYD_ITERATIONS, move_centres, random_anchors(key, vectors, count)
+        0, _LLOYD_ITERATIONS, move_centres, random_anchors(key, vectors, lengths, count)
     )
 
 
-ANCHOR_RULES: Mapping[str, Callable[[Array, Array, int], Array]] = {
+ANCHOR_RULES: Mapping[str, Callable[[Array, Array, Array, int], Array]] = {
     "random": random_anchors,
     "kmeans": kmeans_anchors,
 }
@@ -284,19 +294,26 @@ def fit_local_models(key: Array, matrix: Array, *, fit: LocalFit) -> LocalModel:
     matrix = matrix.astype(jnp.float32)
     # Normalising R makes the ridge comparable across layers, and keeps squares within float32.
     peak = jnp.max(jnp.abs(matrix))
-    scale = peak * jnp.sqrt(jnp.mean(divide_or_zero(matrix, peak) ** 2))
+    scale = peak * jnp.sqrt(jnp.mean((matrix * divide_or_zero(1.0, peak)) ** 2))
     matrix = divide_or_zero(matrix, scale)
 
-    def weights(key: Array, vectors: Array) -> Array:
+    def weights(key: Array, axis: int) -> Array:
+        # Taking the lengths from Rᵀ would make XLA copy it, slowly.
+        vectors, lengths = jnp.moveaxis(matrix, axis, 1), jnp.linalg.norm(matrix, axis=axis)
         if (fit.anchor_rule, fit.distance) == ("kmeans", "angular"):
-            vectors = _unit_vectors(vectors)  # So that it clusters by angle too.
-        anchors = ANCHOR_RULES[fit.anchor_rule](key, vectors, fit.anchors)
+            vectors, lengths = _unit_vectors(vectors), jnp.sign(lengths)  # To cluster by angle.
+        anchors = ANCHOR_RULES[fit.anchor_rule](key, vectors, lengths, fit.anchors)
         return kernel_weights(
-            anchors, vectors, kernel=fit.kernel, distance=fit.distance, bandwidth=fit.bandwidth
+            anchors,
+            vectors,
+            kernel=fit.kernel,
+            distance=fit.distance,
+            bandwidth=fit.bandwidth,
+            lengths=lengths,
         )
 
     # Started from one factorisation that they all share, the anchors need only a sweep or two.
-    kernels = weights(row_key, matrix), weights(column_key, matrix.T)
+    kernels = weights(row_key, axis=1), weights(column_key, axis=0)
     shared = _shared_factors(start_key, matrix, _SHARED_RANKS * fit.rank)
     starts = jax.lax.map(lambda kernel: _best_start(*shared, *kernel, rank=fit.rank), kernels)
 

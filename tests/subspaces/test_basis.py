@@ -52,6 +52,15 @@ def test_cut_is_on_the_singular_value_of_what_is_new(cut, rank):
     assert basis.union(padded_subspace(EYE[:, :1]), tilted[None], cut=cut).rank == rank
 
 
+@pytest.mark.parametrize(("width", "count", "cut"), [(64, 4000, 0.01), (256, 200, 0), (64, 10, 0)])
+def test_the_round_off_of_many_equal_spaces_does_not_spoil_the_old_basis(width, count, cut):
+    columns = orthonormal(np.random.default_rng(0), width, width // 2 + 1)
+    old, space = columns[:, 1:], (columns[:, :1] + columns[:, 1:2]) / np.float32(np.sqrt(2))
+    new = jax.device_get(basis.union(padded_subspace(old), np.stack([space] * count), cut=cut))
+    assert_orthonormal(new)
+    np.testing.assert_allclose(projector(new.basis) @ columns, columns, atol=1e-5)
+
+
 # (width, spaces, columns of each): fewer columns in all than the width, more, and as many.
 UNIONS = [(WIDTH, 2, 3), (WIDTH, 6, 3), (1, 1, 1)]
 

@@ -84,22 +84,23 @@ def test_kernels_never_rise_or_go_negative(kernel):
 def test_distances():
     vectors = np.array([[3, 0], [0, 4], [0, 0], [-5, 0]], np.float32)
     right = math.pi / 2
-    angles = jax.jit(DISTANCES["angular"])(vectors[:1], vectors)
+    norms = np.linalg.norm(vectors, axis=1)
+    angles = jax.jit(DISTANCES["angular"])(vectors[:1], vectors, norms)
     np.testing.assert_allclose(angles, [[0, right, right, math.pi]], atol=1e-3)
-    lengths = jax.jit(DISTANCES["euclidean"])(vectors[:1], vectors)
+    lengths = jax.jit(DISTANCES["euclidean"])(vectors[:1], vectors, norms)
     np.testing.assert_allclose(lengths, np.array([[0, 5, 3, 8]]) / math.sqrt(12.5), atol=1e-5)
 
 
 def test_random_anchors_skip_zero_rows_and_repeat_only_when_they_must():
     vectors = np.array([[0], [1], [0], [2], [3]], np.float32)
-    draw = jax.jit(random_anchors, static_argnums=2)
-    assert sorted(np.asarray(draw(KEY, vectors, 3)).ravel()) == [1, 2, 3]
-    assert sorted(np.asarray(draw(KEY, vectors, 6)).ravel()) == [1, 1, 2, 2, 3, 3]
+    draw, lengths = jax.jit(random_anchors, static_argnums=3), vectors[:, 0]
+    assert sorted(np.asarray(draw(KEY, vectors, lengths, 3)).ravel()) == [1, 2, 3]
+    assert sorted(np.asarray(draw(KEY, vectors, lengths, 6)).ravel()) == [1, 1, 2, 2, 3, 3]
 
 
 def test_kmeans_anchors_are_cluster_centres():
     vectors = np.array([[1], [2], [3], [0], [101], [103]], np.float32)
-    centres = jax.jit(kmeans_anchors, static_argnums=2)(KEY, vectors, 2)
+    centres = jax.jit(kmeans_anchors, static_argnums=3)(KEY, vectors, vectors[:, 0], 2)
     np.testing.assert_allclose(np.sort(np.asarray(centres).ravel()), [2, 102])
 
 
