@@ -44,10 +44,18 @@ ROWS = {
 }
 
 
-def when_learnt(runs: Sequence[Results], first: int, last: int) -> Mean | None:
-    """Returns the mean accuracy of the tasks `first` to `last`, each just after it is learnt."""
+def _when_learnt(runs: Sequence[Results], first: int, last: int) -> Mean | None:
     scores = ([row[-1] for row in run["accuracy"][first - 1 : last]] for run in runs)
     return mean_of(map(statistics.mean, scores), digits=1)
+
+
+def scores_table(results: Rows, *spans: tuple[int, int]) -> Table:
+    """Returns ACC, BWT and the mean accuracy of each span of tasks just after they are learnt."""
+    table = results_table(results, ("Seeds", "ACC", "BWT"))
+    for first, last in spans:
+        cells = {name: _when_learnt(runs, first, last) for name, runs in results.items()}
+        table = with_column(table, f"{first} to {last}" if first < last else f"Task {first}", cells)
+    return table
 
 
 def share_of_inputs(runs: Sequence[Results], name: str, task: int) -> Mean | None:
@@ -71,12 +79,8 @@ def _shares(results: Rows) -> Table:
 
 def show(results: Rows) -> Shown:
     """Returns the scores with those of early and late tasks when learnt, and the ranks."""
-    table = results_table(results, ("Seeds", "ACC", "BWT"))
-    for title, tasks in {"Task 1": (1, 1), "2 to 10": (2, 10), "11 to 20": (11, 20)}.items():
-        cells = {name: when_learnt(runs, *tasks) for name, runs in results.items()}
-        table = with_column(table, title, cells)
     return {
-        "lrfr_many_tasks": table,
+        "lrfr_many_tasks": scores_table(results, (1, 1), (2, 10), (11, 20)),
         "lrfr_many_ranks": _shares(results),
         "lrfr_many_figure": rank_figure(results),
     }

@@ -6,9 +6,9 @@ running statistics, so the network is AlexNet, which has none.
 
 from experiments.command import Experiment, Shown, run
 from experiments.comparison import with_column
-from experiments.lrfr_many_tasks import EXACT, share_of_inputs, when_learnt
+from experiments.lrfr_many_tasks import EXACT, scores_table, share_of_inputs
 from experiments.rows import Row
-from jaxcl.reporting.tables import Rows, results_table
+from jaxcl.reporting.tables import Rows
 
 _SHARED = {**EXACT, "norm_layers": "frozen"}
 ROWS = {
@@ -19,10 +19,7 @@ ROWS = {
 
 def show(results: Rows) -> Shown:
     """Returns the scores, those of tasks when learnt, and what is left of the null space."""
-    table = results_table(results, ("Seeds", "ACC", "BWT"))
-    for title, tasks in {"Task 1": (1, 1), "2 to 10": (2, 10)}.items():
-        cells = {name: when_learnt(runs, *tasks) for name, runs in results.items()}
-        table = with_column(table, title, cells)
+    table = scores_table(results, (1, 1), (2, 10))
     for task in (1, 10):
         cells = {name: share_of_inputs(runs, "null_sizes", task) for name, runs in results.items()}
         table = with_column(table, f"Null space after {task} (%)", cells)
