@@ -130,7 +130,7 @@ def whole_figure(methods: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
         axes.plot(*zip(*points, strict=True), "o-", label=method)
         for run, point in zip(runs, points, strict=True):
             axes.annotate(str(run["epochs"]), point, xytext=(4, -11), textcoords="offset points")
-    axes.set(xlabel="Seconds of a whole run, at 1, 2 and 5 epochs a task", ylabel="ACC (%)")
+    axes.set(xlabel="Seconds of a whole run (numbers are epochs a task)", ylabel="ACC (%)")
     axes.set_xlim(left=0)
     axes.legend(frameon=False)
     style_axes(axes)
