@@ -84,16 +84,18 @@ def test_a_preset_merges_where_that_wins_on_validation_data():
     assert not get_config("cifar100_20", "adam_nscl", preset="paper").method.merge
 
 
-@pytest.mark.parametrize("benchmark", ["pmnist", "cifar100_quick"])
-def test_a_main_table_has_three_seeds_of_each_method_from_one_commit(benchmark):
+@pytest.mark.parametrize(
+    ("benchmark", "outside_the_grid"),
+    [("pmnist", {"lmsp-paper"}), ("cifar100_quick", {"gpm-paper", "kl_budget"})],
+)
+def test_a_main_table_has_three_seeds_of_each_method_from_one_commit(benchmark, outside_the_grid):
     runs = Runs(benchmark=benchmark, scale="full", seeds=(0, 1, 2), root=STORED)
     names = [line[0] for line in rebuild_docs.shown()[f"{benchmark}-full/lmsp_accuracy"].rows]
     results = runs.of({name: lmsp_accuracy.rows(benchmark)[name] for name in names})
     assert {len(row) for row in results.values()} == {3}
     (commit,) = {run["environment"]["commit"] for row in results.values() for run in row}
     assert commit.isalnum()
-    tuned = {*tuning.GRIDS[benchmark].settings, "kl_budget"}  # It may be tuned by its own sweep.
-    assert {name for name in names if not name.endswith("-paper")} == tuned
+    assert set(names) - outside_the_grid == tuning.GRIDS[benchmark].settings.keys()
 
 
 def test_every_table_is_on_exactly_one_page():
